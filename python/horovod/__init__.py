@@ -1,5 +1,6 @@
 """Horovod's import paths. Everything here is hvd's, re-exported."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 __all__ = ["run"]
@@ -10,8 +11,7 @@ if TYPE_CHECKING:
 else:
     # On first use, so that asking whether Horovod is installed loads neither NumPy nor the core.
     def __getattr__(name):
-        if name != "run":
+        if name not in ("run", "runner"):
             raise AttributeError(f"module 'horovod' has no attribute {name!r}")
-        from hvd.launch import run
-
-        return run
+        runner = importlib.import_module("horovod.runner")
+        return runner.run if name == "run" else runner

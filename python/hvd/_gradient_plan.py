@@ -1,27 +1,21 @@
 """How a tape or an optimizer of TensorFlow or Keras reduces gradients. Imports no framework."""
 
 import math
-import operator
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from hvd import _gradient_rules as rules
 from hvd import _ops
 from hvd._compression import Compression
-from hvd._gradient_rules import check_predivide, checked_passes
-from hvd._process_set import ProcessSet, global_process_set
+from hvd._gradient_rules import identity
+from hvd._process_set import ProcessSet, check_process_set, check_registered, global_process_set
 from hvd._util import split_list
 from hvd._world import explain
 
 # Variables travel in buckets of about this many elements. With fewer, each small gradient pays for
 # an op and a round; with more, less of the transfer hides behind the backward pass.
 _BUCKET_ELEMENTS = 1 << 22
-
-
-def identity(variable: Any) -> Any:
-    """The one object behind a TensorFlow variable and all of Keras's wrappers around it."""
-    return getattr(variable, "handle", variable)
 
 
 def buckets_by_size(variables: Sequence[Any]) -> list[list[int]]:
@@ -51,7 +45,7 @@ class Plan:
     backward_passes_per_step: int = 1
     average_aggregated_gradients: bool = False
     num_groups: int = 0
-    groups: int | Sequence[Sequence[Any]] | None = None
+    groups: rules.Groups = None
     process_set: ProcessSet = global_process_set
     scale_local_gradients: bool = True
     device_dense: str = ""
@@ -65,19 +59,13 @@ class Plan:
         return cls(operation, **{name: arguments[name] for name in given})
 
     def __post_init__(self) -> None:
-        self.op = _ops.resolve(self.operation, self.op)
-        if not isinstance(self.process_set, ProcessSet):
-            raise self.refusal(f"process_set is {self.process_set!r}. Pass a ProcessSet.")
-        self.backward_passes_per_step = checked_passes(
-            self.operation, self.backward_passes_per_step
-        )
-        check_predivide(self.operation, self.gradient_predivide_factor, self.op)
-        if self.num_groups:
-            message = "Parameter `num_groups` is deprecated; pass `groups`."
-            warnings.warn(message, DeprecationWarning, stacklevel=5)
-            if self.groups is None:
-                self.groups = self.num_groups
-        self._check_groups()
+        operation, passes = self.operation, self.backward_passes_per_step
+        self.op = _ops.resolve(operation, self.op)
+        check_process_set(operation, self.process_set)
+        self.backward_passes_per_step = rules.checked_passes(operation, passes)
+        rules.check_predivide(operation, self.gradient_predivide_factor, self.op)
+        groups = rules.groups_asked_for(self.groups, self.num_groups, stacklevel=5)
+        self.groups = rules.checked_groups(operation, groups, lambda v: hasattr(v, "shape"))
         self._list_local_layers()
 
     def refusal(self, problem: str) -> ValueError:
@@ -85,10 +73,7 @@ class Plan:
 
     def reduces(self) -> bool:
         """Whether this rank has others to reduce with."""
-        if self.process_set.process_set_id is None:
-            raise self.refusal(
-                f"{self.process_set} is not registered. Pass it to init or add_process_set first."
-            )
+        check_registered(self.operation, self.process_set)
         return bool(self.process_set.included()) and self.process_set.size() != 1
 
     def scale_factors(self) -> tuple[float, float]:
@@ -105,23 +90,6 @@ class Plan:
         rest = members.pop(None, [])
         runs = buckets_by_size([variables[position] for position in rest])
         return [*members.values(), *([rest[i] for i in run] for run in runs)]
-
-    def _check_groups(self) -> None:
-        groups: Any = self.groups
-        if groups is None:
-            return
-        if hasattr(groups, "__index__") and operator.index(groups) > 0:
-            self.groups = operator.index(groups)
-            return
-        if not isinstance(groups, list | tuple) or not all(
-            isinstance(group, list | tuple) for group in groups
-        ):
-            raise self.refusal(
-                f"groups is {groups!r}. Pass a positive number, or a list of lists of variables."
-            )
-        listed = [id(identity(variable)) for group in groups for variable in group]
-        if len(set(listed)) < len(listed):
-            raise self.refusal("groups lists a variable twice. Put each in one group.")
 
     def _list_local_layers(self) -> None:
         given = [] if self.local_layers is None else self.local_layers

@@ -2,17 +2,27 @@
 
 import math
 import numbers
+import operator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 from hvd import _ops
 from hvd._world import explain
+
+Groups = int | list[list[Any]] | None
+
+
+def identity(variable: Any) -> Any:
+    """The one object behind a TensorFlow variable and all of Keras's wrappers around it."""
+    return getattr(variable, "handle", variable)
 
 
 def checked_passes(operation: str, passes: Any) -> int:
     if not isinstance(passes, numbers.Real) or passes < 1 or passes % 1 != 0:
         problem = f"backward_passes_per_step is {passes!r}. Pass 1, 2, and so on."
         raise ValueError(explain(operation, problem))
-    return int(float(passes))
+    return int(math.floor(passes))
 
 
 def check_predivide(operation: str, factor: float, op: int) -> None:
@@ -21,3 +31,37 @@ def check_predivide(operation: str, factor: float, op: int) -> None:
         raise ValueError(explain(operation, f"{given} with op={_ops.NAMES[op]}. Use Average."))
     if factor == 0 or not math.isfinite(factor):
         raise ValueError(explain(operation, f"{given}. Pass a finite divisor."))
+
+
+def groups_asked_for(groups: Any, num_groups: int, stacklevel: int) -> Any:
+    """`groups`, or else its deprecated spelling. `stacklevel` counts from the caller."""
+    if not num_groups:
+        return groups
+    message = "Parameter `num_groups` is deprecated; pass `groups`."
+    warnings.warn(message, DeprecationWarning, stacklevel=stacklevel + 1)
+    return num_groups if groups is None else groups
+
+
+def checked_groups(operation: str, groups: Any, is_variable: Callable[[Any], bool]) -> Groups:
+    def refusal(problem: str) -> ValueError:
+        mend = "Pass a positive integer, or a list of lists of variables."
+        return ValueError(explain(operation, f"{problem}. {mend}"))
+
+    if groups is None:
+        return None
+    if not isinstance(groups, list | tuple):
+        if not hasattr(groups, "__index__") or operator.index(groups) <= 0:
+            raise refusal(f"groups is {groups!r}")
+        return operator.index(groups)
+    seen = set()
+    for group in groups:
+        if not isinstance(group, list | tuple):
+            raise refusal(f"groups holds a {type(group).__qualname__}")
+        for member in group:
+            if not is_variable(member):
+                raise refusal(f"a group holds a {type(member).__qualname__}")
+            if id(identity(member)) in seen:
+                problem = "groups lists a variable twice. Put each in one group at most."
+                raise ValueError(explain(operation, problem))
+            seen.add(id(identity(member)))
+    return [list(group) for group in groups]

@@ -79,6 +79,18 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 
+def check_process_set(operation: str, process_set: object) -> None:
+    if not isinstance(process_set, ProcessSet):
+        problem = f"process_set is {process_set!r}. Pass a ProcessSet."
+        raise ValueError(_world.explain(operation, problem))
+
+
+def check_registered(operation: str, process_set: ProcessSet) -> None:
+    if process_set.process_set_id is None:
+        problem = f"{process_set} is not registered. Pass it to init or add_process_set first."
+        raise ValueError(_world.explain(operation, problem))
+
+
 def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
     """The engine that runs `operation` for this set, or the error that says why there is none."""
     engine: _core.Engine | None = getattr(process_set, "_engine", None)
@@ -86,10 +98,7 @@ def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
         return engine
     if _world.current is None:
         raise HorovodInternalError(f"{operation}: {_world.NOT_INITIALIZED}")
-    if not isinstance(process_set, ProcessSet):
-        problem = f"process_set is {process_set!r}. Pass a ProcessSet."
-    elif process_set.process_set_id is None:
-        problem = f"{process_set} is not registered. Pass it to init or add_process_set first."
-    else:
-        problem = f"this rank is not a member of {process_set}. Check included() before the call."
+    check_process_set(operation, process_set)
+    check_registered(operation, process_set)
+    problem = f"this rank is not a member of {process_set}. Check included() before the call."
     raise ValueError(_world.explain(operation, problem))

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hvd._gradient_plan import identity
+from hvd._gradient_rules import identity
 from hvd._keras.state import broadcast_model, variables_of, variables_stepped_by
 from hvd._keras.versions import backend_of, is_optimizer, keras_of
 

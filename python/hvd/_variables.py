@@ -53,9 +53,9 @@ def broadcast_global_variables(root_rank: int = 0, variables: object = None) -> 
         arrays.values(), root_rank, operation, global_process_set, in_place=True, blocking=True
     ).result()
     if owners:
-        from hvd.torch.functions import _broadcast_state
+        from hvd.torch._variables import broadcast_state
 
-        _broadcast_state(list(owners.values()), root_rank)
+        broadcast_state(owners.values(), root_rank)
     return _tensorflow_state.broadcast(of_tensorflow, root_rank)
 
 

@@ -29,6 +29,20 @@ def test_importing_horovod_loads_nothing_and_run_starts_no_mpi():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("front_end", ["torch", "tensorflow", "keras"])
+def test_a_front_end_brings_the_common_modules_as_attributes(front_end):
+    source = f"""if True:
+        import horovod.{front_end}, hvd
+        assert horovod.common.exceptions.HorovodInternalError is hvd.HorovodInternalError
+        assert horovod.common.elastic.ObjectState is hvd.elastic.ObjectState
+        assert horovod.common.basics.ProcessSet is horovod.common.process_sets.ProcessSet
+        assert horovod.common.util.mpi_built()
+        assert horovod.runner.run is horovod.run
+    """
+    result = mpi.run([sys.executable, "-c", source])
+    assert result.returncode == 0, result.stderr
+
+
 def test_run_is_a_function_and_no_package():
     with pytest.raises(ImportError):
         importlib.import_module("horovod.run.runner")

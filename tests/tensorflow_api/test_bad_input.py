@@ -124,6 +124,7 @@ def test_the_wrappers_arguments(on):
             "finite divisor": {"gradient_predivide_factor": 0},
             "groups is -1": {"groups": -1},
             "list of lists": {"groups": [weight]},
+            "a group holds a str": {"groups": [["weight"]]},
             "twice": {"groups": [[weight], [weight]]},
             "Pass a ProcessSet": {"process_set": [0]},
             "local_layers is": {"local_layers": [weight]},
@@ -131,6 +132,9 @@ def test_the_wrappers_arguments(on):
         for message, options in mistakes.items():
             with pytest.raises(ValueError, match=message):
                 hvd.PartialDistributedGradientTape(tf.GradientTape(), **options)
+        with pytest.warns(DeprecationWarning, match="num_groups") as caught:
+            hvd.DistributedGradientTape(tf.GradientTape(), num_groups=2)
+        assert caught[0].filename == run.__code__.co_filename
         v1, sgd = tf.compat.v1.train.GradientDescentOptimizer(1), keras.optimizers.SGD()
         calls = {
             "Pass a tf.GradientTape": lambda: hvd.DistributedGradientTape(None),

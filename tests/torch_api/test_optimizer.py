@@ -72,6 +72,7 @@ def test_bad_arguments(on_ranks):
             "Use Average": {"gradient_predivide_factor": 2, "op": hvd.Sum},
             "groups is -1": {"groups": -1},
             "groups holds": {"groups": params},
+            "a group holds a str": {"groups": [["weight"]]},
             "twice": {"groups": [params, params[:1]]},
             "op is 17": {"op": 17},
         }.items():
@@ -81,8 +82,9 @@ def test_bad_arguments(on_ranks):
             hvd.DistributedOptimizer(torch.optim.SparseAdam(params), op=hvd.Max)
         with pytest.raises(NotImplementedError, match="power of two"):
             hvd.DistributedOptimizer(sgd(model), op=hvd.Adasum)
-        with pytest.warns(DeprecationWarning, match="num_groups"):
+        with pytest.warns(DeprecationWarning, match="num_groups") as caught:
             hvd.DistributedOptimizer(sgd(model), num_groups=2)
+        assert caught[0].filename == refuse.__code__.co_filename
 
     on_ranks(3, refuse)
 

@@ -5,10 +5,7 @@ from hvd.torch import __all__ as __all__
 
 # isort: split
 # Scripts reach these as attributes. They come last, to replace hvd's modules of the same names.
-import horovod.common.basics
-import horovod.common.exceptions
-import horovod.common.process_sets
-import horovod.common.util
+import horovod.common
 import horovod.torch.compression
 import horovod.torch.elastic
 import horovod.torch.functions

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd._gradient_plan import identity
+from hvd._gradient_rules import identity
 from hvd._keras.state import build, state_of, variables_stepped_by
 from hvd._keras.versions import innermost, is_keras_3, keras_of
 from hvd._world import explain

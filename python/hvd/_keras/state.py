@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hvd._gradient_plan import identity
+from hvd._gradient_rules import identity
 from hvd._keras.versions import backend_of, innermost, is_optimizer, keras_of
 from hvd._objects import allgather_object, broadcast_object
 

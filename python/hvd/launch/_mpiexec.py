@@ -55,7 +55,7 @@ def invocation(job: Job, mpi: Installation, scratch: Path) -> Invocation:
         if mpi.library.family is Family.INTEL:
             _for_intel(call, job, ssh_options)
         else:
-            _for_mpich(call, job, ssh_options)
+            _extend(call, "HYDRA_LAUNCHER_EXTRA_ARGS", ssh_options)
     call.arguments += [*job.binding_arguments, *job.mpi_arguments]
     return call
 
@@ -144,10 +144,6 @@ def _for_hydra(call: Invocation, job: Job, scratch: Path) -> None:
         )
         if not any(Path("/sys/class/infiniband").glob("*")):  # which this would shut out
             call.prefer(UCX_NET_DEVICES=",".join(job.interfaces))
-
-
-def _for_mpich(call: Invocation, job: Job, ssh_options: str) -> None:
-    _extend(call, "HYDRA_LAUNCHER_EXTRA_ARGS", ssh_options)
 
 
 def _for_intel(call: Invocation, job: Job, ssh_options: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd._gradient_plan import Plan, identity
+from hvd._gradient_plan import Plan
+from hvd._gradient_rules import identity
 from hvd.tensorflow import _kernels, _provenance
 from hvd.tensorflow._reducer import Reducer
 from hvd.tensorflow._scratch import Scratch

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvd._gradient_plan import identity
+from hvd._gradient_rules import identity
 from hvd._process_set import ProcessSet
 
 

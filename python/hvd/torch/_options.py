@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ import torch
 
 import hvd
 from hvd import _handles, _ops
-from hvd._gradient_rules import check_predivide, checked_passes
+from hvd._gradient_rules import Groups, check_predivide
+from hvd._process_set import check_process_set
 from hvd._world import explain
 from hvd.torch import _slices
 from hvd.torch._placement import placement_of
 
-Groups = int | list[list[torch.Tensor]] | None
 _KEEP_ELEMENTS = hvd.Compression.none, hvd.Compression.fp16, hvd.Compression.bf16
 OPERATION = "DistributedOptimizer"
 
@@ -57,11 +56,9 @@ class Options:
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
         """Raise if the options contradict each other, or do not suit `optimizer`."""
-        checked_passes(OPERATION, self.backward_passes_per_step)
         check_predivide(OPERATION, self.gradient_predivide_factor, self.op)
+        check_process_set(OPERATION, self.process_set)
         op = _ops.NAMES[self.op]
-        if not isinstance(self.process_set, hvd.ProcessSet):
-            raise refusal(f"process_set is {self.process_set!r}. Pass a ProcessSet.")
         if self.shard_state and self.op == hvd.Adasum:
             raise refusal("shard_state does not work with op=Adasum. Use Average.")
         needs_sparse = isinstance(optimizer, torch.optim.SparseAdam) and not self.sparse_as_dense
@@ -150,20 +147,3 @@ def checked_names(
             f"shape {unnamed[0]}. Name them all, or pass named_parameters=None."
         )
     return names
-
-
-def checked_groups(groups: Any) -> Groups:
-    if groups is None:
-        return None
-    expected = "Pass a positive integer, or a list of lists of parameters."
-    if not isinstance(groups, list | tuple):
-        if not hasattr(groups, "__index__") or operator.index(groups) <= 0:
-            raise refusal(f"groups is {groups!r}. {expected}")
-        return operator.index(groups)
-    for group in groups:
-        if not isinstance(group, list | tuple) or not all(map(torch.is_tensor, group)):
-            raise refusal(f"groups holds a {type(group).__qualname__} that is wrong. {expected}")
-    members = [param for group in groups for param in group]
-    if len(set(members)) < len(members):
-        raise refusal("groups lists a parameter twice. Put each in one group at most.")
-    return [list(group) for group in groups]

@@ -1,6 +1,6 @@
 """Giving every rank the root's parameters, optimizer state and objects."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -62,19 +62,3 @@ def broadcast_optimizer_state(
     for param in parameters_of(optimizer):
         if param.requires_grad and param.grad is None:
             param.grad = zero_gradient(param, int(all_sparse or param in sparse))
-
-
-def _broadcast_state(
-    owners: Sequence[torch.nn.Module | torch.optim.Optimizer], root_rank: int
-) -> None:
-    """Broadcast modules' parameters and buffers, and optimizers' parameters and state."""
-    tensors: dict[torch.Tensor, None] = {}  # each once, in order
-    for owner in owners:
-        if isinstance(owner, torch.nn.Module):
-            tensors |= dict.fromkeys([*owner.parameters(), *owner.buffers()])
-        else:
-            tensors |= dict.fromkeys(parameters_of(owner))
-    broadcast_parameters({f"variable.{i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
-    for owner in owners:
-        if isinstance(owner, torch.optim.Optimizer):
-            _optimizer_state.broadcast(owner, root_rank)

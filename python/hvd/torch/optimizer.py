@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 import hvd
 from hvd import _ops, _variables
-from hvd._gradient_rules import checked_passes
+from hvd._gradient_rules import checked_groups, checked_passes, groups_asked_for
 from hvd.torch import _integration, _options
 from hvd.torch._adasum import AdasumStepper
-from hvd.torch._options import Options, refusal
+from hvd.torch._options import OPERATION, Options, refusal
 from hvd.torch._placement import placement_of
 from hvd.torch._reducer import Reducer, has_peers
 from hvd.torch._sharding import Sharding, base_class, has_step_hooks, shard, sharding_of
@@ -52,17 +52,14 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise refusal(f"got a {type(optimizer).__qualname__}. Pass an Optimizer.", TypeError)
-    if num_groups:
-        message = "Parameter `num_groups` is deprecated; pass groups."
-        warnings.warn(message, DeprecationWarning, stacklevel=2)
-        groups = num_groups if groups is None else groups
+    groups = groups_asked_for(groups, num_groups, stacklevel=2)
     options = Options(
         _options.checked_names(optimizer, named_parameters),
         compression,
-        backward_passes_per_step,
-        _ops.resolve("DistributedOptimizer", op),
+        checked_passes(OPERATION, backward_passes_per_step),
+        _ops.resolve(OPERATION, op),
         gradient_predivide_factor,
-        _options.checked_groups(groups),
+        checked_groups(OPERATION, groups, torch.is_tensor),
         sparse_as_dense,
         process_set,
         shard_state or sharding_of(optimizer) is not None,
@@ -163,8 +160,7 @@ class _Distributed(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Change after how many passes a gradient is sent, and count them afresh."""
-        checked_passes(_options.OPERATION, passes)
-        self.backward_passes_per_step = passes
+        self.backward_passes_per_step = checked_passes(OPERATION, passes)
         self._reducer.restart_count()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -174,7 +170,7 @@ class _Distributed(Optimizer):
     def _distribute(self, options: Options, original: Optimizer | None) -> None:
         self._sharding: Sharding | None = None
         if options.shard_state:
-            self._sharding = shard("DistributedOptimizer", self, options.process_set)
+            self._sharding = shard(OPERATION, self, options.process_set)
         earlier = getattr(original, "_originals", [])
         self._originals: list[Optimizer] = [] if original is None else [*earlier, original]
         self._options = options

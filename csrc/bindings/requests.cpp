@@ -3,11 +3,13 @@
 #include <pybind11/stl.h>
 
 #include <utility>
+#include <vector>
 
 #include "bindings/buffers.h"
 #include "bindings/call.h"
 #include "bindings/gpu.h"
 #include "bindings/submission.h"
+#include "engine/arguments.h"
 
 namespace py = pybind11;
 
@@ -98,6 +100,14 @@ py::list take_gathered(const Submission& submission) {
   return results;
 }
 
+// The engine's own rules, for use before there is a tensor.
+void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
+  Request request;
+  request.terms.kind = Kind::kAllreduce;
+  request.terms.op = Op::kAdasum;
+  check_arguments(request, {members, rank, is_global});
+}
+
 }  // namespace
 
 void bind_requests(py::module_& module) {
@@ -126,6 +136,8 @@ void bind_requests(py::module_& module) {
       .def("alltoall", alltoall)
       .def("barrier", [](Engine& self) { meet(self, Kind::kBarrier); })
       .def("join", [](Engine& self) { return meet(self, Kind::kJoin)->last_to_join; });
+
+  module.def("check_adasum", check_adasum);
 }
 
 }  // namespace hvd

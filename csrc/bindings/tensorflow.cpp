@@ -5,9 +5,7 @@
 #include <map>
 #include <memory>
 #include <utility>
-#include <vector>
 
-#include "engine/arguments.h"
 #include "tensorflow/interrupts.h"
 #include "tensorflow/job.h"
 #include "tensorflow/kernels.h"
@@ -27,14 +25,6 @@ void publish_job(int rank, int local_rank, int local_size, const ProcessSets& pr
   tf::publish(std::make_shared<const tf::Job>(std::move(job)));
 }
 
-// The engine's own rules, for use while a graph is being built.
-void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
-  Request request;
-  request.terms.kind = Kind::kAllreduce;
-  request.terms.op = Op::kAdasum;
-  check_arguments(request, {members, rank, is_global});
-}
-
 }  // namespace
 
 void bind_tensorflow(pybind11::module_& core) {
@@ -42,8 +32,7 @@ void bind_tensorflow(pybind11::module_& core) {
       .def("register_kernels", tf::register_kernels)
       .def("watch_interrupts", tf::watch_interrupts)
       .def("publish_job", publish_job)
-      .def("withdraw_job", [] { tf::publish(nullptr); })
-      .def("check_adasum", check_adasum);
+      .def("withdraw_job", [] { tf::publish(nullptr); });
 }
 
 }  // namespace hvd

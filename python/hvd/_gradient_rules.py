@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from hvd import _ops
-from hvd._world import explain
+from hvd import _core, _ops
+from hvd._process_set import ProcessSet
+from hvd._world import explain, rank
 
 Groups = int | list[list[Any]] | None
 
@@ -22,7 +23,7 @@ def checked_passes(operation: str, passes: Any) -> int:
     if not isinstance(passes, numbers.Real) or passes < 1 or passes % 1 != 0:
         problem = f"backward_passes_per_step is {passes!r}. Pass 1, 2, and so on."
         raise ValueError(explain(operation, problem))
-    return int(math.floor(passes))
+    return int(float(passes))
 
 
 def check_predivide(operation: str, factor: float, op: int) -> None:
@@ -31,6 +32,11 @@ def check_predivide(operation: str, factor: float, op: int) -> None:
         raise ValueError(explain(operation, f"{given} with op={_ops.NAMES[op]}. Use Average."))
     if factor == 0 or not math.isfinite(factor):
         raise ValueError(explain(operation, f"{given}. Pass a finite divisor."))
+
+
+def check_adasum(process_set: ProcessSet) -> None:
+    """Raise NotImplementedError, ahead of any training, if the set cannot run Adasum."""
+    _core.check_adasum(process_set.ranks or [], rank(), process_set.process_set_id == 0)
 
 
 def groups_asked_for(groups: Any, num_groups: int, stacklevel: int) -> Any:

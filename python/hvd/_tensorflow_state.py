@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvd._gradient_rules import identity
-from hvd._keras.state import broadcast_model, variables_of, variables_stepped_by
+from hvd._keras.state import broadcast_model, state_of, variables_of, variables_stepped_by
 from hvd._keras.versions import backend_of, is_optimizer, keras_of
 
 
@@ -53,7 +53,7 @@ def broadcast(owners: Sequence[Any], root_rank: int) -> Any:
 
 def _variables_in(owner: Any) -> list[Any]:
     if is_optimizer(owner):
-        return [*variables_stepped_by(owner), *variables_of(owner)]
+        return [*variables_stepped_by(owner), *state_of(owner)]
     if hasattr(owner, "assign"):
         return [owner]
     return variables_of(owner) if keras_of(owner) is None else list(owner.weights)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from hvd import _probes
+from hvd._shares import share_start
 
 T = TypeVar("T")
 
 
 def has_front_end(framework: str) -> bool:
     """Whether hvd supports the framework that is imported by this name."""
-    known = framework in ("torch", "tensorflow")
-    return known and importlib.util.find_spec(f"hvd.{framework}") is not None
+    return framework in ("torch", "tensorflow")
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
@@ -71,8 +71,7 @@ def env(**kwargs: str | None) -> Iterator[None]:
 
 def split_list(l: Sequence[T], n: int) -> list[Sequence[T]]:  # noqa: E741 (Horovod's name)
     """`n` contiguous slices whose lengths differ by at most one, the longer ones first."""
-    length, longer = divmod(len(l), n)
-    starts = [index * length + min(index, longer) for index in range(n + 1)]
+    starts = [share_start(len(l), n, index) for index in range(n + 1)]
     return [l[start:end] for start, end in itertools.pairwise(starts)]
 
 

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 
+import hvd as thin
 from tensorflow_api.remote import hvd, hvd_keras, keras, tf
 
 INPUTS = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2)
@@ -142,11 +143,12 @@ def test_variables_are_synced_and_resumed(on, is_graph, tmp_path):
     assert on("tensorflow", 2, run) == [[[1, 3], [2, 4]]] * 2
 
 
-def test_only_a_collectives_failure_is_tried_again(on):
+@pytest.mark.parametrize("is_thin", [False, True], ids=["tensorflow", "thin"])
+def test_only_a_collectives_failure_is_tried_again(on, is_thin):
     def run():
         calls = []
 
-        @hvd.elastic.run
+        @(thin if is_thin else hvd).elastic.run
         def train(state):
             calls.append(state.step)
             state.step += 1

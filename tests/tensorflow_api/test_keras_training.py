@@ -259,8 +259,10 @@ def test_the_thin_api(on, setup):
             thin.broadcast_global_variables(0)
         oracle.fit(model, oracle.own, [0])
         roots = thin.broadcast_object(model.get_weights())
+        model.optimizer.learning_rate.assign(0.5 + thin.rank())
         thin.broadcast_global_variables(0)
         oracle.assert_replicated(model.get_weights(), roots, 0)
+        assert model.optimizer.learning_rate.numpy() == 0.5
 
     on(setup, 2, run)
 

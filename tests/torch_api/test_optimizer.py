@@ -131,6 +131,53 @@ def test_step_after_synchronize_reduces_again_and_warns_once(on_ranks):
     assert on_ranks(2, run) == [-8, -8]
 
 
+def test_an_assigned_op_or_process_set_counts_from_the_next_pass(on_ranks):
+    def run():
+        alone = [hvd.add_process_set([rank]) for rank in range(2)]
+        weight, optimizer = scalar(op=hvd.Adasum)
+        steps = []
+        for name, value in [
+            ("op", hvd.Sum),
+            ("op", hvd.Adasum),
+            ("op", hvd.Max),
+            ("process_set", alone[hvd.rank()]),
+            ("process_set", hvd.global_process_set),
+        ]:
+            setattr(optimizer, name, value)
+            weight.data.zero_()
+            optimizer.zero_grad()
+            (weight * (1 + 2 * hvd.rank())).sum().backward()
+            optimizer.step()
+            steps.append(-weight.item())
+        for process_set in alone:
+            hvd.remove_process_set(process_set)
+        return steps
+
+    assert on_ranks(2, run) == [[4, 2, 3, 1, 3], [4, 2, 3, 3, 3]]
+
+
+def test_a_bad_assignment_changes_nothing(on_ranks):
+    def run():
+        weight, optimizer = scalar(op=hvd.Sum, shard_state=True)
+        for name, value, message in [
+            ("op", 17, "op is 17"),
+            ("op", hvd.Adasum, "shard_state does not work"),
+            ("gradient_predivide_factor", 2, "Use Average"),
+            ("backward_passes_per_step", 0, "is 0. Pass 1"),
+            ("process_set", [0], "Pass a ProcessSet"),
+            ("process_set", hvd.ProcessSet([0]), "Build another optimizer"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                setattr(optimizer, name, value)
+        weight.sum().backward()
+        with pytest.raises(ValueError, match="Assign it after step"):
+            optimizer.op = hvd.Average
+        optimizer.step()
+        return weight.item()
+
+    assert on_ranks(2, run) == [-2, -2]
+
+
 def test_max_applies_to_the_accumulated_gradient(on_ranks):
     def run():
         weight, optimizer = scalar(op=hvd.Max)

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 from hvd import _world
-from hvd._gradient_plan import Plan
 from hvd._keras.versions import is_keras_3, overrides_train_step
 from hvd._keras.wrappers import ReducesWhenApplying, has_distributed_optimizer
 
@@ -41,7 +40,7 @@ def _keep_xla_from_collectives(model: Any) -> None:
 
     @functools.wraps(original)
     def resolve(self: Any) -> bool:
-        if _world.is_initialized() and not Plan("compile").reduces():
+        if _world.is_initialized() and _world.size() == 1:
             return bool(original(self))
         # A step of the model's own may use a distributed tape, or optimizers that it gets later.
         may_reduce = has_distributed_optimizer(self) or overrides_train_step(self)

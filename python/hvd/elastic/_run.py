@@ -1,6 +1,7 @@
 """`run`: resuming a training function from its state's last commit."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -43,7 +44,7 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
                 f"{type(state).__qualname__}. Pass the State first."
             )
             raise TypeError(_world.explain("elastic.run", problem))
-        call = functools.partial(func, state, *args, **kwargs)
+        call = functools.partial(_translating_errors, func, state, *args, **kwargs)
         state._runs += 1
         try:
             return _supervised(call, state) if _launcher.caller else _alone(call, state, reset)
@@ -51,6 +52,17 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
             state._runs -= 1
 
     return resuming
+
+
+def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """A collective that fails within one of TensorFlow's ops raises an error of TensorFlow's."""
+    try:
+        return func(*args, **kwargs)
+    except Exception as error:
+        tf = sys.modules.get("tensorflow")
+        if tf and isinstance(error, tf.errors.UnknownError) and "Horovod" in error.message:
+            raise HorovodInternalError(error.message) from error
+        raise
 
 
 def _begin(state: State) -> None:

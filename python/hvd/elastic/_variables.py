@@ -1,32 +1,10 @@
 """What the states of TensorFlow and Keras have in common. Imports neither."""
 
-import functools
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from hvd._world import explain
-from hvd.elastic import _run
 from hvd.elastic._state import ObjectState
-from hvd.exceptions import HorovodInternalError
-
-T = TypeVar("T")
-
-
-def run(func: Callable[..., T]) -> Callable[..., T]:
-    """`hvd.elastic.run`, for a function whose collectives may fail within TensorFlow's ops."""
-
-    @functools.wraps(func)
-    def translating(*args: Any, **kwargs: Any) -> T:
-        try:
-            return func(*args, **kwargs)
-        except Exception as error:
-            tf = sys.modules.get("tensorflow")
-            if tf and isinstance(error, tf.errors.UnknownError) and "Horovod" in error.message:
-                raise HorovodInternalError(error.message) from error
-            raise
-
-    return _run.run(translating)
 
 
 class VariablesState(ObjectState):

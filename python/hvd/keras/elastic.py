@@ -5,8 +5,7 @@ from typing import Any
 from hvd._keras.callbacks import Callback
 from hvd._keras.elastic_state import KerasState
 from hvd._world import explain
-from hvd.elastic import ObjectState, State
-from hvd.elastic._variables import run
+from hvd.elastic import ObjectState, State, run
 
 __all__ = [
     "CommitStateCallback",

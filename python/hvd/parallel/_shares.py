@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from hvd._shares import share_start
+
 Shares = tuple[tuple[range, ...], ...]
 
 
@@ -17,8 +19,9 @@ def div_shares(parts: Sequence[int], members: int, blocks: int | None = None) ->
     by_part = []
     for start, length in zip(accumulate(parts, initial=0), parts, strict=False):
         unit = length // blocks if blocks else 1
-        each, extra = divmod(length // unit, members)
-        bounds = [start + unit * (i * each + min(i, extra)) for i in range(members + 1)]
+        bounds = [
+            start + unit * share_start(length // unit, members, i) for i in range(members + 1)
+        ]
         by_part.append([range(low, high) for low, high in pairwise(bounds)])
     return tuple(zip(*by_part, strict=True))
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvd import _ops, _world
+from hvd._gradient_rules import check_adasum
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.tensorflow import _kernels
 from hvd.tensorflow._provenance import note_reduced
@@ -160,9 +161,3 @@ def reduce_slices(
         size = _kernels.query("size", None, process_set.process_set_id or 0)
         values /= tf.cast(size, values.dtype)
     return tf.IndexedSlices(values, tf.cast(indices, own_indices.dtype), slices.dense_shape)
-
-
-def check_adasum(process_set: ProcessSet) -> None:
-    """Raise NotImplementedError, while a graph is still being built, if the set cannot run it."""
-    is_global = process_set.process_set_id == 0
-    _kernels.native.check_adasum(process_set.ranks or [], _world.rank(), is_global)

@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from hvd._gradient_plan import Plan
+from hvd._gradient_rules import check_adasum
 from hvd.tensorflow import _kernels
 from hvd.tensorflow._accumulator import Accumulator, after
 from hvd.tensorflow._reducer import Reducer
-from hvd.tensorflow._reductions import check_adasum
 from hvd.tensorflow._scratch import Scratch
 
 _Pairs = list[tuple[Any, Any]]

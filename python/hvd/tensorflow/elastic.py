@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from hvd._keras.elastic_state import KerasState as TensorFlowKerasState
 from hvd._world import explain
-from hvd.elastic import ObjectState, State
-from hvd.elastic._variables import VariablesState, run
+from hvd.elastic import ObjectState, State, run
+from hvd.elastic._variables import VariablesState
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 

@@ -5,9 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from hvd import _ops
-from hvd._gradient_plan import Plan
 from hvd._keras.versions import default_keras, is_keras_3
-from hvd._world import explain
+from hvd._world import explain, size
 from hvd.tensorflow import _kernels
 from hvd.tensorflow._reductions import allreduce
 
@@ -40,7 +39,7 @@ class SyncBatchNormalization(_keras.layers.BatchNormalization):  # type: ignore[
 
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*args, **kwargs)
-        if not Plan("SyncBatchNormalization").reduces():
+        if size() == 1:
             return mean, variance
         # In float64, because a large mean would cancel all the digits of a float32 variance.
         own_mean = tf.cast(mean, tf.float64)

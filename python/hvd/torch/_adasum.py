@@ -5,20 +5,13 @@ from typing import Any
 
 import torch
 
-import hvd
 from hvd.torch import _hooks
-from hvd.torch._options import Options, finish, parameters_of, refusal
+from hvd.torch._options import Options, finish, parameters_of
 from hvd.torch._reducer import wire_names
 
 
 class AdasumStepper:
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
-        if options.process_set is not hvd.global_process_set:
-            problem = f"Adasum got {options.process_set}. Use the global process set."
-            raise refusal(problem, NotImplementedError)
-        if hvd.size().bit_count() != 1:
-            problem = f"Adasum needs a power of two of ranks, not {hvd.size()}. Use Average."
-            raise refusal(problem, NotImplementedError)
         self._options = options
         self._names = wire_names(optimizer, options, set())
         for param in parameters_of(optimizer):

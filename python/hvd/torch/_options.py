@@ -11,7 +11,7 @@ import torch
 
 import hvd
 from hvd import _handles, _ops
-from hvd._gradient_rules import Groups, check_predivide
+from hvd._gradient_rules import Groups, check_adasum, check_predivide, checked_passes
 from hvd._process_set import check_process_set
 from hvd._world import explain
 from hvd.torch import _slices
@@ -54,10 +54,14 @@ class Options:
     process_set: hvd.ProcessSet
     shard_state: bool = False
 
-    def check(self, optimizer: torch.optim.Optimizer) -> None:
-        """Raise if the options contradict each other, or do not suit `optimizer`."""
+    def __post_init__(self) -> None:
+        self.backward_passes_per_step = checked_passes(OPERATION, self.backward_passes_per_step)
+        self.op = _ops.resolve(OPERATION, self.op)
         check_predivide(OPERATION, self.gradient_predivide_factor, self.op)
         check_process_set(OPERATION, self.process_set)
+
+    def check(self, optimizer: torch.optim.Optimizer) -> None:
+        """Raise if the options do not suit `optimizer`, or the job."""
         op = _ops.NAMES[self.op]
         if self.shard_state and self.op == hvd.Adasum:
             raise refusal("shard_state does not work with op=Adasum. Use Average.")
@@ -71,6 +75,8 @@ class Options:
         if isinstance(optimizer, torch.optim.LBFGS) and has_shards(optimizer):
             problem = "LBFGS would steer each rank by its own shards. Use an elementwise optimizer."
             raise refusal(problem, NotImplementedError)
+        if hvd.size() > 1 and self.op == hvd.Adasum:  # in this order, to raise before init
+            check_adasum(self.process_set)
 
     def may_scatter(self, tensor: torch.Tensor, process_set: hvd.ProcessSet) -> bool:
         """Whether a step needs only this rank's slice of `tensor`, and can get that alone."""

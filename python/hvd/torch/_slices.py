@@ -14,6 +14,7 @@ import hvd
 from hvd import _requests
 from hvd._handles import Pending
 from hvd._process_set import engine_of
+from hvd._shares import share_start
 
 # An allgather allocates its result. More than this falls out of the cache and the allocator's pool
 # before it is copied to its place; less takes more exchanges.
@@ -28,10 +29,8 @@ def is_cut(tensor: Tensor, process_set: hvd.ProcessSet) -> bool:
 def own_span(tensor: Tensor, process_set: hvd.ProcessSet) -> slice:
     """The elements that a reducescatter of the flattened `tensor` gives to this rank."""
     engine = engine_of(process_set, "shard_state")
-    length, longer = divmod(tensor.numel(), engine.size)
-    rank = engine.rank
-    start = rank * length + min(rank, longer)
-    return slice(start, start + length + (rank < longer))
+    length, members, rank = tensor.numel(), engine.size, engine.rank
+    return slice(share_start(length, members, rank), share_start(length, members, rank + 1))
 
 
 def own_slice(tensor: Tensor, process_set: hvd.ProcessSet) -> Tensor:

@@ -1,5 +1,6 @@
 """DistributedOptimizer: any torch optimizer, stepping on gradients reduced over the ranks."""
 
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -11,8 +12,8 @@ import torch
 from torch.optim import Optimizer
 
 import hvd
-from hvd import _ops, _variables
-from hvd._gradient_rules import checked_groups, checked_passes, groups_asked_for
+from hvd import _variables
+from hvd._gradient_rules import checked_groups, groups_asked_for
 from hvd.torch import _integration, _options
 from hvd.torch._adasum import AdasumStepper
 from hvd.torch._options import OPERATION, Options, refusal
@@ -56,8 +57,8 @@ def DistributedOptimizer(
     options = Options(
         _options.checked_names(optimizer, named_parameters),
         compression,
-        checked_passes(OPERATION, backward_passes_per_step),
-        _ops.resolve(OPERATION, op),
+        backward_passes_per_step,
+        op,
         gradient_predivide_factor,
         checked_groups(OPERATION, groups, torch.is_tensor),
         sparse_as_dense,
@@ -65,7 +66,6 @@ def DistributedOptimizer(
         shard_state or sharding_of(optimizer) is not None,
     )
     options.check(optimizer)
-    hvd.size()  # raises before init
     wrapped = _blank(base_class(optimizer))
     # A scheduler puts a `step` on the instance, which would hide ours.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
@@ -78,7 +78,7 @@ def DistributedOptimizer(
 def _option(name: str) -> Any:
     return property(
         lambda self: getattr(self._options, name),
-        lambda self, value: setattr(self._options, name, value),
+        lambda self, value: self._assign(name, value),
     )
 
 
@@ -160,7 +160,7 @@ class _Distributed(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Change after how many passes a gradient is sent, and count them afresh."""
-        self.backward_passes_per_step = checked_passes(OPERATION, passes)
+        self.backward_passes_per_step = passes
         self._reducer.restart_count()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -179,6 +179,21 @@ class _Distributed(Optimizer):
         self._adasum: AdasumStepper | None = None
         self._skips = self._warned = False
         _integration.install()
+
+    def _assign(self, name: str, value: Any) -> None:
+        """Change an option, under the rules that it had as an argument."""
+        changed = dataclasses.replace(self._options, **{name: value})
+        changed.check(self)
+        reroutes = (changed.op, changed.process_set) != (self.op, self.process_set)
+        if reroutes and self._reducer.started:
+            raise refusal(f"{name} cannot change once gradients are sent. Assign it after step().")
+        if self._sharding is not None and changed.process_set is not self.process_set:
+            raise refusal("with shard_state, process_set cannot change. Build another optimizer.")
+        setattr(self._options, name, getattr(changed, name))  # the gradients share this object
+        if reroutes:
+            self._reducer.close()
+            self._adasum = None
+            self._follow()
 
     def _follow(self) -> AdasumStepper | None:
         """Catch up with the parameters and the job. Returns what steps, if Adasum does."""

@@ -161,11 +161,11 @@ class TorchState(ObjectState):
             del self._saved_state[name]
         super().__setattr__(name, value)
 
-    def _keep(self, *, is_progress: bool) -> None:
+    def _save_and_watch(self) -> None:
         for handler in self._handlers.values():
             if isinstance(handler, OptimizerStateHandler) and (cut := sharding_of(handler.value)):
                 cut.consolidate(handler.value)
-        super()._keep(is_progress=is_progress)
+        super()._save_and_watch()
 
     def _export(self) -> dict[str, Any]:
         for name, handler in self._handlers.items():

@@ -6,14 +6,16 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from peers import Table, size_text
 
+ON_TORCH = ("Horovod", "Gloo")  # each peer is set against hvd on the same kind of tensor
+
 
 def draw_allreduce(sizes: Sequence[int], times: Table, path: Path) -> None:
     """Each peer's time over hvd's, which shows at every size what a plot of times would hide."""
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hvd"})
     figure, axes = plt.subplots(figsize=(7.5, 3.8), layout="constrained")
-    ours = times["hvd"]
     for name, row in times.items():
         if not name.startswith("hvd"):
+            ours = times["hvd on torch" if name in ON_TORCH else "hvd"]
             axes.loglog(sizes, [row[size] / ours[size] for size in ours], ".-", label=name)
     axes.axhline(1, color="black", linewidth=2, label="hvd")
     ticks = [size for size in sizes if size.bit_count() == 1]

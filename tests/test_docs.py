@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import horovod.torch
 import hvd
 from harness.docs import ROOT, examples
-from hvd import parallel, train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {"api": 3, "launching": None}  # by the number of ranks that mpiexec starts
@@ -61,7 +60,7 @@ def elastic(sources):
 def model_parallelism(sources):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    names = a_model() | vars(parallel)
+    names = a_model()
     exec(sources.pop(0), names)
     assert names["model"](torch.ones(1, 768)).shape == (1, 768)
 
@@ -101,7 +100,7 @@ def training(sources):
     names = a_model()
     exec(sources.pop(0), names | {"hvd": horovod.torch})
 
-    names = a_model() | vars(train)
+    names = a_model()
     names["batches"] = torch.randn(2, 2, 8, 4, dtype=torch.bfloat16)
     hvd.broadcast_(names["model"].weight.data, 0)
     before = names["model"].weight.clone()
@@ -131,6 +130,13 @@ def test_fragments(on_ranks, tmp_path, page):
         assert not sources, "an example has not been run"
 
     on_ranks(2, run, examples(page))
+
+
+def test_an_example_that_imports_hvd_starts_it():
+    """The ranks that run the fragments have called `init` already, and would not miss it."""
+    for page in FRAGMENTS:
+        first = examples(page)[0]
+        assert "hvd.init()" in first or not re.search(r"^import .*hvd$", first, re.MULTILINE), page
 
 
 def test_no_page_is_left_out():

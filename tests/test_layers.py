@@ -59,6 +59,8 @@ def test_only_the_layers_above_import_a_package():
         "hvd.launch": ("hvd.launch",),
         "hvd.train": ("hvd.train",),
         "hvd.parallel": ("hvd.parallel", "hvd.train"),
+        "hvd.keras": ("hvd.keras", "hvd.tensorflow.keras"),
+        "hvd.tensorflow": ("hvd.tensorflow", "hvd.keras", "hvd._keras.on_tensorflow"),
         "hvd.torch": ("hvd.torch", "hvd.parallel", "hvd.train"),
     }
     for module, imported in imports_by_module().items():

@@ -24,8 +24,9 @@ def test_shards_are_refused_before_any_training(on_ranks, tmp_path, name):
     assert not list(tmp_path.glob("*.commit"))
 
 
-def test_sharded_optimizer_state_resumes_on_fewer_ranks(launch, tmp_path):
-    script = """
+def sharded_training(after_step):
+    """A script whose training function takes one step with momentum, and prints the weights."""
+    return f"""
         import torch
         import horovod.torch as hvd
         hvd.init()
@@ -38,33 +39,20 @@ def test_sharded_optimizer_state_resumes_on_fewer_ranks(launch, tmp_path):
             optimizer.zero_grad()
             (model[0] @ torch.tensor([2.0, 4, 6])).backward()
             optimizer.step()
-            state.commit()
+            {after_step}
             hvd.rank() or print(model[0].tolist())
 
         train(hvd.elastic.TorchState(model, optimizer))
     """
+
+
+def test_sharded_optimizer_state_resumes_on_fewer_ranks(launch, tmp_path):
+    script = sharded_training("state.commit()")
     outputs = [launch(size, script, env={"HVD_COMMIT_DIR": tmp_path}).stdout for size in (2, None)]
     assert outputs == ["[-2.0, -4.0, -6.0]\n", "[-5.0, -10.0, -15.0]\n"]
 
 
 def test_sharded_optimizer_state_outlasts_an_interrupt_with_no_commit(launch):
-    script = """
-        import torch
-        import horovod.torch as hvd
-        hvd.init()
-        model = torch.nn.ParameterList([torch.zeros(3)])
-        optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
-        optimizer = hvd.DistributedOptimizer(optimizer, shard_state=True)
-
-        @hvd.elastic.run
-        def train(state):
-            optimizer.zero_grad()
-            (model[0] @ torch.tensor([2.0, 4, 6])).backward()
-            optimizer.step()
-            state.on_hosts_updated(1, 2)  # news only the first time
-            state.check_host_updates()
-            hvd.rank() or print(model[0].tolist())
-
-        train(hvd.elastic.TorchState(model, optimizer))
-    """
+    # The update is news only the first time.
+    script = sharded_training("state.on_hosts_updated(1, 2); state.check_host_updates()")
     assert launch(2, script).stdout == "[-5.0, -10.0, -15.0]\n"

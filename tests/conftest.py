@@ -6,6 +6,9 @@ import pytest
 
 from harness import mpi
 from harness.job import Job
+from harness.keras_jobs import on
+
+__all__ = ["on"]
 
 # A shell starts a background command with Ctrl-C ignored, which the jobs here would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,1 +1,1 @@
-"""Real MPI jobs for tests. conftest.py offers them as the fixtures `on_ranks` and `launch`."""
+"""Real MPI jobs for tests. conftest.py offers them as `on_ranks`, `on` and `launch`."""

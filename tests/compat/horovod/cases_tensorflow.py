@@ -5,10 +5,10 @@ Horovod has Keras 2, and hvd whichever Keras `tf.keras` stands for.
 
 import numpy as np
 import tensorflow as tf
-from cases import Cases
 
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
+from compat.horovod.cases import Cases
 
 cases = Cases()
 keras, v1 = tf.keras, tf.compat.v1

@@ -2,7 +2,8 @@
 
 A suite, cases_<name>.py, imports its front end as `hvd`, defines `plain(tensor)` and holds a
 `cases = Cases()`. A case is a function that every rank calls. What it returns, or the class of
-what it raises, must be the same on both sides, unless `differs` gives the reason why not.
+what it raises, must be the same on both sides, unless `differs` gives the reason why not. If hvd
+then raises, the reason names the class. After changing a case, run record.py.
 """
 
 import importlib
@@ -40,19 +41,28 @@ def as_json(value, plain):
     return plain(value)
 
 
-def main(suite_name, output):
-    suite = importlib.import_module(f"cases_{suite_name}")
-    hvd, records = suite.hvd, {}
-    hvd.init(process_sets="dynamic")
+def load(suite_name):
+    return importlib.import_module(f"compat.horovod.cases_{suite_name}")
+
+
+def run(suite_name):
+    """For each case, every rank's outcome and the reason why hvd's differs. Collective."""
+    suite, records = load(suite_name), {}
     for name, (function, differs) in suite.cases.all.items():
         try:
             outcome = as_json(function(), suite.plain)
         except Exception as error:
             outcome = {"raises": type(error).__name__}
-        outcomes = hvd.allgather_object(outcome, name="outcome")
-        records[name] = {"outcomes": outcomes, "differs": differs}
+        records[name] = suite.hvd.allgather_object(outcome, name="outcome"), differs
+    return records
+
+
+def main(suite_name, output):
+    hvd = load(suite_name).hvd
+    hvd.init()
+    records = run(suite_name)
     if hvd.rank() == 0:
-        Path(output).write_text(json.dumps(records))
+        Path(output).write_text(json.dumps({name: records[name][0] for name in records}))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 import pickle
 
 import torch
-from cases import Cases
 from torch import nn
 
 import horovod.torch as hvd
+from compat.horovod.cases import Cases
 
 cases = Cases()
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import stat
 import struct
 import tempfile
@@ -39,25 +38,6 @@ def store(*commits):
     for host, data in enumerate(commits):
         if data is not None:
             Folder(Path(str(host))).write(0, data)
-
-
-def test_a_commit_of_format_1_still_resumes(launch, tmp_path):
-    """The file must never be made again: it stands for those that users hold."""
-    script = """
-        import torch
-        import horovod.torch as hvd
-        hvd.init()
-        model = torch.nn.Linear(2, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
-        sampler = hvd.elastic.ElasticSampler(range(6), shuffle=False)
-        state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, batch=0)
-        hvd.elastic.run(lambda state: None)(state)
-        momentum = optimizer.state[model.weight]["momentum_buffer"]
-        print(model.weight.tolist(), momentum.tolist(), list(sampler), state.batch)
-    """
-    shutil.copyfile(Path(__file__).with_name("format-1.commit"), tmp_path / "state-0.commit")
-    result = launch(None, script, env={"HVD_COMMIT_DIR": tmp_path})
-    assert result.stdout == "[[-2.0, -2.0]] [[3.0, 4.0]] [2, 3, 4, 5] 1\n"
 
 
 def test_the_greatest_version_on_any_host_wins(launch):

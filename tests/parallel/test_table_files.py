@@ -4,18 +4,14 @@ import json
 import resource
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
-import torch
 
 import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel import SGD, ShardedEmbeddingTables, Table
 from parallel.support import close
 from parallel.tables import backward, build
-
-VERSION_1 = Path(__file__).with_name("tables_version_1")
 
 
 def save_in_mid_accumulation(folder, sharding):
@@ -48,17 +44,6 @@ def test_tables_resume_at_any_number_of_ranks(on_ranks, tmp_path, size, sharding
     close(on_ranks(size, resume, sharding)[0], expected, atol=0)
     for other in (1, "div"), (2, "mod"), (3, "mod"), (4, "div"):
         close(on_ranks(other[0], resume, other[1])[0], expected)
-
-
-def test_a_save_of_version_1_loads(on_ranks):
-    def run():
-        tables = ShardedEmbeddingTables([Table("items", 5, 2, parallel.RMSProp(0.1))])
-        tables.load(VERSION_1)
-        own = tables.retrieve_rmsprop_parameters(num_shards=3, shard_id=hvd.rank(), table_id=0)
-        return torch.stack(own)
-
-    found = torch.cat(on_ranks(3, run), 1)
-    assert torch.equal(found, torch.arange(40.0).view(4, 5, 2))
 
 
 def test_a_damaged_or_foreign_save_changes_nothing_on_any_rank(on_ranks, tmp_path):

@@ -1,6 +1,7 @@
-"""A checkpoint that hvd 0.1 wrote on 2 ranks, which every later release must load.
+"""Files from before the first pinned release, which every later one must load.
 
-Never write it again. It came from `train(path, epochs=2)`, after `random.seed(hvd.rank())`.
+Never write them again: they stand for those that users hold. The checkpoint came from
+`train(path, epochs=2)` on 2 ranks, after `random.seed(hvd.rank())`.
 """
 
 import random
@@ -11,17 +12,15 @@ import pytest
 import torch
 from torch import nn
 
+import horovod.torch
 import hvd
+from compat.releases import resume
+from compat.samples import wave
 from hvd import parallel
 from hvd.train import fit, load_checkpoint
 from train.oracle import assert_same
 
-SAVED = Path(__file__).with_name("version_1")
-
-
-def wave(*shape):
-    """Values that no random number generator has a say in."""
-    return torch.arange(1, torch.Size(shape).numel() + 1).double().sin().view(shape)
+EARLIER = Path(__file__).with_name("earlier")
 
 
 def linear():
@@ -65,8 +64,8 @@ def train_alone(epochs):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_it_loads_and_training_goes_on(on_ranks, tmp_path, size):
-    path = shutil.copytree(SAVED, tmp_path / "copy")
+def test_a_checkpoint_of_version_1_loads_and_training_goes_on(on_ranks, tmp_path, size):
+    path = shutil.copytree(EARLIER / "checkpoint", tmp_path / "copy")
 
     def run():
         model = build()
@@ -78,3 +77,28 @@ def test_it_loads_and_training_goes_on(on_ranks, tmp_path, size):
             assert random.random() == random.Random(hvd.rank()).random()
 
     on_ranks(size, run)
+
+
+def test_a_table_save_of_version_1_loads(on_ranks):
+    def run():
+        table = parallel.Table("items", 5, 2, parallel.RMSProp(0.1))
+        tables = parallel.ShardedEmbeddingTables([table])
+        tables.load(EARLIER / "tables")
+        own = tables.retrieve_rmsprop_parameters(num_shards=3, shard_id=hvd.rank(), table_id=0)
+        return torch.stack(own)
+
+    found = torch.cat(on_ranks(3, run), 1)
+    assert torch.equal(found, torch.arange(40.0).view(4, 5, 2))
+
+
+def test_a_commit_of_format_1_resumes(on_ranks):
+    def run():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+        sampler = horovod.torch.elastic.ElasticSampler(range(6), shuffle=False)
+        state = horovod.torch.elastic.TorchState(model, optimizer, sampler=sampler, batch=0)
+        resume(state, EARLIER / "format-1.commit")
+        momentum = optimizer.state[model.weight]["momentum_buffer"]
+        return model.weight.tolist(), momentum.tolist(), list(sampler), state.batch
+
+    assert on_ranks(1, run) == [([[-2.0, -2.0]], [[3.0, 4.0]], [2, 3, 4, 5], 1)]

@@ -1,0 +1,9 @@
+import pytest
+
+from compat.releases import RELEASES
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    """Each pinned release's folder in turn."""
+    return request.param

@@ -1,12 +1,8 @@
 """Compression: sending floating-point tensors in a narrower dtype."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from hvd._arrays import kind_of
-from hvd._handles import Pending
-
-T = TypeVar("T")
+from hvd._arrays import adapter_of
 
 
 class Compressor:
@@ -40,14 +36,14 @@ class _CastingCompressor(Compressor):
 
     @classmethod
     def compress(cls, tensor: Any) -> tuple[Any, Any]:
-        kind = kind_of("compress", tensor)
-        if not kind.is_floating(tensor):
+        adapter = adapter_of("compress", tensor)
+        if not adapter.is_floating(tensor):
             return tensor, None
-        return kind.cast(tensor, cls._dtype), tensor.dtype
+        return adapter.cast(tensor, cls._dtype), tensor.dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else kind_of("decompress", tensor).cast(tensor, ctx)
+        return tensor if ctx is None else adapter_of("decompress", tensor).cast(tensor, ctx)
 
 
 class FP16Compressor(_CastingCompressor):
@@ -68,15 +64,3 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
-
-
-def run_compressed(
-    compression: Any, tensors: Iterable[T], start: Callable[[list[Any]], Pending]
-) -> list[T]:
-    """Compress `tensors`, run the collective that `start` submits, and decompress its results."""
-    compressed = [compression.compress(tensor) for tensor in tensors]
-    results = start([sent for sent, _ in compressed]).result()
-    return [
-        compression.decompress(result, context)
-        for result, (_, context) in zip(results, compressed, strict=True)
-    ]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from hvd._settings import Settings
+from hvd._common import Settings
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from hvd import _core, _world
+from hvd import _core
+from hvd._common import explain, require_rank
 from hvd.exceptions import HorovodInternalError
 
 if TYPE_CHECKING:
@@ -37,27 +38,27 @@ class ProcessSet:
             self.ranks = sorted(map(operator.index, given))
         except TypeError:
             problem = f"got {given!r}. Pass the ranks as integers, or an mpi4py communicator."
-            raise ValueError(_world.explain("ProcessSet", problem)) from None
+            raise ValueError(explain("ProcessSet", problem)) from None
 
     def size(self) -> int | None:
         """The number of members, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
-        _world.require("ProcessSet.size")
+        require_rank("ProcessSet.size")
         return len(self.ranks or ())
 
     def rank(self) -> int | None:
         """This process's position among the members, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
-        _world.require("ProcessSet.rank")
+        require_rank("ProcessSet.rank")
         return engine_of(self, "ProcessSet.rank").rank
 
     def included(self) -> bool | None:
         """Whether this process is a member, or None while the ranks are unknown."""
         if self.ranks is None:
             return None
-        return _world.require("ProcessSet.included").rank in self.ranks
+        return require_rank("ProcessSet.included") in self.ranks
 
     def __repr__(self) -> str:
         return (
@@ -82,13 +83,13 @@ global_process_set.process_set_id = 0
 def check_process_set(operation: str, process_set: object) -> None:
     if not isinstance(process_set, ProcessSet):
         problem = f"process_set is {process_set!r}. Pass a ProcessSet."
-        raise ValueError(_world.explain(operation, problem))
+        raise ValueError(explain(operation, problem))
 
 
 def check_registered(operation: str, process_set: ProcessSet) -> None:
     if process_set.process_set_id is None:
         problem = f"{process_set} is not registered. Pass it to init or add_process_set first."
-        raise ValueError(_world.explain(operation, problem))
+        raise ValueError(explain(operation, problem))
 
 
 def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
@@ -96,9 +97,8 @@ def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
     engine: _core.Engine | None = getattr(process_set, "_engine", None)
     if engine is not None:
         return engine
-    if _world.current is None:
-        raise HorovodInternalError(f"{operation}: {_world.NOT_INITIALIZED}")
+    require_rank(operation, HorovodInternalError)
     check_process_set(operation, process_set)
     check_registered(operation, process_set)
     problem = f"this rank is not a member of {process_set}. Check included() before the call."
-    raise ValueError(_world.explain(operation, problem))
+    raise ValueError(explain(operation, problem))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvd
-from hvd import _settings
+from hvd._common.settings import read
 
 ones = np.ones
 
@@ -211,7 +211,7 @@ def test_settings_as_people_write_them(monkeypatch):
     monkeypatch.setenv("HVD_SEGMENT_BYTES", "")
     monkeypatch.setenv("HOROVOD_FUSION_THRESHOLD", "1e6")
     monkeypatch.setenv("HOROVOD_TIMELINE_MARK_CYCLES", "True")
-    settings = _settings.read()
+    settings = read()
     assert (settings.algorithm, settings.segment_bytes) == ("ring", 128 << 10)
     assert (settings.fusion_bytes, settings.timeline_marks_rounds) == (1_000_000, True)
 

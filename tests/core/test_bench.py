@@ -47,7 +47,7 @@ def test_wrong_elements_are_counted(on_ranks, tmp_path):
             return result
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(hvd, "allreduce_", spoiled)
+            patch.setattr(hvd._collectives, "allreduce_", spoiled)
             return cli.main(["-b", "1K", "-e", "1K", "-d", "bfloat16", "-J", str(tmp_path / "r")])
 
     assert on_ranks(2, body) == [1, 1]

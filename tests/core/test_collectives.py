@@ -38,7 +38,7 @@ def run(request, on_ranks):
 
 
 def longest():
-    tiny = hvd._world.current.settings.segment_bytes < 1024
+    tiny = hvd._runtime.current_world().settings.segment_bytes < 1024
     return 6_000 if tiny else 400_000
 
 

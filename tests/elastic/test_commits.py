@@ -12,10 +12,10 @@ from unittest import mock
 
 import pytest
 
-from hvd.elastic import _commit
-from hvd.elastic._folder import Folder
-from hvd.launch import _visits
-from hvd.launch._keeper import Keeper
+from hvd.elastic._commits import encoding
+from hvd.elastic._commits.folder import Folder
+from hvd.launch._elastic import host_probes as _visits
+from hvd.launch._elastic.commit_store import Keeper
 
 COUNT = """
     import os, sys
@@ -49,7 +49,7 @@ def test_the_greatest_version_on_any_host_wins(launch):
     assert result.stderr.count("Resuming from another copy") == 1
     for host in "0123":
         assert os.listdir(host) == ["state-0.commit"]
-        assert _commit.version_of(Folder(Path(host)).read(0)) == (4, 2)
+        assert encoding.version_of(Folder(Path(host)).read(0)) == (4, 2)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +70,14 @@ def test_a_commit_that_cannot_be_used_is_not_overwritten(launch, data, name, mes
 
 
 def test_every_cut_and_every_changed_byte_is_noticed():
-    data = bytes(_commit.pack(_commit.Version(7, 2), lambda file: file.write(b"the state")))
-    _commit.check(data, "it")
-    assert (_commit.version_of(data), _commit.state_in(data).read()) == ((7, 2), b"the state")
+    data = bytes(encoding.pack(encoding.Version(7, 2), lambda file: file.write(b"the state")))
+    encoding.check(data, "it")
+    assert (encoding.version_of(data), encoding.state_in(data).read()) == ((7, 2), b"the state")
     for position, byte in enumerate(data):
         changed = data[:position] + bytes([byte ^ 16]) + data[position + 1 :]
         for wrong in (data[:position], changed):
             with pytest.raises(ValueError, match=r"^it "):
-                _commit.check(wrong, "it")
+                encoding.check(wrong, "it")
 
 
 def test_a_write_that_fails_leaves_the_last_commit(monkeypatch):

@@ -264,8 +264,8 @@ def test_an_epoch_has_each_sample_once_however_the_ranks_change(monkeypatch, see
     while progress["processed_num"] < count:
         size, shares = choices.randint(1, 7), []
         for rank in range(size):
-            monkeypatch.setattr("hvd.size", lambda size=size: size)
-            monkeypatch.setattr("hvd.rank", lambda rank=rank: rank)
+            monkeypatch.setattr("hvd._runtime.size", lambda size=size: size)
+            monkeypatch.setattr("hvd._runtime.rank", lambda rank=rank: rank)
             sampler = ElasticSampler(range(count), shuffle)
             sampler.load_state_dict(progress)
             shares.append(list(sampler))

@@ -12,11 +12,16 @@ from pathlib import Path
 import pytest
 
 import horovod
-from hvd._channel import Kind
-from hvd.launch import _blame, _discovery, _flags, _hosts, cli
-from hvd.launch._job import Job
-from hvd.launch._monitor import Failure, Outcome
-from hvd.launch._pool import Pool
+from hvd._bootstrap.channel import Kind
+from hvd.launch import cli
+from hvd.launch._elastic import discovery as _discovery
+from hvd.launch._elastic import root_cause
+from hvd.launch._elastic.discovery import Discovery
+from hvd.launch._elastic.pool import Pool
+from hvd.launch._hosts import lists
+from hvd.launch._job.monitor import Failure, Outcome
+from hvd.launch._options.flags import parse
+from hvd.launch._spec import Job
 
 FAIL = """
     import os, sys
@@ -37,7 +42,7 @@ FAIL = """
 
 
 def described(flags):
-    return cli._describe(_flags.parse(shlex.split(f"{flags} true")))[1]
+    return cli._describe(parse(shlex.split(f"{flags} true")))[1]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +92,7 @@ def test_what_a_discovery_script_may_print():
     script.write_text(r"printf '\357\273\277a:2\r\n\n# spare\nb\nc slots=0\na:2\n'; sleep 1 &")
     script.chmod(0o755)
     for command in (str(script), "echo a:2; echo b"):
-        with closing(_discovery.Discovery(command, default_slots=3)) as discovery:
+        with closing(Discovery(command, default_slots=3)) as discovery:
             assert discovery.hosts == [("a", 2), ("b", 3)]
 
 
@@ -103,13 +108,13 @@ def test_what_a_discovery_script_may_print():
 def test_a_discovery_script_must_work_at_first(command, message, monkeypatch):
     monkeypatch.setattr(_discovery, "_ANSWER_SECONDS", 2)
     with pytest.raises(ValueError, match=message):
-        _discovery.Discovery(command, 1)
+        Discovery(command, 1)
 
 
 def test_the_last_list_stands_while_the_script_fails(monkeypatch, capsys):
     monkeypatch.setattr(_discovery, "_PAUSE_SECONDS", 0.01)
     Path("hosts").write_text("a")
-    with closing(_discovery.Discovery("echo >>calls; cat hosts", 1)) as discovery:
+    with closing(Discovery("echo >>calls; cat hosts", 1)) as discovery:
         Path("hosts").unlink()
         calls = Path("calls").stat().st_size
         while Path("calls").stat().st_size < calls + 3:
@@ -128,12 +133,12 @@ def test_the_last_list_stands_while_the_script_fails(monkeypatch, capsys):
     ],
 )
 def test_ranks_stay_where_they_are(listed, current, expected):
-    pool = Pool(lambda: _hosts.parse_list(listed), None)
-    assert pool.placement(4, _hosts.parse_list(current)) == _hosts.parse_list(expected)
+    pool = Pool(lambda: lists.parse_list(listed), None)
+    assert pool.placement(4, lists.parse_list(current)) == lists.parse_list(expected)
 
 
 def test_a_failed_host_cools_down_for_longer_each_time(monkeypatch):
-    hosts = _hosts.parse_list("a:1,b:1")
+    hosts = lists.parse_list("a:1,b:1")
     pool, strict = Pool(lambda: hosts, (10, 50)), Pool(lambda: hosts, None)
     assert [pool.exclude("a") for _ in range(4)] == [10, 20, 40, 50]
     assert strict.exclude("a") == math.inf
@@ -155,9 +160,9 @@ def test_a_failed_host_cools_down_for_longer_each_time(monkeypatch):
     ids=["lost", "killed", "raised", "crashed", "mismatch"],
 )
 def test_a_host_is_not_blamed_for_the_failure_of_another(statuses, reports, lost, blamed, is_error):
-    job = Job([], 2, _hosts.parse_list("127.0.0.2:1,127.0.0.3:1"), 30)
+    job = Job([], 2, lists.parse_list("127.0.0.2:1,127.0.0.3:1"), 30)
     outcome = Outcome(1, failures=[Failure(*failure, "") for failure in statuses.items()])
-    verdict = _blame.judge(job, outcome, reports, lambda _: lost)
+    verdict = root_cause.judge(job, outcome, reports, lambda _: lost)
     assert (list(verdict.hosts), verdict.is_error) == (blamed, is_error)
 
 

@@ -13,7 +13,9 @@ import pytest
 
 import hvd
 from gpu.simulator import runtime
-from hvd import _core, _gpu
+from hvd import _core
+from hvd._arrays import gpu
+from hvd._arrays import gpu as _gpu
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
@@ -29,12 +31,14 @@ class Backend:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in [("_home", None), ("_warned", False), ("in_use", False)]:
                 patch.setattr(_gpu, name, value)
-            patch.setattr(_gpu, "_library", self.simulator or _gpu._library)
+            patch.setattr(_gpu, "_library", self.simulator or gpu._library)
             if self.simulator:
                 runtime.load(self.simulator)
                 patch.setitem(sys.modules, "cupy", importlib.import_module("gpu.simulator.cupy"))
             self.cupy = importlib.import_module("cupy")
-            patch.setattr(importlib.import_module("hvd._arrays.cupy_kind"), "cupy", self.cupy)
+            adapter = importlib.import_module("hvd._arrays.cupy")
+            patch.setattr(adapter, "cupy", self.cupy)
+            patch.setattr(adapter.ADAPTER, "types", (self.cupy.ndarray,))
             self.count = self.cupy.cuda.runtime.getDeviceCount()
             self.index = hvd.rank() % self.count
             self.cupy.cuda.Device(self.index).use()

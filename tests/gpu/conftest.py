@@ -5,12 +5,12 @@ import pytest
 
 from gpu.backends import Backend
 from gpu.simulator import runtime
-from hvd import _gpu
+from hvd._arrays import gpu
 
 
 @functools.cache
 def why_there_is_no_gpu():
-    if not _gpu.is_built():
+    if not gpu.is_built():
         return "hvd was built without its CUDA module"
     try:
         import cupy

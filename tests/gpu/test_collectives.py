@@ -35,7 +35,7 @@ def run(request, on_gpus):
 
 def longest():
     """Enough elements for several segments, of the ring at least."""
-    return 20_000 if hvd._world.current.settings.segment_bytes <= 1024 else 600_000
+    return 20_000 if hvd._runtime.current_world().settings.segment_bytes <= 1024 else 600_000
 
 
 def get(array):

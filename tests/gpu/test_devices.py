@@ -7,7 +7,7 @@ import pytest
 
 import hvd
 from gpu.simulator import runtime
-from hvd import _gpu
+from hvd._arrays import gpu as _gpu
 
 ONES = np.ones(5000, np.float32)
 

@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from hvd import _gpu
+from hvd._arrays import gpu
 
-pytestmark = pytest.mark.skipif(not _gpu.is_built(), reason="hvd was built without nvcc")
+pytestmark = pytest.mark.skipif(not gpu.is_built(), reason="hvd was built without nvcc")
 
 
 def test_it_needs_no_cuda_library_to_load():
-    needed = subprocess.run(["ldd", _gpu._library], capture_output=True, text=True, check=True)
+    needed = subprocess.run(["ldd", gpu._library], capture_output=True, text=True, check=True)
     assert "libc.so" in needed.stdout
     assert "libcuda" not in needed.stdout
 
@@ -22,8 +22,8 @@ def test_without_a_usable_gpu_every_rank_gets_cudas_reason(launch):
         import numpy as np, hvd
         hvd.init()
         array = np.ones(4, np.float32)
-        hvd._gpu.home_for(0)
-        buffer = hvd._gpu.Buffer(array, array.ctypes.data, "float32", 4, array.shape, 0)
+        hvd._arrays.gpu.home_for(0)
+        buffer = hvd._arrays.gpu.Buffer(array, array.ctypes.data, "float32", 4, array.shape, 0)
         try:
             engine = hvd.global_process_set._engine
             engine.allreduce([buffer], [buffer], None, hvd.Sum, 1, 1, False, True).wait()

@@ -54,7 +54,7 @@ def test_arrays_that_the_caller_drops_live_until_the_gpu_is_done(on_gpus):
         handle = hvd.allreduce_async(gpu.late(np.ones(LENGTH)), name="kept", op=hvd.Sum)
         dropped = hvd.allreduce_async(gpu.late(np.ones(LENGTH)), name="dropped", op=hvd.Sum)
         if hvd.rank() == 0:
-            del hvd._handles._pending[dropped]
+            del hvd._collectives.handles._pending[dropped]
         gc.collect()
         reused = [gpu.cupy.array(np.zeros(LENGTH)) for _ in range(4)]
         np.testing.assert_array_equal(hvd.synchronize(handle).get(), 2)

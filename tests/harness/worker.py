@@ -9,11 +9,11 @@ from multiprocessing.connection import Client
 import cloudpickle
 
 import hvd
-from hvd import _registry
+from hvd._runtime import process_sets
 
 
 def has_process_sets():
-    return len(_registry.ranks_by_id()) > 1
+    return len(process_sets.ranks_by_id()) > 1
 
 
 def serve(connection):

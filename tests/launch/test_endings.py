@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from hvd.launch import _installation, _monitor
-from hvd.launch._hosts import Host
-from hvd.launch._job import Job
+from hvd.launch._hosts.lists import Host
+from hvd.launch._job import monitor
+from hvd.launch._mpi import installation
+from hvd.launch._spec import Job
 
 WAIT = """
     import subprocess, time
@@ -87,9 +88,9 @@ def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
 
 
 def test_a_launcher_that_claims_success_is_not_taken_at_its_word():
-    found = _installation.find(sys.executable)
+    found = installation.find(sys.executable)
     job = Job(["true"], 2, [Host("localhost", 2)], 30)
-    outcome = _monitor.run(job, replace(found, launcher=Path("/bin/true")), owns_process=False)
+    outcome = monitor.run(job, replace(found, launcher=Path("/bin/true")), owns_process=False)
     assert (outcome.status, outcome.cause) == (
         1,
         "mpiexec ended before the ranks on localhost had.",

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from hvd.launch import _hosts
+from hvd.launch._hosts import lists
 
 TWO_HOSTS = [("alpha", 4), ("gpu-2.example", 2)]
 
 
 def read(data):
     Path("hosts").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return _hosts.read_file("hosts")
+    return lists.read_file("hosts")
 
 
 @pytest.mark.parametrize(
@@ -55,35 +55,35 @@ def test_the_wrong_file_is_refused():
     with pytest.raises(ValueError, match="hosts lists no host"):
         read("# nothing\n")
     with pytest.raises(ValueError, match="absent: No such file"):
-        _hosts.read_file("absent")
+        lists.read_file("absent")
     with pytest.raises(ValueError, match="larger than 8 MiB"):
-        _hosts.read_file("/dev/zero")
+        lists.read_file("/dev/zero")
     with pytest.raises(ValueError, match="line 1") as error:
         read(b"\x00\xff" * 100_000)
     assert len(str(error.value)) < 500
 
 
 def test_a_list_of_hosts():
-    assert _hosts.parse_list("alpha:3, gpu-2.example:2,alpha:1,") == TWO_HOSTS
+    assert lists.parse_list("alpha:3, gpu-2.example:2,alpha:1,") == TWO_HOSTS
     with pytest.raises(ValueError, match="b has no number of slots"):
-        _hosts.parse_list("a:1,b")
+        lists.parse_list("a:1,b")
     with pytest.raises(ValueError, match="not a host name"):
-        _hosts.parse_list("a`id`:1")
+        lists.parse_list("a`id`:1")
 
 
 def test_the_default_is_this_host_or_the_lsf_allocation(monkeypatch):
-    assert _hosts.choose(3, None, None) == (3, [("localhost", 3)])
+    assert lists.choose(3, None, None) == (3, [("localhost", 3)])
     Path("allocation").write_text("a\na\nb\n")
     monkeypatch.setenv("LSB_DJOB_HOSTFILE", "allocation")
-    assert _hosts.choose(None, None, None) == (3, [("a", 2), ("b", 1)])
+    assert lists.choose(None, None, None) == (3, [("a", 2), ("b", 1)])
 
 
 def test_ranks_fill_hosts_in_order():
     rng = random.Random(0)
     for _ in range(200):
-        hosts = [_hosts.Host(f"h{i}", rng.randint(1, 5)) for i in range(rng.randint(1, 6))]
+        hosts = [lists.Host(f"h{i}", rng.randint(1, 5)) for i in range(rng.randint(1, 6))]
         slots = [name for name, count in hosts for _ in range(count)]
         size = rng.randint(1, len(slots))
-        placed = _hosts.place(hosts, size)
+        placed = lists.place(hosts, size)
         assert [name for name, count in placed for _ in range(count)] == slots[:size]
         assert all(count for _, count in placed)

@@ -9,8 +9,8 @@ import pytest
 
 from harness import mpi
 from hvd import _core
-from hvd.launch import _installation, cli
-from hvd.launch._installation import Library
+from hvd.launch import cli
+from hvd.launch._mpi.installation import Library, find, find_launcher
 
 BANNERS = {
     "Open MPI 4": "mpiexec (OpenRTE) 4.1.4",
@@ -37,10 +37,10 @@ def library(flavour, folder="lib"):
 def test_only_the_librarys_own_launcher_is_taken(flavour):
     found = {name: launcher(f"{name}/mpiexec", name) for name in BANNERS}
     everywhere = {"PATH": ":".join(BANNERS)}
-    assert _installation.find_launcher(library(flavour), everywhere).launcher == found[flavour]
+    assert find_launcher(library(flavour), everywhere).launcher == found[flavour]
     found[flavour].unlink()
     with pytest.raises(RuntimeError, match="Put this MPI's mpiexec on PATH") as error:
-        _installation.find_launcher(library(flavour), everywhere)
+        find_launcher(library(flavour), everywhere)
     assert str(error.value).count("does not fit") == 3
 
 
@@ -49,7 +49,7 @@ def test_the_launcher_beside_the_library_comes_first():
     launcher("a/b/c/usr/bin/mpiexec", "MPICH 5")
     own = launcher("a/b/c/usr/bin/mpiexec.openmpi", "Open MPI 4")
     debian = library("Open MPI 4", "lib/x86_64-linux-gnu")
-    assert _installation.find_launcher(debian, {"PATH": "elsewhere"}).launcher == own
+    assert find_launcher(debian, {"PATH": "elsewhere"}).launcher == own
 
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
@@ -62,7 +62,7 @@ def test_init_refuses_to_train_alone_under_another_launcher(launch, variable):
 def test_check_build(capsys):
     cli.main(["--check-build"])
     text = capsys.readouterr().out
-    installation = _installation.find(sys.executable)
+    installation = find(sys.executable)
     assert text.startswith("Horovod v0.28.1:\n\nAvailable Frameworks:\n")
     assert "Available Controllers:\n    [X] MPI\n    [ ] Gloo\n" in text
     assert ("[X] PyTorch" in text) == bool(importlib.util.find_spec("torch"))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from hvd.launch import _flags, _tuning, cli
+from hvd.launch import cli
+from hvd.launch._options import tuning
+from hvd.launch._options.flags import parse
 
 CONFIG = """\
 controller: gloo
@@ -77,7 +79,7 @@ VARIABLES = {
 
 
 def job(flags, command="true"):
-    return cli._describe(_flags.parse(shlex.split(f"-np 2 {flags} {command}")))[0]
+    return cli._describe(parse(shlex.split(f"-np 2 {flags} {command}")))[0]
 
 
 def configured(data, before="", after=""):
@@ -185,6 +187,6 @@ def test_interfaces_add_up():
 
 def test_the_manual_has_every_tuning_option():
     manual = (Path(__file__).parents[2] / "docs/launching.md").read_text()
-    for option in _tuning.OPTIONS:
+    for option in tuning.OPTIONS:
         assert option.flags.split()[0].lstrip("-").removeprefix("no-") in manual
         assert option.key in manual

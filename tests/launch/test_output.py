@@ -6,19 +6,22 @@ from pathlib import Path
 
 import pytest
 
-from hvd.launch import _output, _rank, _tags
-from hvd.launch._job import Job
+from hvd.launch import _rank
+from hvd.launch._job import output
+from hvd.launch._job import output as _output
+from hvd.launch._mpi.tags import HYDRA, OPEN_MPI_4, OPEN_MPI_5
+from hvd.launch._spec import Job
 
 WIRE_TAGS = {
-    _tags.HYDRA: "\x1d{}\x1f",
-    _tags.OPEN_MPI_4: "[1,{}]<stdout>:",
-    _tags.OPEN_MPI_5: "[prterun-node-77@1,{}]<stdout>: ",
+    HYDRA: "\x1d{}\x1f",
+    OPEN_MPI_4: "[1,{}]<stdout>:",
+    OPEN_MPI_5: "[prterun-node-77@1,{}]<stdout>: ",
 }
 
 
 def stream(tags, size=3, reports=None, **options):
     job = Job(["true"], size, [], 30, **options)
-    return _output.Stream("stdout", job, tags, lambda *report: reports.append(report))
+    return output.Stream("stdout", job, tags, lambda *report: reports.append(report))
 
 
 def as_launcher_sends(tags, texts, rng):
@@ -60,7 +63,7 @@ def test_lines_stay_whole_however_they_are_cut(tags, seed, capsys):
 
 def test_a_progress_bar_shows_before_its_line_ends(capsys, monkeypatch):
     monkeypatch.setattr(_output, "PATIENCE_SECONDS", 0)
-    out = stream(_tags.HYDRA)
+    out = stream(HYDRA)
     for piece in (b"\x1d0\x1f10%", b"\x1d0\x1f\r20%"):
         out.receive(piece)
         out.show_overdue()
@@ -72,7 +75,7 @@ def test_a_progress_bar_shows_before_its_line_ends(capsys, monkeypatch):
 def test_folders_sort_by_rank_and_start_empty():
     Path("out/rank.00").mkdir(parents=True)
     Path("out/rank.00/stdout").write_text("an earlier job")
-    stream(_tags.HYDRA, size=11, output_folder="out")
+    stream(HYDRA, size=11, output_folder="out")
     files = sorted(Path("out").glob("*/stdout"))
     assert [file.parent.name for file in files] == [f"rank.{rank:02}" for rank in range(11)]
     assert files[0].read_text() == ""

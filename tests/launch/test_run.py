@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import horovod
-from hvd._channel import Channel, Kind
+from hvd._bootstrap.channel import Channel, Kind
 from hvd.launch import _runner
-from hvd.launch._hosts import Host
-from hvd.launch._job import Job
-from hvd.launch._server import serving
+from hvd.launch._hosts.lists import Host
+from hvd.launch._job.server import serving
+from hvd.launch._spec import Job
 
 
 def test_each_rank_returns_its_result(monkeypatch, capsys):

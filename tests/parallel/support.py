@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from hvd import _registry, parallel
+from hvd import parallel
+from hvd._runtime import process_sets
 
 # (ranks, partitions)
 GRIDS = [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2)]
@@ -31,7 +32,7 @@ def own_part(full, like):
 
 def process_set(ranks):
     """Tests share their jobs, so an earlier one may have added the set."""
-    return _registry.find(ranks) or hvd.add_process_set(ranks)
+    return process_sets.find(ranks) or hvd.add_process_set(ranks)
 
 
 def plain_model():

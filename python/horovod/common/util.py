@@ -1,4 +1,5 @@
-from hvd._util import (
+from hvd._common import split_list
+from hvd._compat import (
     ccl_built,
     ddl_built,
     env,
@@ -10,7 +11,6 @@ from hvd._util import (
     mpi_built,
     nccl_built,
     num_rank_is_power_2,
-    split_list,
 )
 
 __all__ = [

@@ -1,3 +1,3 @@
-from hvd._data import AsyncDataLoaderMixin, BaseDataLoader
+from hvd._compat import AsyncDataLoaderMixin, BaseDataLoader
 
 __all__ = ["AsyncDataLoaderMixin", "BaseDataLoader"]

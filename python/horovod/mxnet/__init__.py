@@ -1,3 +1,3 @@
-from hvd._absent import not_provided
+from hvd._compat import not_provided
 
 raise not_provided(__name__)

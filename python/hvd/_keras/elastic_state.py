@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hvd._gradient_rules import identity
+from hvd._common import explain
+from hvd._gradients import identity
 from hvd._keras.state import build, state_of, variables_stepped_by
+from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import innermost, is_keras_3, keras_of
-from hvd._world import explain
-from hvd.elastic._variables import VariablesState
 
 
 class KerasState(VariablesState):

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from hvd import _ops, _variables
+from hvd import _collectives
+from hvd._common import explain, ops
 from hvd._compression import Compression
-from hvd._gradient_plan import Plan
-from hvd._keras import keras_3_hooks
+from hvd._gradients import Plan
+from hvd._keras import patches
 from hvd._keras.versions import (
     backend_of,
     innermost,
@@ -18,7 +19,6 @@ from hvd._keras.versions import (
 )
 from hvd._keras.wrappers import Distributed, ReducesWhenApplying, ReducesWhenComputing
 from hvd._process_set import ProcessSet, global_process_set
-from hvd._world import explain
 
 
 def DistributedOptimizer(
@@ -29,7 +29,7 @@ def DistributedOptimizer(
     compression: Any = Compression.none,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
-    op: int = _ops.Average,
+    op: int = ops.Average,
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
@@ -45,8 +45,8 @@ def distribute(optimizer: Any, plan: Plan) -> Any:
     """A new, distributed optimizer with the configuration of `optimizer`."""
     if not is_optimizer(optimizer):
         raise plan.refusal(f"got a {type(optimizer).__qualname__}. Pass a Keras optimizer.")
-    if plan.op not in (_ops.Average, _ops.Sum):
-        raise plan.refusal(f"op is {_ops.NAMES[plan.op]}. A Keras optimizer takes Average or Sum.")
+    if plan.op not in (ops.Average, ops.Sum):
+        raise plan.refusal(f"op is {ops.NAMES[plan.op]}. A Keras optimizer takes Average or Sum.")
     keras, inner = keras_of(optimizer), innermost(optimizer)
     # The configuration names these classes, which the user need not have registered.
     rate = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))
@@ -62,14 +62,14 @@ def distribute(optimizer: Any, plan: Plan) -> Any:
             "resume, use load_model, or restore the checkpoint after wrapping."
         )
         warnings.warn(explain(plan.operation, problem), stacklevel=3)
-    _variables.register_optimizer(wrapped)
+    _collectives.register_optimizer(wrapped)
     return wrapped
 
 
 def distribute_in_place(optimizer: Any, plan: Plan) -> None:
     """This keeps the optimizer's state, be that restored already or only at the first step."""
     object.__setattr__(optimizer, "__class__", _subclass(optimizer, plan))
-    _variables.register_optimizer(optimizer)
+    _collectives.register_optimizer(optimizer)
 
 
 def _subclass(optimizer: Any, plan: Plan) -> Any:
@@ -77,7 +77,7 @@ def _subclass(optimizer: Any, plan: Plan) -> Any:
     keras, base = keras_of(optimizer), _base_of(optimizer)
     members = {"_hvd_plan": plan, "_hvd_base": base}
     backend_of(keras)  # which may refuse
-    keras_3_hooks.install(keras)
+    patches.install(keras)
     if is_keras_3(keras):
         members["__module__"] = base.__module__
         cls = type(base.__name__, (ReducesWhenApplying, base), members)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hvd._gradient_rules import identity
+from hvd._collectives import allgather_object, broadcast_object
+from hvd._gradients import identity
 from hvd._keras.versions import backend_of, innermost, is_optimizer, keras_of
-from hvd._objects import allgather_object, broadcast_object
 
 
 def variables_of(optimizer: Any) -> list[Any]:

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+from hvd import _frameworks
+
 _PACKAGES = ("keras", "tf_keras")
 
 
@@ -38,10 +40,10 @@ def overrides_train_step(model: Any) -> bool:
 
 
 def backend_of(keras: Any) -> Any:
-    """The module of this package that computes with the tensors of `keras`."""
+    """The module that computes with the tensors of `keras`."""
     name = keras.backend.backend()
-    if name not in ("tensorflow", "torch"):
+    if name not in _frameworks.having("keras backend"):
         raise ImportError(
             f"hvd cannot use Keras's {name} backend. Set KERAS_BACKEND to tensorflow or torch."
         )
-    return importlib.import_module(f"hvd._keras.on_{name}")
+    return _frameworks.load("keras backend", name)

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from hvd._gradient_plan import Plan
+from hvd._common import explain
+from hvd._gradients import Plan
 from hvd._keras.versions import backend_of, innermost, keras_of
-from hvd._world import explain
 
 
 class _Variables(list[Any]):

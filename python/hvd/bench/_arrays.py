@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from hvd._arrays import kind_of
+from hvd._arrays import adapter_of
 
 DEVICES = ("cpu", "cuda")
 DTYPES = (
@@ -58,11 +58,11 @@ def make(values: npt.NDArray[Any], dtype: str, device: str) -> Any:
         import torch
 
         array = torch.from_numpy(values).to(getattr(torch, dtype))
-    return kind_of("hvd-bench", array).to_device(array, device)
+    return adapter_of("hvd-bench", array).to_device(array, device)
 
 
 def read(array: Any) -> npt.NDArray[Any]:
-    array = kind_of("hvd-bench", array).to_device(array, "cpu")
+    array = adapter_of("hvd-bench", array).to_device(array, "cpu")
     if not isinstance(array, np.ndarray):
         array = (array.float() if str(array.dtype) == "torch.bfloat16" else array).numpy()
     values: npt.NDArray[Any] = array

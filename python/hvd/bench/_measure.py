@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import hvd
+from hvd import _collectives
+from hvd._common import ops
 from hvd.bench import _arrays
 from hvd.bench._workloads import Workload
 
@@ -55,8 +56,10 @@ def measure(workload: Workload, algorithm: str, options: argparse.Namespace) -> 
             return None
         wrong = None
         if checked:
-            wrong = hvd.allreduce(workload.count_wrong(call(workload.input())), op=hvd.Sum)
-        seconds = _STATISTICS[options.average](hvd.allgather_object(_time(call, workload, options)))
+            wrong = _collectives.allreduce(workload.count_wrong(call(workload.input())), op=ops.Sum)
+        seconds = _STATISTICS[options.average](
+            _collectives.allgather_object(_time(call, workload, options))
+        )
         algbw = size / seconds / 1e9
         return Timing(seconds * 1e6, algbw, algbw * workload.bus_factor, wrong)
 
@@ -81,7 +84,7 @@ def _time(call: Callable[[Any], Any], workload: Workload, options: argparse.Name
     on_gpu = workload.device != "cpu"
     if on_gpu:
         _arrays.wait_for(tensor)
-    hvd.barrier()
+    _collectives.barrier()
     start = time.perf_counter()
     for _ in range(options.iters):
         call(tensor)

@@ -5,7 +5,7 @@ import importlib.util
 import re
 from collections.abc import Callable, Sequence
 
-from hvd._settings import ALGORITHMS
+from hvd._common import ALGORITHMS
 from hvd.bench._arrays import DEVICES, DTYPES
 from hvd.bench._workloads import COLLECTIVES, OPS
 

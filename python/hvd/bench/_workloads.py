@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-import hvd
+from hvd import _collectives, _runtime
+from hvd._common import ops
 from hvd.bench import _arrays
 
 Array = npt.NDArray[Any]
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "alltoall")
-OPS = {"sum": hvd.Sum, "avg": hvd.Average, "min": hvd.Min, "max": hvd.Max, "prod": hvd.Product}
+OPS = {"sum": ops.Sum, "avg": ops.Average, "min": ops.Min, "max": ops.Max, "prod": ops.Product}
 _UFUNCS: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum, "prod": np.multiply}
 
 # Inputs repeat, so that any rank's can be had cheaply. The period is prime, so that a segment in
@@ -35,29 +36,31 @@ class Workload:
 
     @property
     def share(self) -> int:
-        return self.requested_bytes // _arrays.item_bytes(self.dtype) // hvd.size()
+        return self.requested_bytes // _arrays.item_bytes(self.dtype) // _runtime.size()
 
     @property
     def elements(self) -> int:
         if self.collective in ("allreduce", "broadcast"):
             return self.requested_bytes // _arrays.item_bytes(self.dtype)
-        return self.share * hvd.size()
+        return self.share * _runtime.size()
 
     @property
     def bus_factor(self) -> float:
         """The bytes that must leave a rank, as a multiple of the size."""
-        others = (hvd.size() - 1) / hvd.size()
+        others = (_runtime.size() - 1) / _runtime.size()
         return {"allreduce": 2 * others, "broadcast": 1}.get(self.collective, others)
 
     def input(self) -> Any:
         length = self.share if self.collective == "allgather" else self.elements
         return _arrays.make(
-            _repeated(self._pattern(hvd.rank()), 0, length), self.dtype, self.device
+            _repeated(self._pattern(_runtime.rank()), 0, length), self.dtype, self.device
         )
 
     def call(self, in_place: bool) -> Callable[[Any], Any] | None:
         """hvd's function of the input, or None if it has no such form."""
-        function: Callable[..., Any] | None = getattr(hvd, self.collective + "_" * in_place, None)
+        function: Callable[..., Any] | None = getattr(
+            _collectives, self.collective + "_" * in_place, None
+        )
         if function is None or (self.op is None and self.root is None):
             return function
         if self.op is None:
@@ -97,8 +100,8 @@ class Workload:
         return (1 - 2 * bits if self.op == "prod" else bits).astype(_arrays.host_dtype(self.dtype))
 
     def _expected(self) -> Array:
-        patterns = [self._pattern(rank) for rank in range(hvd.size())]
-        own_start = hvd.rank() * self.share
+        patterns = [self._pattern(rank) for rank in range(_runtime.size())]
+        own_start = _runtime.rank() * self.share
         if self.root is not None:
             return _repeated(patterns[self.root], 0, self.elements)
         if self.op is None:
@@ -107,7 +110,9 @@ class Workload:
         total = functools.reduce(_UFUNCS.get(self.op, np.add), patterns)
         if self.op == "avg":
             exact = total.dtype.kind != "f"
-            total = (total / hvd.size() if exact else total * (1 / hvd.size())).astype(total.dtype)
+            total = (total / _runtime.size() if exact else total * (1 / _runtime.size())).astype(
+                total.dtype
+            )
         if self.collective == "reducescatter":
             return _repeated(total, own_start, self.share)
         return _repeated(total, 0, self.elements)

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import hvd
-from hvd import _core, _gpu, _world
+from hvd import _collectives, _core, _runtime
+from hvd._arrays import gpu
+from hvd._core import __version__
 from hvd.bench import _arrays, _options, _report
 from hvd.bench._measure import Row, measure
 from hvd.bench._workloads import Workload
@@ -17,13 +18,13 @@ from hvd.bench._workloads import Workload
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if an element was wrong, and 2 for a wrong command line."""
     options = _options.parse(argv)
-    hvd.init()
-    own_problem = _choose_device(options) or (_problem(options) if hvd.rank() == 0 else None)
-    problem = next(filter(None, hvd.allgather_object(own_problem)), None)
+    _runtime.init()
+    own_problem = _choose_device(options) or (_problem(options) if _runtime.rank() == 0 else None)
+    problem = next(filter(None, _collectives.allgather_object(own_problem)), None)
     if problem:
-        if hvd.rank() == 0:
+        if _runtime.rank() == 0:
             print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
-        hvd.barrier()  # the first rank to exit ends the job
+        _collectives.barrier()  # the first rank to exit ends the job
         return 2
 
     setup = _setup(options.device)
@@ -35,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     wrong = sum(t.wrong or 0 for row in rows for t in (row.out_of_place, row.in_place) if t)
     if options.check:
         _say(f"#\n# Wrong elements: {wrong} {'FAILED' if wrong else 'OK'}")
-    if hvd.rank() == 0 and options.json:
+    if _runtime.rank() == 0 and options.json:
         _report.write_json(options.json, setup, rows)
-    if hvd.rank() == 0 and options.plot and rows:
+    if _runtime.rank() == 0 and options.plot and rows:
         _report.plot(options.plot, title, rows)
-    hvd.barrier()
+    _collectives.barrier()
     return 1 if wrong else 0
 
 
@@ -47,17 +48,17 @@ def _choose_device(options: argparse.Namespace) -> str | None:
     """Narrow `options.device` to this rank's own GPU, or say why not."""
     try:
         if options.device == "cuda":
-            options.device = _arrays.choose_gpu(hvd.local_rank())
+            options.device = _arrays.choose_gpu(_runtime.local_rank())
     except LookupError as error:
-        return f"--device cuda on rank {hvd.rank()}: {error}"
+        return f"--device cuda on rank {_runtime.rank()}: {error}"
     return None
 
 
 def _problem(options: argparse.Namespace) -> str | None:
     """What would otherwise come to light only after the measuring."""
-    if options.root >= hvd.size():
-        return f"-r {options.root} is no rank; there are {hvd.size()}"
-    if options.mpi and not _world.require("hvd-bench").has_mpi:
+    if options.root >= _runtime.size():
+        return f"-r {options.root} is no rank; there are {_runtime.size()}"
+    if options.mpi and not _runtime.require_world("hvd-bench").has_mpi:
         return "--mpi needs an MPI library, and none was found"
     for path in filter(None, [options.json, options.plot]):
         if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
@@ -68,7 +69,7 @@ def _problem(options: argparse.Namespace) -> str | None:
 
 
 def _setup(device: str) -> dict[str, Any]:
-    world = _world.require("hvd-bench")
+    world = _runtime.require_world("hvd-bench")
     mpi = "no MPI"
     if world.has_mpi:
         from mpi4py import MPI
@@ -76,10 +77,10 @@ def _setup(device: str) -> dict[str, Any]:
         vendor, version = MPI.get_vendor()
         mpi = f"{vendor} {'.'.join(map(str, version))}"
     path = world.settings.vector_path
-    staged = device != "cpu" and (world.settings.gpu == "off" or not _gpu.is_built())
+    staged = device != "cpu" and (world.settings.gpu == "off" or not gpu.is_built())
     return {
-        "version": hvd.__version__,
-        "ranks": hvd.size(),
+        "version": __version__,
+        "ranks": _runtime.size(),
         "hosts": len(world.host_sizes),
         "mpi": mpi,
         "vector_path": _core.vector_paths()[0] if path == "auto" else path,
@@ -88,12 +89,12 @@ def _setup(device: str) -> dict[str, Any]:
 
 
 def _sweep(options: argparse.Namespace) -> Iterator[Row]:
-    algorithms = options.algorithm or [_world.require("hvd-bench").settings.algorithm]
+    algorithms = options.algorithm or [_runtime.require_world("hvd-bench").settings.algorithm]
     for collective, algorithm in itertools.product(options.collective, algorithms):
-        if algorithm != _world.require("hvd-bench").settings.algorithm:
-            hvd.shutdown()
+        if algorithm != _runtime.require_world("hvd-bench").settings.algorithm:
+            _runtime.shutdown()
             os.environ["HVD_ALGORITHM"] = algorithm
-            hvd.init()
+            _runtime.init()
         _say(_report.heading(collective, algorithm, options.mpi))
         ops = options.op if collective in ("allreduce", "reducescatter") else [None]
         root = options.root if collective == "broadcast" else None
@@ -106,5 +107,5 @@ def _sweep(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def _say(text: str) -> None:
-    if hvd.rank() == 0:
+    if _runtime.rank() == 0:
         print(text, flush=True)

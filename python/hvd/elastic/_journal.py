@@ -15,11 +15,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hvd import _allreduce, _movement, _objects, _ops, _world
-from hvd._channel import Bytes, Kind
-from hvd.elastic import _commit, _launcher
-from hvd.elastic._commit import Damaged, Version
-from hvd.elastic._folder import VARIABLE, Folder
+from hvd import _collectives, _runtime
+from hvd._bootstrap import Bytes, Kind
+from hvd._common import explain, ops
+from hvd.elastic import _launcher
+from hvd.elastic._commits import VARIABLE, Damaged, Folder, Version, encoding
 from hvd.exceptions import HorovodInternalError
 
 _NAME = "elastic.commit"
@@ -34,18 +34,20 @@ class Journal:
     def __init__(self) -> None:
         self._index = next(_indices)
         self._version = Version(0, 0)
-        self._caller = _launcher.caller if _world.rank() == 0 else None
-        self._folder = Folder.of_this_host() if _world.local_rank() == 0 else None
+        self._caller = _launcher.caller if _runtime.rank() == 0 else None
+        self._folder = Folder.of_this_host() if _runtime.local_rank() == 0 else None
         # Hosts may differ in their environment.
-        self._is_kept = any(_objects.allgather_object(bool(self._caller or self._folder), _NAME))
+        self._is_kept = any(
+            _collectives.allgather_object(bool(self._caller or self._folder), _NAME)
+        )
 
     def recover(self) -> BinaryIO | None:
         """The state in the last commit that anyone holds; None if there is no commit."""
         if not self._is_kept:
             return None
         data, failure = self._find()
-        offers = _objects.allgather_object(
-            (None if data is None else _commit.version_of(data), len(data or b""), failure), _NAME
+        offers = _collectives.allgather_object(
+            (None if data is None else encoding.version_of(data), len(data or b""), failure), _NAME
         )
         versions = [version for version, _, _ in offers if version is not None]
         for rank, (_, _, error) in enumerate(offers):
@@ -55,32 +57,32 @@ class Journal:
             return None
         best = max(versions)
         holder = [version for version, _, _ in offers].index(best)
-        if _world.rank() == holder:
+        if _runtime.rank() == holder:
             array = np.frombuffer(bytearray(data or b""), np.uint8)
         else:
             array = np.empty(offers[holder][1], np.uint8)
         del data
-        _movement.broadcast_(array, holder, _NAME)
+        _collectives.broadcast_(array, holder, _NAME)
         self._version = Version(best.number, best.resumes + 1)
-        return _commit.state_in(array.data)
+        return encoding.state_in(array.data)
 
     def record(self, write_state: Callable[[BinaryIO], None], *, is_progress: bool) -> None:
         """Keep a commit. No rank returns before it is safe."""
         if not self._is_kept:
             return
         self._version = self._version._replace(number=self._version.number + is_progress)
-        _movement.barrier()  # or a commit might claim work that some rank never finished
+        _collectives.barrier()  # or a commit might claim work that some rank never finished
         failure = None
         try:
             if self._caller or self._folder:
-                self._keep(_commit.pack(self._version, write_state))
+                self._keep(encoding.pack(self._version, write_state))
         except Exception as error:
             failure = error
-        own = np.array(-1 if failure is None else _world.rank())
-        failed = int(_allreduce.allreduce(own, name=_NAME, op=_ops.Max))
+        own = np.array(-1 if failure is None else _runtime.rank())
+        failed = int(_collectives.allreduce(own, name=_NAME, op=ops.Max))
         if failed >= 0:
             problem = f"rank {failed} could not store the commit. The error on that rank says why."
-            raise failure or HorovodInternalError(_world.explain("commit", problem))
+            raise failure or HorovodInternalError(explain("commit", problem))
 
     def _keep(self, data: Bytes) -> None:
         if self._caller:
@@ -93,10 +95,10 @@ class Journal:
             problem = f"cannot write to {self._folder.path}: {error.strerror}."
             mend = f"Set {VARIABLE} to a folder with room for two commits."
             if not self._folder.is_spare:
-                raise OSError(_world.explain("commit", f"{problem} {mend}")) from error
+                raise OSError(explain("commit", f"{problem} {mend}")) from error
             self._folder = None
             risk = "This host will have no copy, should horovodrun's be lost."
-            warnings.warn(_world.explain("commit", f"{problem} {risk} {mend}"), stacklevel=5)
+            warnings.warn(explain("commit", f"{problem} {risk} {mend}"), stacklevel=5)
 
     def _find(self) -> tuple[Bytes | None, Exception | None]:
         """The last commit within this rank's reach, and what went wrong with a copy."""
@@ -104,7 +106,7 @@ class Journal:
         failure: Exception | None = None
         if self._caller and (data := self._caller.ask(Kind.RECALL, subject=self._index)):
             try:
-                _commit.check(data, f"the file that horovodrun read from {VARIABLE}")
+                encoding.check(data, f"the file that horovodrun read from {VARIABLE}")
                 found.append(data)
             except ValueError as error:
                 failure = error
@@ -114,15 +116,15 @@ class Journal:
                 found.append(self._folder.read(self._index))
             except (OSError, ValueError) as error:
                 failure = Damaged(str(error)) if self._folder.is_spare else error
-        return max(filter(None, found), key=_commit.version_of, default=None), failure
+        return max(filter(None, found), key=encoding.version_of, default=None), failure
 
     def _complain(self, rank: int, error: Exception, can_do_without: bool) -> None:
         problem = f"on the host of rank {rank}, {str(error).rstrip('.')}."
         if not isinstance(error, Damaged):
-            raise ValueError(_world.explain("elastic.run", problem))
+            raise ValueError(explain("elastic.run", problem))
         if not can_do_without:
             problem += " There is no other copy. To train from the start, remove it."
-            raise ValueError(_world.explain("elastic.run", problem))
-        if _world.rank() == 0:
+            raise ValueError(explain("elastic.run", problem))
+        if _runtime.rank() == 0:
             problem += " Resuming from another copy."
-            warnings.warn(_world.explain("elastic.run", problem), stacklevel=5)
+            warnings.warn(explain("elastic.run", problem), stacklevel=5)

@@ -6,7 +6,7 @@ import signal
 import sys
 from types import TracebackType
 
-from hvd._channel import ELASTIC_VARIABLE, Caller, Kind
+from hvd._bootstrap import ELASTIC_VARIABLE, Caller, Kind
 
 # The time that a rank on its way to a restart has for its `finally` blocks and exit handlers.
 # Longer would let a thread that never ends hold up the next job.

@@ -8,8 +8,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from hvd import _allreduce, _handles, _lifecycle, _world
-from hvd._channel import Kind
+from hvd import _collectives, _runtime
+from hvd._bootstrap import Kind
+from hvd._collectives import handles
+from hvd._common import explain
 from hvd.elastic import _launcher
 from hvd.elastic._journal import Journal
 from hvd.elastic._state import State
@@ -30,7 +32,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     In an elastic job, a failure or a change of hosts ends this process, and the script starts
     again from the top.
     """
-    return run_fn(func, _lifecycle.restart)
+    return run_fn(func, _runtime.restart)
 
 
 def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[..., T]:
@@ -43,7 +45,7 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
                 f"the first argument of {getattr(func, '__name__', func)} is a "
                 f"{type(state).__qualname__}. Pass the State first."
             )
-            raise TypeError(_world.explain("elastic.run", problem))
+            raise TypeError(explain("elastic.run", problem))
         call = functools.partial(_translating_errors, func, state, *args, **kwargs)
         state._runs += 1
         try:
@@ -67,7 +69,7 @@ def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
 def _begin(state: State) -> None:
     """Give all ranks the same state, and make it the one to fall back on."""
-    if state._journal is None and _world.is_initialized():
+    if state._journal is None and _runtime.is_initialized():
         journal = Journal()
         if (file := journal.recover()) is not None:
             with file:
@@ -105,7 +107,7 @@ def _supervised(call: Callable[[], T], state: State) -> T:
 
 
 def _leave_for_new_hosts() -> NoReturn:
-    if _launcher.caller and _world.rank() == 0:
+    if _launcher.caller and _runtime.rank() == 0:
         _launcher.caller.ask(Kind.RESIZE)
     _launcher.limit_time_to_leave()
     raise SystemExit(0)
@@ -131,16 +133,16 @@ def _alone(call: Callable[[], T], state: State, reset: Callable[[], object]) -> 
 
 
 def _all_ranks_are_here() -> bool:
-    if not _world.is_initialized():
+    if not _runtime.is_initialized():
         return True
     deadline = time.monotonic() + _AGREEMENT_SECONDS
     try:
-        handle = _allreduce.allreduce_async(np.zeros(1), name="elastic.retry")
-        while not _handles.poll(handle):
+        handle = _collectives.allreduce_async(np.zeros(1), name="elastic.retry")
+        while not handles.poll(handle):
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
-        _handles.synchronize(handle)
+        handles.synchronize(handle)
     except HorovodInternalError:
         return False
     return True

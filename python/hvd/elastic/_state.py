@@ -8,8 +8,9 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from hvd import _objects, _world
-from hvd._channel import Kind
+from hvd import _collectives, _runtime
+from hvd._bootstrap import Kind
+from hvd._common import explain
 from hvd.elastic import _launcher
 from hvd.elastic._journal import Journal
 from hvd.exceptions import HostsUpdatedInterrupt
@@ -31,8 +32,8 @@ class State:
 
     def __init__(
         self,
-        bcast_object: Callable[[Any], Any] = _objects.broadcast_object,
-        get_rank: Callable[[], int] = _world.rank,
+        bcast_object: Callable[[Any], Any] = _collectives.broadcast_object,
+        get_rank: Callable[[], int] = _runtime.rank,
     ) -> None:
         self._bcast_object = bcast_object
         self._rank = get_rank
@@ -88,7 +89,7 @@ class State:
         added = list(callbacks) if isinstance(callbacks, Iterable) else None
         if added is None or not all(map(callable, added)):
             problem = f"got {callbacks!r}. Pass a list of functions."
-            raise TypeError(_world.explain("register_reset_callbacks", problem))
+            raise TypeError(explain("register_reset_callbacks", problem))
         self._reset_callbacks += added
 
     def on_reset(self) -> None:
@@ -139,7 +140,7 @@ class State:
                 f"{type(self).__qualname__}.save() assigned no attribute, so there is nothing to "
                 "resume from. Keep its snapshot in one, as in 'self.saved = self.table.copy()'."
             )
-            raise TypeError(_world.explain("commit", problem))
+            raise TypeError(explain("commit", problem))
         return {"attributes": {name: vars(self)[name] for name in names}}
 
     def _exported_otherwise(self) -> set[str]:
@@ -173,7 +174,7 @@ class State:
                 f"the commit holds {theirs}, but this {type(self).__qualname__} has {ours}. Build "
                 "the state as the job that committed did, or give this job a folder of its own."
             )
-            raise ValueError(_world.explain("elastic.run", problem))
+            raise ValueError(explain("elastic.run", problem))
 
 
 class ObjectState(State):
@@ -181,8 +182,8 @@ class ObjectState(State):
 
     def __init__(
         self,
-        bcast_object: Callable[[Any], Any] = _objects.broadcast_object,
-        get_rank: Callable[[], int] = _world.rank,
+        bcast_object: Callable[[Any], Any] = _collectives.broadcast_object,
+        get_rank: Callable[[], int] = _runtime.rank,
         **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
@@ -190,7 +191,7 @@ class ObjectState(State):
         for name in kwargs:
             if hasattr(State, name):
                 problem = f"the keyword {name!r} would hide the method of that name. Rename it."
-                raise ValueError(_world.explain(type(self).__qualname__, problem))
+                raise ValueError(explain(type(self).__qualname__, problem))
         self._assign_saved()
 
     def save(self) -> None:

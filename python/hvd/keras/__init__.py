@@ -1,52 +1,45 @@
 """Horovod's Keras API, also importable as `horovod.keras`."""
 
-from hvd import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
+from hvd._common import Adasum, Average, Max, Min, Product, Sum
+from hvd._keras.api import (
+    Compression,
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    load_model,
+    reducescatter,
+)
+from hvd._process_set import ProcessSet, global_process_set
+from hvd._runtime import (
     add_process_set,
+    ccl_built,
     cross_rank,
     cross_size,
-    global_process_set,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
     init,
     is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
+    mpi_built,
+    mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rank,
     remove_process_set,
+    rocm_built,
     shutdown,
     size,
     start_timeline,
     stop_timeline,
 )
-from hvd._keras.collectives import (
-    Compression,
-    allgather,
-    allreduce,
-    broadcast,
-    broadcast_global_variables,
-    reducescatter,
-)
-from hvd._keras.loading import load_model
-from hvd._probes import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    nccl_built,
-    rocm_built,
-)
 from hvd.keras import callbacks, elastic
-from hvd.keras._optimizers import DistributedOptimizer, PartialDistributedOptimizer
 
 __all__ = [
     "Adasum",

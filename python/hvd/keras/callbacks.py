@@ -1,8 +1,12 @@
 """The callbacks of `horovod.keras`."""
 
-from hvd._keras import callbacks
-from hvd._keras.callbacks import BroadcastGlobalVariablesCallback, MetricAverageCallback
-from hvd._keras.schedules import LearningRateScheduleCallback, LearningRateWarmupCallback
+from hvd._keras import api
+from hvd._keras.api import (
+    BroadcastGlobalVariablesCallback,
+    LearningRateScheduleCallback,
+    LearningRateWarmupCallback,
+    MetricAverageCallback,
+)
 
 __all__ = [
     "BestModelCheckpoint",
@@ -13,7 +17,7 @@ __all__ = [
 ]
 
 
-class BestModelCheckpoint(callbacks.BestModelCheckpoint):
+class BestModelCheckpoint(api.BestModelCheckpoint):
     """A ModelCheckpoint that keeps only the best model. Assign its `filepath` before training."""
 
     def __init__(

@@ -5,9 +5,10 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
-from hvd import _core, _probes, _settings, _util
-from hvd._real_horovod import API_VERSION, find_conflict
-from hvd.launch import _installation
+from hvd import _compat, _core, _runtime
+from hvd._common import settings
+from hvd._compat import API_VERSION, find_conflict
+from hvd.launch._mpi import installation
 
 _FRAMEWORKS = {"TensorFlow": "tensorflow", "PyTorch": "torch", "MXNet": "mxnet"}
 
@@ -17,15 +18,15 @@ def report() -> str:
     found, problems = _examine_mpi()
     has_mpi = "MPI" in found
     try:
-        found["Vector path"] = _describe_vector_path(_settings.read().vector_path)
+        found["Vector path"] = _describe_vector_path(settings.read().vector_path)
     except ValueError as error:
         problems.append(str(error))
-    found["CUDA"] = "kernels built" if _probes.cuda_built() else "no kernels in this build"
+    found["CUDA"] = "kernels built" if _runtime.cuda_built() else "no kernels in this build"
     found.update(_describe_frameworks())
     if conflict := find_conflict():
         problems.append(conflict)
 
-    frameworks = {name: _util.extension_available(module) for name, module in _FRAMEWORKS.items()}
+    frameworks = {name: _compat.extension_available(module) for name, module in _FRAMEWORKS.items()}
     operations = {"NCCL": False, "DDL": False, "CCL": False, "MPI": has_mpi, "Gloo": False}
     sections = {
         "Available Frameworks": _boxes(frameworks),
@@ -48,9 +49,9 @@ def _boxes(items: dict[str, bool]) -> list[str]:
 def _examine_mpi() -> tuple[dict[str, str], list[str]]:
     found = {"Python": f"{sys.version.split()[0]} ({sys.executable})"}
     try:
-        library = _installation.find_library(sys.executable)
+        library = installation.find_library(sys.executable)
         found["MPI"] = str(library)
-        found["Launcher"] = str(_installation.find_launcher(library).launcher)
+        found["Launcher"] = str(installation.find_launcher(library).launcher)
     except RuntimeError as error:
         return found, [str(error)]
     return found, []
@@ -64,9 +65,9 @@ def _describe_vector_path(setting: str) -> str:
 def _describe_frameworks() -> Iterator[tuple[str, str]]:
     distributions = importlib.metadata.packages_distributions()
     for name, module in _FRAMEWORKS.items():
-        if not _util.has_front_end(module):
+        if not _compat.has_front_end(module):
             yield name, "not supported yet"
-        elif not _util.extension_available(module):
+        elif not _compat.extension_available(module):
             yield name, f"not installed; `pip install {module}` is all that it takes"
         else:
             versions = map(importlib.metadata.version, distributions.get(module, ()))

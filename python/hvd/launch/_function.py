@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from hvd._channel import RUN_VARIABLE, Kind
-from hvd.launch import _elasticity, _hosts, _installation, _job, _monitor, _server, _supervisor
+from hvd._bootstrap import RUN_VARIABLE, Kind
+from hvd.launch import _hosts, _job, _spec
+from hvd.launch._elastic import describe, supervisor
+from hvd.launch._job import monitor
+from hvd.launch._mpi import installation
 
 T = TypeVar("T")
 
@@ -63,7 +66,7 @@ def run(
         raise TypeError(f"run: func is {func!r}. Pass the function itself, without calling it.")
     if use_gloo and use_mpi:
         raise ValueError("run: both use_gloo and use_mpi are set. Keep one.")
-    elasticity = _elasticity.describe(
+    elasticity = describe(
         size,
         least,
         most,
@@ -74,17 +77,17 @@ def run(
         reset_limit=reset_limit,
         cooldown=cooldown_range,
     )
-    _job.announce_stand_in("gloo" if use_gloo else None)
+    _spec.announce_stand_in("gloo" if use_gloo else None)
     python = os.fspath(executable or sys.executable)
-    job = _job.Job(
+    job = _spec.Job(
         [python, "-m", "hvd.launch._task"],
         *((size, elasticity.hosts) if elasticity else _hosts.choose(size, hosts, hostfile)),
-        start_seconds=_job.start_seconds(start_timeout),
+        start_seconds=_spec.start_seconds(start_timeout),
         as_gloo=bool(use_gloo),
-        interfaces=_job.split_interfaces([names] if isinstance(names, str) else names or ()),
+        interfaces=_spec.split_interfaces([names] if isinstance(names, str) else names or ()),
         ssh_port=None if ssh_port is None else int(ssh_port),
         ssh_identity_file=ssh_identity_file,
-        mpi_arguments=_job.split_arguments("mpi_args", mpi_args),
+        mpi_arguments=_spec.split_arguments("mpi_args", mpi_args),
         output_folder=output_filename,
         verbose=bool(verbose),
     )
@@ -92,11 +95,11 @@ def run(
     # own libraries, which ours must not shadow.
     search_path = sys.path if python == sys.executable else sys.path[:1]
     call = cloudpickle.dumps((func, args, kwargs or {}))
-    mpi = _installation.find(python)
+    mpi = installation.find(python)
     calls = _Calls(pickle.dumps((search_path, call)), mpi)
     if elasticity is None:
         return calls.results(calls.attempt(job), size)
-    outcome = _supervisor.run(job, elasticity, mpi, calls.attempt, owns_process=False)
+    outcome = supervisor.run(job, elasticity, mpi, calls.attempt, owns_process=False)
     return calls.results(outcome, elasticity.least)
 
 
@@ -111,19 +114,19 @@ def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
 class _Calls:
     """Hands out the task, and collects what each rank makes of it."""
 
-    def __init__(self, task: bytes, mpi: _installation.Installation) -> None:
+    def __init__(self, task: bytes, mpi: installation.Installation) -> None:
         self._task = task
         self._mpi = mpi
         self._results: dict[int, bytearray] = {}
         self._failures: dict[int, bytearray] = {}  # tracebacks, in order of arrival
 
-    def attempt(self, job: _job.Job) -> _monitor.Outcome:
+    def attempt(self, job: _spec.Job) -> monitor.Outcome:
         self._results, self._failures = {}, {}
-        with _server.serving(job, self._answer) as secret:
+        with _job.serving(job, self._answer) as secret:
             job = replace(job, variables={**job.variables, RUN_VARIABLE: secret})
-            return _monitor.run(job, self._mpi, owns_process=False)
+            return monitor.run(job, self._mpi, owns_process=False)
 
-    def results(self, outcome: _monitor.Outcome, size: int) -> list[Any]:
+    def results(self, outcome: monitor.Outcome, size: int) -> list[Any]:
         # The first failure is the cause; the later ones mostly say that a rank has left.
         first = next(iter(self._failures.items()), None)
         trace = f"\n\nRank {first[0]} failed first:\n{first[1].decode().rstrip()}" if first else ""

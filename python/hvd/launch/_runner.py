@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hvd.launch import _installation
-from hvd.launch._installation import Family
+from hvd.launch._mpi import Family, installation
 
 _Env = Mapping[str, str] | None
 
@@ -69,7 +68,7 @@ def is_spectrum_mpi(env: _Env = None) -> bool:
 
 def _flavour(env: _Env) -> Family | str | None:
     try:
-        mpi = _installation.find(sys.executable, env)
+        mpi = installation.find(sys.executable, env)
     except RuntimeError:
         return None
     return "Spectrum" if "Spectrum" in mpi.banner else mpi.library.family

@@ -7,7 +7,7 @@ import traceback
 
 import cloudpickle
 
-from hvd._channel import RUN_VARIABLE, Caller, Kind
+from hvd._bootstrap import RUN_VARIABLE, Caller, Kind
 
 
 def _main() -> None:

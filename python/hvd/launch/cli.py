@@ -7,28 +7,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hvd._real_horovod import API_VERSION, find_conflict
-from hvd.launch import (
-    _config,
-    _doctor,
-    _elasticity,
-    _flags,
-    _hosts,
-    _installation,
-    _job,
-    _monitor,
-    _signals,
-    _supervisor,
-    _tuning,
-)
+from hvd._compat import API_VERSION, find_conflict
+from hvd.launch import _doctor, _hosts, _spec
+from hvd.launch._elastic import Elasticity, describe, supervisor
+from hvd.launch._job import monitor, signals
 from hvd.launch._messages import say
+from hvd.launch._mpi import installation
+from hvd.launch._options import config, parse, tuning
 
 __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's. Returns on success, and otherwise exits."""
-    flags = _flags.parse(sys.argv[1:] if arguments is None else arguments)
+    flags = parse(sys.argv[1:] if arguments is None else arguments)
     try:
         if flags.version or flags.check_build:
             print(API_VERSION if flags.version else _doctor.report())
@@ -36,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         outcome = _run(*_describe(flags))
     except KeyboardInterrupt:
         _die_of(signal.SIGINT)
-    except _signals.Interrupted as interruption:
+    except signals.Interrupted as interruption:
         _die_of(interruption.number)
     except BrokenPipeError:
         _die_of(signal.SIGPIPE)  # as any command does when its reader has left
@@ -51,14 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(outcome.status)
 
 
-def _run(job: _job.Job, elasticity: _elasticity.Elasticity | None) -> _monitor.Outcome:
+def _run(job: _spec.Job, elasticity: Elasticity | None) -> monitor.Outcome:
     if conflict := find_conflict():
         say(conflict)
-    mpi = _installation.find(sys.executable)
-    attempt = functools.partial(_monitor.run, mpi=mpi, owns_process=True)
+    mpi = installation.find(sys.executable)
+    attempt = functools.partial(monitor.run, mpi=mpi, owns_process=True)
     if elasticity is None:
         return attempt(job)
-    return _supervisor.run(job, elasticity, mpi, attempt, owns_process=True)
+    return supervisor.run(job, elasticity, mpi, attempt, owns_process=True)
 
 
 def _die_of(number: int) -> NoReturn:
@@ -68,16 +60,16 @@ def _die_of(number: int) -> NoReturn:
     sys.exit(128 + number)  # a container's first process is immune
 
 
-def _describe(flags: argparse.Namespace) -> tuple[_job.Job, _elasticity.Elasticity | None]:
+def _describe(flags: argparse.Namespace) -> tuple[_spec.Job, Elasticity | None]:
     """The job that parsed flags ask for. Raises ValueError if they make no sense."""
-    values = _config.read(flags.config_file) if flags.config_file is not None else {}
-    configured = values.pop(_config.CONTROLLER, None)
+    values = config.read(flags.config_file) if flags.config_file is not None else {}
+    configured = values.pop(config.CONTROLLER, None)
     controller = flags.controller or configured
-    variables = _tuning.variables(values | _tuning_values(flags))
+    variables = tuning.variables(values | _tuning_values(flags))
     if flags.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
     silence = variables.get("HOROVOD_GLOO_TIMEOUT_SECONDS")
-    elasticity = _elasticity.describe(
+    elasticity = describe(
         flags.num_proc,
         flags.min_np,
         flags.max_np,
@@ -96,19 +88,19 @@ def _describe(flags: argparse.Namespace) -> tuple[_job.Job, _elasticity.Elastici
         size, hosts = elasticity.first, list(elasticity.hosts)
     if not flags.command:
         raise ValueError("no command was given. Try: horovodrun -np 2 python train.py")
-    _job.announce_stand_in(controller)
-    job = _job.Job(
+    _spec.announce_stand_in(controller)
+    job = _spec.Job(
         command=flags.command,
         size=size,
         hosts=hosts,
-        start_seconds=_job.start_seconds(flags.start_timeout),
+        start_seconds=_spec.start_seconds(flags.start_timeout),
         variables=variables,
         as_gloo=controller == "gloo",
-        interfaces=_job.split_interfaces(flags.interfaces),
+        interfaces=_spec.split_interfaces(flags.interfaces),
         ssh_port=flags.ssh_port,
         ssh_identity_file=flags.ssh_identity_file,
-        mpi_arguments=_job.split_arguments("--mpi-args", flags.mpi_args),
-        binding_arguments=_job.split_arguments("--binding-args", flags.binding_args),
+        mpi_arguments=_spec.split_arguments("--mpi-args", flags.mpi_args),
+        binding_arguments=_spec.split_arguments("--binding-args", flags.binding_args),
         output_folder=flags.output_filename,
         timestamps=flags.timestamps,
         verbose=flags.verbose,
@@ -118,7 +110,7 @@ def _describe(flags: argparse.Namespace) -> tuple[_job.Job, _elasticity.Elastici
 
 def _tuning_values(flags: argparse.Namespace) -> dict[str, str]:
     values = {}
-    for option in _tuning.OPTIONS:
+    for option in tuning.OPTIONS:
         if (text := getattr(flags, option.variable)) is not None:
             try:
                 values[option.variable] = text if option.off_flags else option.parse(text)

@@ -7,11 +7,16 @@ from hvd.parallel._full_state import full_state_dict, load_full_state_dict
 from hvd.parallel._linear import ColumnParallelLinear, RowParallelLinear
 from hvd.parallel._plan import parallelize
 from hvd.parallel._styles import ColumnSplit, HeadSplit, RowSplit, VocabSplit
-from hvd.parallel._tables.bags import Bags
-from hvd.parallel._tables.config import Table
-from hvd.parallel._tables.module import RMSPropParameters, ShardedEmbeddingTables
-from hvd.parallel._tables.optimizers import SGD, Adagrad, RMSProp
-from hvd.torch._placement import Placement, placement_of
+from hvd.parallel._tables import (
+    SGD,
+    Adagrad,
+    Bags,
+    RMSProp,
+    RMSPropParameters,
+    ShardedEmbeddingTables,
+    Table,
+)
+from hvd.torch._sharding import Placement, placement_of
 
 # PaddleNLP's spelling
 ColumnParallelLiner = ColumnParallelLinear

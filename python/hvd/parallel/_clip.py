@@ -5,11 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
-import hvd
-from hvd._world import explain
-from hvd.parallel._refusals import collective
-from hvd.torch._group import Group
-from hvd.torch._placement import placement_of
+from hvd import _collectives
+from hvd._common import explain
+from hvd.parallel._base import collective
+from hvd.torch._sharding import Group, placement_of
 
 
 @torch.no_grad()
@@ -42,7 +41,7 @@ def clip_grad_norm_(
     parts = []
     for group, listed in norms.items():
         own = _norm(torch.stack(listed), order)[None]
-        parts.append(own if group is None else collective(hvd.allgather, group, own))
+        parts.append(own if group is None else collective(_collectives.allgather, group, own))
     total = _norm(torch.cat(parts), order)
     if error_if_nonfinite and not math.isfinite(total):
         problem = f"the norm is non-finite ({total}). To clip anyway, drop error_if_nonfinite."

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-import hvd
-from hvd._world import explain
-from hvd.parallel._groups import chosen_group
-from hvd.parallel._refusals import check_ids, check_integers, checking, collective
-from hvd.parallel._shares import locate
-from hvd.torch._group import Group
+from hvd import _collectives
+from hvd._common import explain
+from hvd._process_set import ProcessSet
+from hvd.parallel._base import check_ids, check_integers, checking, chosen_group, collective, locate
+from hvd.torch._sharding import Group
 
 _OPERATION = "vocab_parallel_cross_entropy"
 
@@ -23,7 +22,7 @@ def vocab_parallel_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     num_partitions: int | None = None,
-    process_set: hvd.ProcessSet | None = None,
+    process_set: ProcessSet | None = None,
 ) -> torch.Tensor:
     """torch's `cross_entropy`, on the logits of a ColumnParallelLinear that does not gather.
 
@@ -32,7 +31,7 @@ def vocab_parallel_cross_entropy(
     Costs two allgathers of a few numbers per target, and no communication in backward.
     """
     group = chosen_group(_OPERATION, num_partitions, process_set)
-    with checking(group, hvd.allgather):
+    with checking(group, _collectives.allgather):
         _check(logits, target, reduction, label_smoothing)
     flat = target.reshape(-1).long()
     counted = flat != ignore_index
@@ -63,7 +62,9 @@ def _check(logits: torch.Tensor, target: torch.Tensor, reduction: str, smoothing
 
 def _from_all(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """The members' tensors, stacked."""
-    return collective(hvd.allgather, group, tensor[None]) if group.size > 1 else tensor[None]
+    return (
+        collective(_collectives.allgather, group, tensor[None]) if group.size > 1 else tensor[None]
+    )
 
 
 def _classes(group: Group, width: int, target: torch.Tensor, ignored: int) -> tuple[range, int]:

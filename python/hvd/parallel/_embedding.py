@@ -6,14 +6,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import hvd
-from hvd._world import explain
-from hvd.parallel import _initial, _primitives
-from hvd.parallel._groups import building
-from hvd.parallel._module import ShardedModule
-from hvd.parallel._refusals import check_ids, checking, whole_number
-from hvd.parallel._shares import div_shares, locate
-from hvd.torch._placement import Placement
+from hvd import _collectives
+from hvd._common import explain
+from hvd._process_set import ProcessSet
+from hvd.parallel._base import (
+    ShardedModule,
+    building,
+    check_ids,
+    checking,
+    div_shares,
+    initial,
+    locate,
+    primitives,
+    whole_number,
+)
+from hvd.torch._sharding import Placement
 
 
 class ParallelEmbedding(ShardedModule):
@@ -34,7 +41,7 @@ class ParallelEmbedding(ShardedModule):
         weight_attr: Any = None,
         name: str | None = None,
         *,
-        process_set: hvd.ProcessSet | None = None,
+        process_set: ProcessSet | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -52,23 +59,23 @@ class ParallelEmbedding(ShardedModule):
             if weight_attr is None:
                 self.reset_parameters()
             else:
-                _initial.fill_given(label, "weight_attr", self.weight, placement, weight_attr)
+                initial.fill_given(label, "weight_attr", self.weight, placement, weight_attr)
 
     def reset_parameters(self) -> None:
         """Draw a Xavier-uniform weight."""
-        _initial.fill_xavier(self.weight, self.placement)
+        initial.fill_xavier(self.weight, self.placement)
         if "padding_idx" in self._options:
             self.weight.detach()[self._options["padding_idx"]] = 0
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         group = self.placement.group
-        with checking(group, hvd.allreduce):
+        with checking(group, _collectives.allreduce):
             check_ids(self.name or type(self).__name__, "the ids", input, self.num_embeddings)
             owned, rows = locate(input.long(), self.placement.ranges[0])
             found = functional.embedding(rows, self.weight, **self._options)
             partial = found.new_zeros((*input.shape, self.embedding_dim))
             partial[owned] = found
-        return _primitives.reduce(partial, group)
+        return primitives.reduce(partial, group)
 
     def extra_repr(self) -> str:
         return (

@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvd._world import explain
-from hvd.parallel._initial import matrix_like
-from hvd.parallel._module import unmarked_metadata
-from hvd.parallel._primitives import joined
-from hvd.parallel._refusals import together
-from hvd.torch._group import Group
-from hvd.torch._placement import placement_of
+from hvd._common import explain
+from hvd.parallel._base import joined, matrix_like, together, unmarked_metadata
+from hvd.torch._sharding import Group, placement_of
 
 
 @torch.no_grad()

@@ -6,14 +6,19 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import hvd
-from hvd._world import explain
-from hvd.parallel import _initial, _primitives
-from hvd.parallel._groups import building
-from hvd.parallel._module import ShardedModule
-from hvd.parallel._refusals import checking, whole_number
-from hvd.parallel._shares import div_shares
-from hvd.torch._placement import Placement
+from hvd import _collectives
+from hvd._common import explain
+from hvd._process_set import ProcessSet
+from hvd.parallel._base import (
+    ShardedModule,
+    building,
+    checking,
+    div_shares,
+    initial,
+    primitives,
+    whole_number,
+)
+from hvd.torch._sharding import Placement
 
 
 class ParallelLinear(ShardedModule):
@@ -25,7 +30,7 @@ class ParallelLinear(ShardedModule):
 
     def reset_parameters(self) -> None:
         """Draw a Xavier-uniform weight, and zero the bias."""
-        _initial.fill_xavier(self.weight, self.placement)
+        initial.fill_xavier(self.weight, self.placement)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -39,7 +44,7 @@ class ParallelLinear(ShardedModule):
         self,
         size: Any,
         count: int,
-        process_set: hvd.ProcessSet | None,
+        process_set: ProcessSet | None,
         attrs: tuple[Any, Any],
         name: str | None,
         **factory: Any,
@@ -57,11 +62,11 @@ class ParallelLinear(ShardedModule):
             bias = None if bias_attr is False else nn.Parameter(weight.new_zeros(len(weight)))
             self._adopt(weight, bias, placement, name)
             if param_attr is None:
-                _initial.fill_xavier(weight, placement)
+                initial.fill_xavier(weight, placement)
             else:
-                _initial.fill_given(label, "param_attr", weight, placement, param_attr)
+                initial.fill_given(label, "param_attr", weight, placement, param_attr)
             if bias is not None and bias_attr is not None and bias_attr is not True:
-                _initial.fill_given(label, "bias_attr", bias, self._bias_placement(), bias_attr)
+                initial.fill_given(label, "bias_attr", bias, self._bias_placement(), bias_attr)
 
     def _adopt(
         self,
@@ -112,7 +117,7 @@ class ColumnParallelLinear(ParallelLinear):
         bias_attr: Any = None,
         name: str | None = None,
         *,
-        process_set: hvd.ProcessSet | None = None,
+        process_set: ProcessSet | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -124,13 +129,13 @@ class ColumnParallelLinear(ParallelLinear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.gather_out:  # so nobody waits for this rank here
             return self._own_features(input)
-        with checking(self.placement.group, hvd.allgather):
+        with checking(self.placement.group, _collectives.allgather):
             own = self._own_features(input)
-        return _primitives.gather(own, self.placement)
+        return primitives.gather(own, self.placement)
 
     def _own_features(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input, self.in_features)
-        shared = _primitives.copy(input, self.placement.group)
+        shared = primitives.copy(input, self.placement.group)
         return functional.linear(shared, self._matrix(), self.bias)
 
     def _bias_placement(self) -> Placement:
@@ -156,7 +161,7 @@ class RowParallelLinear(ParallelLinear):
         bias_attr: Any = None,
         name: str | None = None,
         *,
-        process_set: hvd.ProcessSet | None = None,
+        process_set: ProcessSet | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -167,11 +172,11 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         matrix, bias, group = self._matrix(), self.bias, self.placement.group
-        with checking(group, hvd.allreduce):
+        with checking(group, _collectives.allreduce):
             self._check(input, matrix.shape[1] if self.input_is_parallel else self.in_features)
-            own = input if self.input_is_parallel else _primitives.split(input, self.placement)
+            own = input if self.input_is_parallel else primitives.split(input, self.placement)
             partial = functional.linear(own, matrix)
-        output = _primitives.reduce(partial, group)
+        output = primitives.reduce(partial, group)
         # In place, which under autocast also keeps the output's dtype.
         return output if bias is None else output.add_(bias)
 

@@ -8,13 +8,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-import hvd
-from hvd.parallel._groups import building
-from hvd.parallel._module import ShardedModule
-from hvd.parallel._refusals import collective
+from hvd import _collectives
+from hvd._process_set import ProcessSet
+from hvd.parallel._base import ShardedModule, building, collective
 from hvd.parallel._styles import HeadSplit, LayerStyle, Style, refusal
-from hvd.torch._group import Group
-from hvd.torch._placement import Placement, placement_of
+from hvd.torch._sharding import Group, Placement, placement_of
 
 M = TypeVar("M", bound=nn.Module)
 _Layers = dict[nn.Module, tuple[str, LayerStyle]]
@@ -25,7 +23,7 @@ def parallelize(
     plan: Mapping[str, Style],
     num_partitions: int | None = None,
     *,
-    process_set: hvd.ProcessSet | None = None,
+    process_set: ProcessSet | None = None,
 ) -> M:
     """Split the submodules that `plan` names over each run of `num_partitions` ranks, or over all.
 
@@ -135,7 +133,7 @@ def _shard(param: nn.Parameter, placement: Placement | None) -> nn.Parameter:
         placement.take(full, member).view(-1) if group.index == 0 else full.new_empty(0)
         for member in range(group.size)
     ]
-    own, _ = collective(hvd.alltoall, group, torch.cat(parts), list(map(len, parts)))
+    own, _ = collective(_collectives.alltoall, group, torch.cat(parts), list(map(len, parts)))
     return nn.Parameter(own.view(placement.shard_shape()).clone(), param.requires_grad)
 
 
@@ -154,7 +152,7 @@ def _replace(model: nn.Module, converted: dict[nn.Module, nn.Module]) -> None:
 def _warn_of_unequal_dropout(model: nn.Module, group: Group) -> None:
     if group.size == 1 or not any(isinstance(m, nn.Dropout) and m.p for m in model.modules()):
         return
-    states = collective(hvd.allgather, group, torch.get_rng_state()[None])
+    states = collective(_collectives.allgather, group, torch.get_rng_state()[None])
     # In any mode: a pretrained model arrives in eval mode, and is trained later.
     if (states != states[0]).any():
         warnings.warn(

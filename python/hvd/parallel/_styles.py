@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from hvd._world import explain
+from hvd._common import explain
+from hvd.parallel._base import div_shares, whole_number
 from hvd.parallel._embedding import ParallelEmbedding
 from hvd.parallel._linear import ColumnParallelLinear, RowParallelLinear, bias_placement
-from hvd.parallel._refusals import whole_number
-from hvd.parallel._shares import div_shares
-from hvd.torch._group import Group
-from hvd.torch._placement import Placement
+from hvd.torch._sharding import Group, Placement
 
 Placements = dict[str, Placement | None]  # by parameter name; None for one that stays whole
 Shards = dict[str, nn.Parameter]

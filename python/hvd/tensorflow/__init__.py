@@ -1,8 +1,11 @@
 """Horovod's TensorFlow API, also importable as `horovod.tensorflow`."""
 
 from hvd.tensorflow import elastic
-from hvd.tensorflow._optimizer import DistributedOptimizer
-from hvd.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
+from hvd.tensorflow._training import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+)
 from hvd.tensorflow.compression import Compression
 from hvd.tensorflow.functions import (
     BroadcastGlobalVariablesHook,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvd._keras.elastic_state import KerasState as TensorFlowKerasState
-from hvd._world import explain
+from hvd._common import explain
+from hvd._keras import KerasState as TensorFlowKerasState
+from hvd._keras import VariablesState
 from hvd.elastic import ObjectState, State, run
-from hvd.elastic._variables import VariablesState
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 

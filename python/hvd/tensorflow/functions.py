@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from hvd import _objects
-from hvd._gradient_plan import buckets_by_size
+from hvd import _collectives
+from hvd._common import NOT_INITIALIZED, explain
+from hvd._gradients import buckets_by_size
 from hvd._process_set import ProcessSet, global_process_set
-from hvd._world import NOT_INITIALIZED, explain
 from hvd.exceptions import HorovodInternalError
-from hvd.tensorflow import _kernels
+from hvd.tensorflow._ops import kernels
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
@@ -42,8 +42,8 @@ def broadcast_(
     # A bucket at a time, so that an eager call needs little spare memory.
     for bucket in buckets_by_size(variables):
         targets = [variables[position] for position in bucket]
-        with _kernels.outside_name_scopes():
-            values = _kernels.collective(
+        with kernels.outside_name_scopes():
+            values = kernels.collective(
                 "Broadcast",
                 targets,
                 name or "HorovodBroadcast_variables",
@@ -92,7 +92,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
     def begin(self) -> None:
         if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
-            with _kernels.on_device(self.device):
+            with kernels.on_device(self.device):
                 self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -107,7 +107,9 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> T:
     """The root's `obj`, on every rank. This runs at once and adds no op, so needs no `session`."""
-    result: T = _in_tensorflow_terms(_objects.broadcast_object, obj, root_rank, name, process_set)
+    result: T = _in_tensorflow_terms(
+        _collectives.broadcast_object, obj, root_rank, name, process_set
+    )
     return result
 
 
@@ -128,7 +130,7 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
 ) -> list[T]:
     """Every member's `obj`, in rank order. This runs at once, and needs no `session`."""
-    return _in_tensorflow_terms(_objects.allgather_object, obj, name, process_set)
+    return _in_tensorflow_terms(_collectives.allgather_object, obj, name, process_set)
 
 
 def _in_tensorflow_terms(function: Callable[..., T], *args: Any) -> T:
@@ -140,6 +142,6 @@ def _in_tensorflow_terms(function: Callable[..., T], *args: Any) -> T:
         if message.startswith("Mismatched") or NOT_INITIALIZED in message:
             raise tf.errors.FailedPreconditionError(None, None, message) from None
         op_type = (
-            "HorovodBroadcast" if function is _objects.broadcast_object else "HorovodAllgather"
+            "HorovodBroadcast" if function is _collectives.broadcast_object else "HorovodAllgather"
         )
         raise tf.errors.UnknownError(None, None, f"{message} [{op_type}]") from None

@@ -1,60 +1,49 @@
 """The collectives, and the queries about the job and the build."""
 
-from hvd import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
+from hvd._common import Adasum, Average, Max, Min, Product, Sum
+from hvd._compat import HorovodBasics
+from hvd._process_set import ProcessSet, global_process_set
+from hvd._runtime import (
     add_process_set,
+    ccl_built,
     cross_rank,
     cross_size,
-    global_process_set,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
     init,
     is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
+    mpi_built,
+    mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rank,
     remove_process_set,
+    rocm_built,
     shutdown,
     size,
     start_timeline,
     stop_timeline,
 )
-from hvd._basics import HorovodBasics
-from hvd._probes import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    nccl_built,
-    rocm_built,
-)
-from hvd.tensorflow import _op_gradients  # noqa: F401 (registers them)
-from hvd.tensorflow._movement import (
+from hvd.tensorflow._ops import (
     allgather,
+    allreduce,
     alltoall,
     broadcast,
     grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
     join,
     local_rank_op,
     local_size_op,
     process_set_included_op,
     rank_op,
-    size_op,
-)
-from hvd.tensorflow._reductions import (
-    allreduce,
-    grouped_allreduce,
-    grouped_reducescatter,
     reducescatter,
+    size_op,
 )
 from hvd.tensorflow.functions import broadcast_
 

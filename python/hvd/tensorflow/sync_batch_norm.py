@@ -4,11 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd import _ops
-from hvd._keras.versions import default_keras, is_keras_3
-from hvd._world import explain, size
-from hvd.tensorflow import _kernels
-from hvd.tensorflow._reductions import allreduce
+from hvd._common import explain, ops
+from hvd._keras import default_keras, is_keras_3
+from hvd._runtime import size
+from hvd.tensorflow._ops import allreduce, kernels
 
 __all__ = ["SyncBatchNormalization"]
 
@@ -44,7 +43,7 @@ class SyncBatchNormalization(_keras.layers.BatchNormalization):  # type: ignore[
         # In float64, because a large mean would cancel all the digits of a float32 variance.
         own_mean = tf.cast(mean, tf.float64)
         own = tf.stack([own_mean, tf.cast(variance, tf.float64) + tf.square(own_mean)])
-        with _kernels.outside_name_scopes():
-            first, second = tf.unstack(allreduce(own, op=_ops.Average, name="SyncBatchNorm"), 2)
+        with kernels.outside_name_scopes():
+            first, second = tf.unstack(allreduce(own, op=ops.Average, name="SyncBatchNorm"), 2)
         shared_variance = tf.maximum(second - tf.square(first), 0)
         return tf.cast(first, mean.dtype), tf.cast(shared_variance, variance.dtype)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import hvd
-from hvd import Average, Compression, ProcessSet, _ops, global_process_set
-from hvd._world import explain
+from hvd import _collectives, _runtime
+from hvd._common import Average, explain, ops
+from hvd._compression import Compression
+from hvd._process_set import ProcessSet, global_process_set
 from hvd.torch._autograd import Tensors, compressed, differentiable, needs_gradient
 
 
@@ -28,15 +29,17 @@ def allreduce(
 ) -> Tensor:
     """`hvd.allreduce`. Its gradient is the same allreduce of the output's gradient."""
     if average is not None:
-        op = _ops.resolve("allreduce", op, average)
+        op = ops.resolve("allreduce", op, average)
     terms = op, prescale_factor, postscale_factor, process_set
     if not needs_gradient(tensor):
-        return hvd.allreduce(tensor, None, name, compression, *terms)
+        return _collectives.allreduce(tensor, None, name, compression, *terms)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
-            lambda inputs: [hvd.allreduce(inputs[0], None, name, Compression.none, *terms)],
+            lambda inputs: [
+                _collectives.allreduce(inputs[0], None, name, Compression.none, *terms)
+            ],
             lambda grads: [allreduce(grads[0], None, None, Compression.none, *terms)],
         )
 
@@ -55,14 +58,16 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one request."""
     tensors = list(tensors)
-    terms = _ops.resolve("allreduce", op, average), prescale_factor, postscale_factor, process_set
+    terms = ops.resolve("allreduce", op, average), prescale_factor, postscale_factor, process_set
     if not any(map(needs_gradient, tensors)):
-        return hvd.grouped_allreduce(tensors, None, name, compression, *terms)
+        return _collectives.grouped_allreduce(tensors, None, name, compression, *terms)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
-            lambda inputs: hvd.grouped_allreduce(inputs, None, name, Compression.none, *terms),
+            lambda inputs: _collectives.grouped_allreduce(
+                inputs, None, name, Compression.none, *terms
+            ),
             lambda grads: grouped_allreduce(grads, None, None, Compression.none, *terms),
         )
 
@@ -75,10 +80,10 @@ def allgather(
     """`hvd.allgather`. Its gradient is this rank's rows of the average gradient."""
     rows = _rows_to_gather([tensor])
     if not needs_gradient(tensor):
-        return hvd.allgather(tensor, name, process_set)
+        return _collectives.allgather(tensor, name, process_set)
     return differentiable(
         [tensor],
-        lambda inputs: [hvd.allgather(inputs[0], name, process_set)],
+        lambda inputs: [_collectives.allgather(inputs[0], name, process_set)],
         lambda grads: _own_rows(grads, rows, process_set),
     )[0]
 
@@ -90,10 +95,10 @@ def grouped_allgather(
     tensors = list(tensors)
     rows = _rows_to_gather(tensors)
     if not any(map(needs_gradient, tensors)):
-        return hvd.grouped_allgather(tensors, name, process_set)
+        return _collectives.grouped_allgather(tensors, name, process_set)
     gathered = differentiable(
         tensors,
-        lambda inputs: hvd.grouped_allgather(inputs, name, process_set),
+        lambda inputs: _collectives.grouped_allgather(inputs, name, process_set),
         lambda grads: _own_rows(grads, rows, process_set),
     )
     return tuple(gathered)
@@ -107,15 +112,17 @@ def broadcast(
 ) -> Tensor:
     """`hvd.broadcast`. Its gradient is the average gradient on the root, and zeros elsewhere."""
     if not needs_gradient(tensor):
-        return hvd.broadcast(tensor, root_rank, name, process_set)
+        return _collectives.broadcast(tensor, root_rank, name, process_set)
 
     def rule(grads: Tensors) -> Tensors:
         mean = allreduce(grads[0], process_set=process_set)
         # Not a fresh tensor of zeros: in a second derivative every rank must reach the allreduce.
-        return [mean.where(torch.tensor(hvd.rank() == root_rank, device=mean.device), 0)]
+        return [mean.where(torch.tensor(_runtime.rank() == root_rank, device=mean.device), 0)]
 
     return differentiable(
-        [tensor], lambda inputs: [hvd.broadcast(inputs[0], root_rank, name, process_set)], rule
+        [tensor],
+        lambda inputs: [_collectives.broadcast(inputs[0], root_rank, name, process_set)],
+        rule,
     )[0]
 
 
@@ -127,12 +134,12 @@ def alltoall(
 ) -> Any:
     """`hvd.alltoall`. Each row's gradient returns to where the row came from."""
     if not needs_gradient(tensor):
-        return hvd.alltoall(tensor, splits, name, process_set)
+        return _collectives.alltoall(tensor, splits, name, process_set)
     shape, counts = tensor.shape, []
 
     def run(inputs: Tensors) -> Tensors:
-        received, received_splits = hvd.synchronize(
-            hvd.alltoall_async(inputs[0], splits, name, process_set)
+        received, received_splits = _collectives.synchronize(
+            _collectives.alltoall_async(inputs[0], splits, name, process_set)
         )
         counts.extend([received_splits, received_splits.tolist()])
         return [received]
@@ -158,12 +165,12 @@ def reducescatter(
     """`hvd.reducescatter`. Its gradient is the gathered gradients, times the ranks for Sum."""
     terms = op, process_set, prescale_factor, postscale_factor
     if not needs_gradient(tensor):
-        return hvd.reducescatter(tensor, name, compression, *terms)
+        return _collectives.reducescatter(tensor, name, compression, *terms)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
-            lambda inputs: [hvd.reducescatter(inputs[0], name, Compression.none, *terms)],
+            lambda inputs: [_collectives.reducescatter(inputs[0], name, Compression.none, *terms)],
             lambda grads: _gathered(grads, *terms),
         )
 
@@ -183,12 +190,14 @@ def grouped_reducescatter(
     tensors = list(tensors)
     terms = op, process_set, prescale_factor, postscale_factor
     if not any(map(needs_gradient, tensors)):
-        return hvd.grouped_reducescatter(tensors, name, compression, *terms)
+        return _collectives.grouped_reducescatter(tensors, name, compression, *terms)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
-            lambda inputs: hvd.grouped_reducescatter(inputs, name, Compression.none, *terms),
+            lambda inputs: _collectives.grouped_reducescatter(
+                inputs, name, Compression.none, *terms
+            ),
             lambda grads: _gathered(grads, *terms),
         )
 
@@ -205,7 +214,7 @@ def _rows_to_gather(tensors: Tensors) -> list[int]:
 
 def _own_rows(grads: Tensors, rows: list[int], process_set: ProcessSet) -> Tensors:
     means = grouped_allreduce(grads, process_set=process_set)
-    everyones = hvd.allgather(torch.tensor([rows], device="cpu"), process_set=process_set)
+    everyones = _collectives.allgather(torch.tensor([rows], device="cpu"), process_set=process_set)
     starts = everyones[: process_set.rank()].sum(0).tolist()
     return [mean.narrow(0, *span) for mean, *span in zip(means, starts, rows, strict=True)]
 
@@ -213,9 +222,9 @@ def _own_rows(grads: Tensors, rows: list[int], process_set: ProcessSet) -> Tenso
 def _gathered(
     grads: Tensors, op: int, process_set: ProcessSet, prescale: float, postscale: float
 ) -> Tensors:
-    if op not in (hvd.Sum, Average, None):
-        problem = f"op={_ops.NAMES[op]} has no gradient. Use Sum or Average, or detach the input."
+    if op not in (ops.Sum, Average, None):
+        problem = f"op={ops.NAMES[op]} has no gradient. Use Sum or Average, or detach the input."
         raise NotImplementedError(explain("reducescatter", problem))
-    factor = prescale * postscale * ((process_set.size() or 1) if op == hvd.Sum else 1)
+    factor = prescale * postscale * ((process_set.size() or 1) if op == ops.Sum else 1)
     scaled = grads if factor == 1 else [grad * factor for grad in grads]
     return grouped_allgather(scaled, process_set=process_set)

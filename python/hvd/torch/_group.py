@@ -7,8 +7,10 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import hvd
-from hvd import _registry, _world
+from hvd import _collectives, _runtime
+from hvd._common import explain
+from hvd._process_set import ProcessSet, global_process_set
+from hvd._runtime import process_sets
 
 Ranks = tuple[int, ...]
 
@@ -37,18 +39,18 @@ class Group:
         return len(self.ranks)
 
     @property
-    def process_set(self) -> hvd.ProcessSet:
+    def process_set(self) -> ProcessSet:
         """The members, for collectives."""
         self._check_place()
-        found = _registry.find(self.ranks)
+        found = process_sets.find(self.ranks)
         if found is None and self.siblings is Siblings.RUNS:
             register_runs(self.size)
-            found = _registry.find(self.ranks)
+            found = process_sets.find(self.ranks)
         if found is None:
             raise _unregistered(self.ranks)
         return found
 
-    def replicas(self, within: hvd.ProcessSet = hvd.global_process_set) -> hvd.ProcessSet | None:
+    def replicas(self, within: ProcessSet = global_process_set) -> ProcessSet | None:
         """The members of `within` that hold this rank's shard, or None if it alone does.
 
         All of `within` must call this, since the first call may have to ask them.
@@ -56,21 +58,21 @@ class Group:
         by_index: dict[int, list[int]] = {}
         for rank, group in self._groups_of(within).items():
             by_index.setdefault(group.index(rank), []).append(rank)
-        if within.size() == hvd.size():
-            _registry.ensure(ranks for ranks in by_index.values() if len(ranks) > 1)
+        if within.size() == _runtime.size():
+            process_sets.ensure(ranks for ranks in by_index.values() if len(ranks) > 1)
         own = by_index[self.index]
         if len(own) == 1:
             return None
-        found = _registry.find(own)
+        found = process_sets.find(own)
         if found is None:
             raise _unregistered(own)
         return found
 
     def replica_beside(self, rank: int) -> int:
         """The rank that holds this rank's shard in the group of `rank`. Call `replicas` first."""
-        return self._groups_of(hvd.global_process_set).get(rank, self.ranks)[self.index]
+        return self._groups_of(global_process_set).get(rank, self.ranks)[self.index]
 
-    def _groups_of(self, within: hvd.ProcessSet) -> dict[int, Ranks]:
+    def _groups_of(self, within: ProcessSet) -> dict[int, Ranks]:
         """The group of each member of `within` that holds the tensor."""
         self._check_place()
         members = tuple(within.ranks or ())
@@ -79,15 +81,15 @@ class Group:
             return {rank: runs[rank // self.size] for rank in members}
         if self.siblings is Siblings.NONE or set(members) <= set(self.ranks):
             return {rank: self.ranks for rank in members if rank in self.ranks}
-        key = _world.require("hvd.parallel").token, members
+        key = _runtime.require_world("hvd.parallel").token, members
         if key not in self._answers:
-            groups = hvd.allgather_object(self.ranks, "hvd.parallel.groups", within)
+            groups = _collectives.allgather_object(self.ranks, "hvd.parallel.groups", within)
             _check_alike(groups)
             self._answers[key] = dict(zip(members, groups, strict=True))
         return self._answers[key]
 
     def _check_place(self) -> None:
-        world = _world.require("hvd.parallel")
+        world = _runtime.require_world("hvd.parallel")
         uneven = self.siblings is Siblings.RUNS and len(world.hosts) % self.size
         if self.ranks[self.index] != world.rank or self.ranks[-1] >= len(world.hosts) or uneven:
             problem = (
@@ -95,12 +97,12 @@ class Group:
                 f"{list(self.ranks)}, and the job now has {len(world.hosts)} ranks. Build the "
                 "model again, and fill it with load_full_state_dict."
             )
-            raise ValueError(_world.explain("hvd.parallel", problem))
+            raise ValueError(explain("hvd.parallel", problem))
 
 
 def own_run(length: int) -> Group:
     """This rank's run of `length` consecutive ranks."""
-    rank = hvd.rank() if hvd.is_initialized() else 0
+    rank = _runtime.rank() if _runtime.is_initialized() else 0
     start = rank - rank % length
     return Group(tuple(range(start, start + length)), rank - start, Siblings.RUNS)
 
@@ -108,11 +110,11 @@ def own_run(length: int) -> Group:
 def register_runs(length: int) -> None:
     """Register every run, and every set of replicas across them. Collective over the world."""
     runs = _runs(length)
-    _registry.ensure(ranks for ranks in [*runs, *zip(*runs, strict=True)] if len(ranks) > 1)
+    process_sets.ensure(ranks for ranks in [*runs, *zip(*runs, strict=True)] if len(ranks) > 1)
 
 
 def _runs(length: int) -> list[Ranks]:
-    return [tuple(range(start, start + length)) for start in range(0, hvd.size(), length)]
+    return [tuple(range(start, start + length)) for start in range(0, _runtime.size(), length)]
 
 
 def _check_alike(groups: Sequence[Ranks]) -> None:
@@ -122,9 +124,9 @@ def _check_alike(groups: Sequence[Ranks]) -> None:
                 f"one parameter is split over {list(groups[0])} and over {list(group)}, so their "
                 "shards do not correspond. Use process sets of one size."
             )
-            raise ValueError(_world.explain("hvd.parallel", problem))
+            raise ValueError(explain("hvd.parallel", problem))
 
 
 def _unregistered(ranks: Sequence[int]) -> ValueError:
     problem = f"a shard needs the set of ranks {list(ranks)}. Pass it to add_process_set first."
-    return ValueError(_world.explain("hvd.parallel", problem))
+    return ValueError(explain("hvd.parallel", problem))

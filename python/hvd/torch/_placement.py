@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-import hvd
+from hvd._process_set import ProcessSet
 from hvd.torch._group import Group
 
 _placements: Any = WeakIdKeyDictionary()
@@ -58,7 +58,7 @@ def placement_of(tensor: torch.Tensor) -> Placement | None:
     return placement
 
 
-def replicas_of(tensor: torch.Tensor, within: hvd.ProcessSet) -> hvd.ProcessSet | None:
+def replicas_of(tensor: torch.Tensor, within: ProcessSet) -> ProcessSet | None:
     """The members of `within` that hold what this rank holds; None for a shard that none shares."""
     placement = placement_of(tensor)
     return within if placement is None else placement.group.replicas(within)

@@ -1,25 +1,42 @@
-"""What `hvd.broadcast_global_variables` does with modules and optimizers."""
+"""What `hvd.broadcast_global_variables` does with torch's tensors, modules and optimizers."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from hvd.torch import _optimizer_state
-from hvd.torch._options import parameters_of
+from hvd.torch._optimizer import broadcast_state
+from hvd.torch._sharding import parameters_of
 from hvd.torch.functions import broadcast_parameters
 
 
-def broadcast_state(
-    owners: Collection[torch.nn.Module | torch.optim.Optimizer], root_rank: int
-) -> None:
-    """Broadcast modules' parameters and buffers, and optimizers' parameters and state."""
+def is_state(value: object) -> bool:
+    return isinstance(value, torch.Tensor | torch.nn.Module | Optimizer)
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, Optimizer)
+
+
+def global_variables() -> list[Any]:
+    return []
+
+
+def hides_its_model(optimizer: object) -> bool:
+    return False
+
+
+def broadcast(owners: Sequence[Any], root_rank: int) -> None:
     tensors: dict[torch.Tensor, None] = {}  # each once, in order
     for owner in owners:
-        if isinstance(owner, torch.nn.Module):
-            tensors |= dict.fromkeys([*owner.parameters(), *owner.buffers()])
-        else:
-            tensors |= dict.fromkeys(parameters_of(owner))
+        tensors |= dict.fromkeys(_tensors_in(owner))
     broadcast_parameters({f"variable.{i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
-    for owner in owners:
-        if isinstance(owner, torch.optim.Optimizer):
-            _optimizer_state.broadcast(owner, root_rank)
+    for optimizer in filter(is_optimizer, owners):
+        broadcast_state(optimizer, root_rank)
+
+
+def _tensors_in(owner: Any) -> list[torch.Tensor]:
+    if isinstance(owner, torch.nn.Module):
+        return [*owner.parameters(), *owner.buffers()]
+    return parameters_of(owner) if is_optimizer(owner) else [owner]

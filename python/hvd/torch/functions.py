@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from hvd import allgather_object, broadcast_object
-from hvd._world import explain
-from hvd.torch import _optimizer_state
-from hvd.torch._broadcast import broadcast_placed
-from hvd.torch._gradient import zero_gradient
-from hvd.torch._options import parameters_of
+from hvd._collectives import allgather_object, broadcast_object
+from hvd._common import explain
+from hvd.torch import _optimizer
+from hvd.torch._optimizer import zero_gradient
+from hvd.torch._sharding import broadcast_placed, parameters_of
 
 __all__ = [
     "allgather_object",
@@ -50,7 +49,7 @@ def broadcast_optimizer_state(
     for SparseAdam, and for the sparse embeddings in `model`.
     """
     was_fresh = not optimizer.state
-    _optimizer_state.broadcast(optimizer, root_rank)
+    _optimizer.broadcast_state(optimizer, root_rank)
     if not was_fresh:
         return
     sparse = {

@@ -5,19 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from hvd import (
-    Adasum,
-    Average,
-    Compression,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    _ops,
-    _sparse,
-    add_process_set,
+from hvd import _sparse
+from hvd._collectives import (
     allgather_async,
     allreduce_,
     allreduce_async,
@@ -27,44 +16,48 @@ from hvd import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
-    cross_rank,
-    cross_size,
-    global_process_set,
     grouped_allgather_async,
     grouped_allreduce_,
     grouped_allreduce_async,
     grouped_allreduce_async_,
     grouped_reducescatter_async,
-    init,
-    is_homogeneous,
-    is_initialized,
     join,
-    local_rank,
-    local_size,
-    mpi_threads_supported,
     poll,
-    rank,
     reducescatter_async,
-    remove_process_set,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
+    sparse_allreduce,
     synchronize,
 )
-from hvd._basics import HorovodBasics
-from hvd._probes import (
+from hvd._common import Adasum, Average, Max, Min, Product, Sum, explain, ops
+from hvd._compat import HorovodBasics
+from hvd._compression import Compression
+from hvd._process_set import ProcessSet, global_process_set
+from hvd._runtime import (
+    add_process_set,
     ccl_built,
+    cross_rank,
+    cross_size,
     cuda_built,
     ddl_built,
     gloo_built,
     gloo_enabled,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
     mpi_built,
     mpi_enabled,
+    mpi_threads_supported,
     nccl_built,
+    rank,
+    remove_process_set,
     rocm_built,
+    shutdown,
+    size,
+    start_timeline,
+    stop_timeline,
 )
-from hvd._world import explain
+from hvd.exceptions import HorovodInternalError
 from hvd.torch._collectives import (
     allgather,
     allreduce,
@@ -148,8 +141,8 @@ def sparse_allreduce_async(
     if not _sparse.is_sparse(tensor):
         problem = "the tensor is not a sparse COO tensor. Use allreduce_async."
         raise ValueError(explain("sparse_allreduce_async", problem))
-    op = _ops.resolve("sparse_allreduce_async", op)
-    return functools.cache(_sparse.allreduce(tensor, name, op, 1.0, 1.0, process_set).result)
+    op = ops.resolve("sparse_allreduce_async", op)
+    return functools.cache(sparse_allreduce(tensor, name, op, 1.0, 1.0, process_set).result)
 
 
 _basics = HorovodBasics()  # private in Horovod too, but libraries use it

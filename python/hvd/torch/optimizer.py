@@ -11,15 +11,22 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-import hvd
-from hvd import _variables
-from hvd._gradient_rules import checked_groups, groups_asked_for
-from hvd.torch import _integration, _options
-from hvd.torch._adasum import AdasumStepper
-from hvd.torch._options import OPERATION, Options, refusal
-from hvd.torch._placement import placement_of
-from hvd.torch._reducer import Reducer, has_peers
-from hvd.torch._sharding import Sharding, base_class, has_step_hooks, shard, sharding_of
+from hvd import _collectives, _runtime
+from hvd._common import ops
+from hvd._compression import Compression
+from hvd._gradients import checked_groups, groups_asked_for
+from hvd._process_set import ProcessSet, global_process_set
+from hvd.torch import _optimizer, _patches
+from hvd.torch._optimizer import OPERATION, AdasumStepper, Options, Reducer, has_peers, refusal
+from hvd.torch._sharding import (
+    Sharding,
+    base_class,
+    has_step_hooks,
+    parameters_of,
+    placement_of,
+    shard,
+    sharding_of,
+)
 
 __all__ = ["DistributedOptimizer"]
 
@@ -27,14 +34,14 @@ __all__ = ["DistributedOptimizer"]
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
-    compression: Any = hvd.Compression.none,
+    compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
-    op: int = hvd.Average,
+    op: int = ops.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: int | list[list[torch.Tensor]] | None = None,
     sparse_as_dense: bool = False,
-    process_set: hvd.ProcessSet = hvd.global_process_set,
+    process_set: ProcessSet = global_process_set,
     *,
     shard_state: bool = False,
 ) -> Any:
@@ -55,7 +62,7 @@ def DistributedOptimizer(
         raise refusal(f"got a {type(optimizer).__qualname__}. Pass an Optimizer.", TypeError)
     groups = groups_asked_for(groups, num_groups, stacklevel=2)
     options = Options(
-        _options.checked_names(optimizer, named_parameters),
+        _optimizer.checked_names(optimizer, named_parameters),
         compression,
         backward_passes_per_step,
         op,
@@ -71,7 +78,7 @@ def DistributedOptimizer(
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped._distribute(options, optimizer)
     wrapped._follow()
-    _variables.register_optimizer(wrapped)
+    _collectives.register_optimizer(wrapped)
     return wrapped
 
 
@@ -178,7 +185,7 @@ class _Distributed(Optimizer):
         weakref.finalize(self, self._reducer.close).atexit = False
         self._adasum: AdasumStepper | None = None
         self._skips = self._warned = False
-        _integration.install()
+        _patches.install()
 
     def _assign(self, name: str, value: Any) -> None:
         """Change an option, under the rules that it had as an argument."""
@@ -197,9 +204,9 @@ class _Distributed(Optimizer):
 
     def _follow(self) -> AdasumStepper | None:
         """Catch up with the parameters and the job. Returns what steps, if Adasum does."""
-        if self.op != hvd.Adasum:
+        if self.op != ops.Adasum:
             self._reducer.follow(self)
-        elif hvd.size() == 1:
+        elif _runtime.size() == 1:
             self._adasum = None
         elif self._adasum is None:
             self._adasum = AdasumStepper(self, self._options)
@@ -247,9 +254,11 @@ class _Distributed(Optimizer):
             if self._adasum:
                 return loss
             self._reduce_unless_done(warn=False)
-            if _options.steers_by_loss(self._base_class) and has_peers(self.process_set):
+            if _optimizer.steers_by_loss(self._base_class) and has_peers(self.process_set):
                 local = loss.detach() if isinstance(loss, torch.Tensor) else loss
-                return hvd.allreduce(local, name="loss", op=self.op, process_set=self.process_set)
+                return _collectives.allreduce(
+                    local, name="loss", op=self.op, process_set=self.process_set
+                )
             return loss
 
         return run
@@ -274,7 +283,7 @@ class _Distributed(Optimizer):
         if adasum:
             _share_flags(flags, [self.process_set])
         else:
-            placements = filter(None, map(placement_of, _options.parameters_of(self)))
+            placements = filter(None, map(placement_of, parameters_of(self)))
             _share_flags(flags, dict.fromkeys(p.group.process_set for p in placements))
         return flags
 
@@ -282,11 +291,11 @@ class _Distributed(Optimizer):
 _OURS = {"_adasum", "_options", "_originals", "_reducer", "_sharding", "_skips", "_warned", "step"}
 
 
-def _share_flags(flags: dict[Any, torch.Tensor], among: Iterable[hvd.ProcessSet]) -> None:
+def _share_flags(flags: dict[Any, torch.Tensor], among: Iterable[ProcessSet]) -> None:
     """Raise all of `flags` if a member of one of the sets has raised any."""
     for process_set in among:
         own = float(any(flags.values()))
-        found = hvd.allreduce(own, name="found_inf", op=hvd.Max, process_set=process_set)
+        found = _collectives.allreduce(own, name="found_inf", op=ops.Max, process_set=process_set)
         for flag in flags.values():
             flag.fill_(found)
 

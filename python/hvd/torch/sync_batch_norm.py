@@ -7,10 +7,11 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import hvd
-from hvd import _requests
-from hvd._world import explain
-from hvd.torch import _role
+from hvd import _collectives, _runtime
+from hvd._collectives import requests
+from hvd._common import explain, ops
+from hvd._process_set import global_process_set
+from hvd.torch import _join_context
 
 __all__ = ["SyncBatchNorm"]
 
@@ -28,7 +29,7 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(explain("SyncBatchNorm", problem))
 
     def _needs_peers(self) -> bool:
-        return (self.training or self.running_mean is None) and hvd.size() > 1
+        return (self.training or self.running_mean is None) and _runtime.size() > 1
 
     def forward(self, input: Tensor) -> Tensor:
         if not self._needs_peers():
@@ -36,7 +37,7 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         mean, variance, count = _joined_statistics(input.detach())
         if self.training and self.track_running_stats and count:
-            self._track(mean, variance * (count / (count - _role.current.copies)))
+            self._track(mean, variance * (count / (count - _join_context.current.copies)))
         output: Tensor = _Normalize.apply(  # type: ignore[no-untyped-call]
             input, self.weight, self.bias, mean, torch.rsqrt(variance + self.eps), count
         )
@@ -68,21 +69,21 @@ def _joined_statistics(input: Tensor) -> tuple[Tensor, Tensor, int]:
 
     Ranks exchange variances, not sums of squares, which cancel when the mean is large.
     """
-    input = _widened(input[:0] if _role.current.absent else input)
+    input = _widened(input[:0] if _join_context.current.absent else input)
     count = input.numel() // input.shape[1]
     if count:
         own = torch.stack(torch.var_mean(input, _all_but_channels(input), correction=0))[None]
     else:
         own = input.new_zeros((1, 2, input.shape[1]))
-    moments, counts = _requests.allgather(
+    moments, counts = requests.allgather(
         [own, torch.tensor([count], device="cpu")],
         "sync_batch_norm",
-        hvd.global_process_set,
+        global_process_set,
         joinable=True,
         blocking=True,
     ).result()
     total = int(counts.sum())
-    if total == _role.current.copies:
+    if total == _join_context.current.copies:
         problem = "the joined batch has 1 value per channel. Training needs more than 1."
         raise ValueError(explain("SyncBatchNorm", problem))
     variances, means = moments.unbind(1)
@@ -117,12 +118,14 @@ class _Normalize(torch.autograd.Function):
         grad, dims = _widened(grad), _all_but_channels(input)
         normalized = (input - _per_channel(mean, input)).mul_(_per_channel(inverse_std, input))
         sums = torch.stack([(grad * normalized).sum(dims), grad.sum(dims)])
-        if _role.current.absent:
+        if _join_context.current.absent:
             sums.zero_()
         wants_input, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         grad_input = None
         if wants_input:
-            slope, offset = hvd.allreduce(sums, name="sync_batch_norm", op=hvd.Sum) / ctx.count
+            slope, offset = (
+                _collectives.allreduce(sums, name="sync_batch_norm", op=ops.Sum) / ctx.count
+            )
             grad_input = normalized.mul_(_per_channel(-slope, input)).add_(grad)
             grad_input.sub_(_per_channel(offset, input)).mul_(_per_channel(scale, input))
         grad_weight, grad_bias = sums[0] if wants_weight else None, sums[1] if wants_bias else None

@@ -2,12 +2,12 @@
 
 from contextlib import AbstractContextManager
 
-import hvd
-from hvd import _world
-from hvd.parallel import _refusals
+from hvd import _runtime
+from hvd._process_set import global_process_set
+from hvd.parallel import _base
 
 
-def together(operation: str) -> AbstractContextManager[_refusals.Terms]:
+def together(operation: str) -> AbstractContextManager[_base.Terms]:
     """Raise on all ranks if the block raises on any, or if they put in unequal terms."""
-    _world.require(operation)
-    return _refusals.together(operation, hvd.global_process_set)
+    _runtime.require_world(operation)
+    return _base.together(operation, global_process_set)

@@ -74,6 +74,8 @@ class _Allocation:
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    __module__ = "cupy"
+
     def __init__(self, allocation, layout):
         """`layout` is a NumPy array over the allocation's addresses, and so must not be read."""
         self._allocation, self._layout = allocation, layout

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from hvd._world import explain
-from hvd.parallel._refusals import check_integers
+from hvd._common import explain
+from hvd.parallel._base import check_integers
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvd._world import explain
-from hvd.parallel._refusals import whole_number
+from hvd._common import explain
+from hvd.parallel._base import whole_number
 from hvd.parallel._tables.bags import check_combiner
 from hvd.parallel._tables.optimizers import TableOptimizer
 

@@ -15,13 +15,11 @@ from typing import Any
 
 import torch
 
-import hvd
-from hvd import _files
-from hvd._world import explain
-from hvd.parallel._refusals import together
-from hvd.parallel._shares import copy_common, locate, may_meet
+from hvd import _collectives, _storage
+from hvd._common import explain
+from hvd.parallel._base import copy_common, locate, may_meet, together
 from hvd.parallel._tables.shard import Gradients, TableShard, table_placement
-from hvd.torch._group import Group, Siblings
+from hvd.torch._sharding import Group, Siblings
 
 _FORMAT, _VERSION = "hvd.parallel.tables", 1
 _MANIFEST = "tables.json"
@@ -32,7 +30,7 @@ _SAVE, _LOAD = "ShardedEmbeddingTables.save", "ShardedEmbeddingTables.load"
 
 def save(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str]) -> None:
     among = group.process_set
-    token = hvd.broadcast_object(secrets.token_hex(8), group.ranks[0], _SAVE, among)
+    token = _collectives.broadcast_object(secrets.token_hex(8), group.ranks[0], _SAVE, among)
     with ExitStack() as undo:
         with together(_SAVE, among):
             folder = Path(path)
@@ -78,7 +76,7 @@ def _write(file: Path, tensors: dict[str, torch.Tensor]) -> None:
     except SafetensorError as error:
         problem = f"cannot write {file}: {error}. The folder's last save is still whole."
         raise OSError(explain(_SAVE, problem)) from None
-    _files.finish_tensor_file(file)
+    _storage.finish_tensor_file(file)
 
 
 def _commit(folder: Path, token: str, shards: Sequence[TableShard], count: int) -> None:
@@ -93,9 +91,9 @@ def _commit(folder: Path, token: str, shards: Sequence[TableShard], count: int) 
     manifest = {"format": _FORMAT, "version": _VERSION, "token": token, "shards": count}
     draft = folder / f"tables-{token}-manifest"
     draft.write_text(json.dumps(manifest | {"tables": tables}, indent=2) + "\n")
-    _files.flush(draft)
+    _storage.flush(draft)
     draft.replace(folder / _MANIFEST)
-    _files.flush(folder)
+    _storage.flush(folder)
     for file in set(folder.iterdir()) - set(files):
         if _OUR_FILE.fullmatch(file.name):
             file.unlink()

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-import hvd
-from hvd.parallel._refusals import collective
+from hvd import _collectives
+from hvd.parallel._base import collective
 from hvd.parallel._tables.shard import TableShard
-from hvd.torch._group import Group
+from hvd.torch._sharding import Group
 
 Counts = Sequence[Sequence[int]]  # by table, then by member
 
@@ -51,7 +51,7 @@ def fetch(
 ) -> Sequence[torch.Tensor]:
     """The vectors of each table's request. Backward adds their gradients to the owners' shards."""
     wanted = torch.stack([request.counts.cpu() for request in requests])
-    served = collective(hvd.alltoall, group, wanted.t()).t() if group.size > 1 else wanted
+    served = collective(_collectives.alltoall, group, wanted.t()).t() if group.size > 1 else wanted
     counts = wanted.tolist(), served.tolist()
     served_rows = _swap([request.rows[:, None] for request in requests], *counts, group)
     traffic = _Traffic(shards, group, *counts, [rows.view(-1) for rows in served_rows])
@@ -97,7 +97,7 @@ def _swap(
     by_member = list(zip(*pieces, strict=True))
     flat = torch.cat([piece.reshape(-1) for theirs in by_member for piece in theirs])
     splits = [sum(piece.numel() for piece in theirs) for theirs in by_member]
-    arrived, _ = collective(hvd.alltoall, group, flat, splits)
+    arrived, _ = collective(_collectives.alltoall, group, flat, splits)
     shapes = [(row[m], widths[t]) for m in range(group.size) for t, row in enumerate(received)]
     parts = arrived.split([rows * width for rows, width in shapes])
     parts = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

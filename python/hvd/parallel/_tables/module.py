@@ -9,18 +9,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import hvd
-from hvd._world import explain
-from hvd.parallel._groups import named_group
-from hvd.parallel._initial import matrix_like
-from hvd.parallel._refusals import check_ids, check_rate, checking, together
+from hvd import _collectives
+from hvd._common import explain
+from hvd._process_set import ProcessSet, global_process_set
+from hvd.parallel._base import check_ids, check_rate, checking, matrix_like, named_group, together
 from hvd.parallel._tables import accumulators, files
 from hvd.parallel._tables.bags import Bags, checked_lengths, pooled
 from hvd.parallel._tables.config import Table
 from hvd.parallel._tables.lookup import Request, fetch
 from hvd.parallel._tables.optimizers import RMSProp
 from hvd.parallel._tables.shard import TableShard
-from hvd.torch._group import Siblings
+from hvd.torch._sharding import Siblings
 
 _NAME = "ShardedEmbeddingTables"
 
@@ -46,12 +45,12 @@ class ShardedEmbeddingTables(nn.Module):
         tables: Sequence[Table] | None = None,
         features: Mapping[str, str] | None = None,
         *,
-        process_set: hvd.ProcessSet | None = None,
+        process_set: ProcessSet | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._group = named_group(_NAME, process_set or hvd.global_process_set, Siblings.NONE)
+        self._group = named_group(_NAME, process_set or global_process_set, Siblings.NONE)
         self._factory = device, dtype
         self._features: dict[str, int] = {}  # each one's table id
         self._idle = False
@@ -77,7 +76,7 @@ class ShardedEmbeddingTables(nn.Module):
 
     def forward(self, inputs: Mapping[str, torch.Tensor | Bags]) -> dict[str, torch.Tensor]:
         """Each feature's vectors: [*ids.shape, dim] for a tensor of ids, [bags, dim] for Bags."""
-        with checking(self._group, hvd.alltoall):
+        with checking(self._group, _collectives.alltoall):
             ids, lengths = self._checked(inputs)
             requests = []
             for shard, listed in zip(self.shards, ids, strict=True):

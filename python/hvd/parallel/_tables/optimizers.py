@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from hvd._world import explain
-from hvd.parallel._refusals import check_rate
+from hvd._common import explain
+from hvd.parallel._base import check_rate
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,9 @@ import math
 import numpy as np
 import torch
 
-from hvd.parallel import _initial
-from hvd.parallel._module import ShardedModule
-from hvd.parallel._shares import div_shares, mod_shares
+from hvd.parallel._base import ShardedModule, div_shares, initial, mod_shares
 from hvd.parallel._tables.config import Table
-from hvd.torch._group import Group
-from hvd.torch._placement import Placement
+from hvd.torch._sharding import Group, Placement
 
 Gradients = tuple[torch.Tensor, torch.Tensor]  # rows of the shard, and a gradient for each
 
@@ -132,12 +129,12 @@ def _initialize(weight: torch.Tensor, placement: Placement, table: Table) -> Non
     def draw_given(block: torch.Tensor, generator: torch.Generator) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(generator.get_state())
-            _initial.fill_given(operation, "initializer", block, None, given)
+            initial.fill_given(operation, "initializer", block, None, given)
 
     if given is None or callable(given):
-        _initial.fill_random(weight, placement, _draw_default if given is None else draw_given)
+        initial.fill_random(weight, placement, _draw_default if given is None else draw_given)
     else:
-        _initial.fill_given(operation, "initializer", weight, placement, given)
+        initial.fill_given(operation, "initializer", weight, placement, given)
 
 
 def _draw_default(block: torch.Tensor, generator: torch.Generator) -> None:

@@ -4,7 +4,7 @@ It is `hvd.keras`, but for the order of some arguments.
 """
 
 import hvd.tensorflow.keras.callbacks as _callbacks
-from hvd._keras.optimizer import DistributedOptimizer as _DistributedOptimizer
+from hvd._keras import DistributedOptimizer as _DistributedOptimizer
 from hvd.keras import *  # noqa: F403
 from hvd.keras import __all__ as __all__
 

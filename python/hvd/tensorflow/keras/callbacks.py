@@ -1,11 +1,12 @@
 """The callbacks of `horovod.tensorflow.keras`."""
 
-from hvd._keras.callbacks import (
+from hvd._keras.api import (
     BestModelCheckpoint,
     BroadcastGlobalVariablesCallback,
+    LearningRateScheduleCallback,
+    LearningRateWarmupCallback,
     MetricAverageCallback,
 )
-from hvd._keras.schedules import LearningRateScheduleCallback, LearningRateWarmupCallback
 
 __all__ = [
     "BestModelCheckpoint",

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 from torch.utils.data import Sampler
 
-import hvd
+from hvd import _runtime
 
 __all__ = ["ElasticSampler"]
 
@@ -46,7 +46,7 @@ class ElasticSampler(Sampler[int]):
 
     def reset(self) -> None:
         """Share out the rest of the epoch among the ranks that there are now."""
-        self.num_replicas, self.rank = hvd.size(), hvd.rank()
+        self.num_replicas, self.rank = _runtime.size(), _runtime.rank()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)

@@ -6,11 +6,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from hvd._world import explain
+from hvd._common import explain
 from hvd.elastic import ObjectState
-from hvd.torch._options import parameters_of
-from hvd.torch._placement import placement_of
-from hvd.torch._sharding import sharding_of
+from hvd.torch._sharding import parameters_of, placement_of, sharding_of
 from hvd.torch.elastic.sampler import ElasticSampler
 from hvd.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 

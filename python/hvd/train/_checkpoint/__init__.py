@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import hvd
-from hvd import _world
-from hvd.torch._options import parameters_of
-from hvd.torch._placement import replicas_of
+from hvd import _collectives, _runtime
+from hvd._common import explain
+from hvd._process_set import global_process_set
+from hvd.torch._sharding import parameters_of, replicas_of
 from hvd.train._checkpoint import folder, plain, randomness, shares
 from hvd.train._checkpoint import optimizer as optimizer_part
 from hvd.train._checkpoint import weights as weights_part
@@ -20,7 +20,7 @@ from hvd.train._checkpoint.errors import CheckpointError, Unfit, step
 from hvd.train._checkpoint.pieces import Reader, Writer
 from hvd.train._together import together
 
-__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
+__all__ = ["CheckpointError", "Unfit", "load_checkpoint", "save_checkpoint"]
 
 PathLike = str | os.PathLike[str]
 Copies = dict[str, dict[str, Any]]  # by name, other values for entries of the model's state dict
@@ -54,9 +54,9 @@ def prepare(operation: str, path: PathLike, state: Any) -> bool:
     found = False
     with step(operation, Path(path)):
         plain.encode(state, "state", lambda tensor, key: None)
-        if hvd.rank() == 0:
+        if _runtime.rank() == 0:
             found = folder.prepare(Path(path))
-    return hvd.broadcast_object(found, 0, operation)
+    return _collectives.broadcast_object(found, 0, operation)
 
 
 def save(
@@ -69,7 +69,7 @@ def save(
     generators: Sequence[torch.Generator] = (),
 ) -> None:
     path, live = _begin(operation, path, model, optimizer)
-    writer, is_root = Writer(), hvd.rank() == 0
+    writer, is_root = Writer(), _runtime.rank() == 0
     with step(operation, path):
         content = {
             "model": weights_part.encode(writer, "model", live, live),
@@ -80,7 +80,7 @@ def save(
             "optimizer": optimizer and optimizer_part.encode(writer, model, optimizer),
         }
         own = shares.store_whole(writer, writes=True)
-        random = plain.encode(randomness.capture(generators), f"random/{hvd.rank()}", own)
+        random = plain.encode(randomness.capture(generators), f"random/{_runtime.rank()}", own)
         notes = {"random": random}
         if is_root:
             notes["content"] = content | {"state": plain.encode(state, "state", own)}
@@ -126,8 +126,8 @@ def load(
             name: weights_part.decode(reader, nodes, live)
             for name, nodes in (content["copies"] if resumes else {}).items()
         }
-        continues = optimizer is not None and reader.ranks == hvd.size()
-        random = continues and plain.decode(reader.notes(hvd.rank())["random"], reader.read)
+        continues = optimizer is not None and reader.ranks == _runtime.size()
+        random = continues and plain.decode(reader.notes(_runtime.rank())["random"], reader.read)
     with step(operation, path):
         if stepper:
             stepper.install()
@@ -150,19 +150,19 @@ def _begin(
         ):
             if not isinstance(value, kind):
                 problem = f"{name} is a {type(value).__qualname__}. Pass {expected}."
-                raise TypeError(_world.explain(operation, problem))
+                raise TypeError(explain(operation, problem))
         live = model.state_dict(keep_vars=True)
     # Finding a shard's replicas may take a collective the first time, which a `step` must not hold.
     for value in [*live.values(), *(parameters_of(optimizer) if optimizer else ())]:
         if isinstance(value, Tensor):
-            replicas_of(value, hvd.global_process_set)
+            replicas_of(value, global_process_set)
     return Path(path), live
 
 
 def _check_same_tensors(operation: str, path: Path, content: Mapping[str, Any]) -> None:
     """Rank 0's description is the only one saved, so it must be true of every rank's pieces."""
     described = {part: _references(node) for part, node in content.items()}
-    roots = hvd.broadcast_object(described, 0, operation)
+    roots = _collectives.broadcast_object(described, 0, operation)
     with step(operation, path):
         for part, references in described.items():
             if difference := references ^ roots[part]:
@@ -180,3 +180,6 @@ def _references(node: plain.Json) -> set[tuple[str, tuple[int, ...]]]:
         case dict() | list():
             return set().union(*map(_references, node.values() if isinstance(node, dict) else node))
     return set()
+
+
+__all__ = ["Unfit"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hvd.torch._placement import Placement
+from hvd.torch._sharding import Placement
 
 Index = tuple[slice, ...]
 

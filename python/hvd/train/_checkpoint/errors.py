@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from hvd._world import explain
+from hvd._common import explain
 from hvd.train._together import together
 
 

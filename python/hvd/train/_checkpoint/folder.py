@@ -14,8 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
-import hvd
-from hvd import _files
+from hvd import _collectives, _runtime, _storage
 from hvd.train._checkpoint.errors import Unfit, step
 
 VERSION: Final = 1
@@ -34,8 +33,8 @@ def prepare(path: Path) -> bool:
 
 def replace(operation: str, path: Path, write: Callable[[Path], None]) -> None:
     """Have each rank `write` its file, and then make those files the checkpoint at `path`."""
-    is_root = hvd.rank() == 0
-    subfolder = path / hvd.broadcast_object(f"shards-{secrets.token_hex(8)}", 0, operation)
+    is_root = _runtime.rank() == 0
+    subfolder = path / _collectives.broadcast_object(f"shards-{secrets.token_hex(8)}", 0, operation)
     try:
         with step(operation, path):
             if is_root:
@@ -43,11 +42,11 @@ def replace(operation: str, path: Path, write: Callable[[Path], None]) -> None:
                 subfolder.mkdir(parents=True)
         with step(operation, path):
             subfolder.mkdir(parents=True, exist_ok=True)  # a network file system may lag
-            file = _file(subfolder, hvd.rank())
+            file = _file(subfolder, _runtime.rank())
             write(file)
-            _files.finish_tensor_file(file)
+            _storage.finish_tensor_file(file)
             entry = {"bytes": file.stat().st_size, "crc32": _checksum(file)}
-        entries = hvd.allgather_object(entry, operation)
+        entries = _collectives.allgather_object(entry, operation)
         with step(operation, path):
             if is_root:
                 _commit(path, subfolder, entries)
@@ -62,9 +61,11 @@ def verified_files(operation: str, path: Path) -> list[Path]:
         manifest = _read_manifest(path)
         entries = manifest["files"]
         files = [_file(path / manifest["folder"], rank) for rank in range(len(entries))]
-        for file, entry in list(zip(files, entries, strict=True))[hvd.rank() :: hvd.size()]:
+        for file, entry in list(zip(files, entries, strict=True))[
+            _runtime.rank() :: _runtime.size()
+        ]:
             _verify(file, entry)
-    if len(set(hvd.allgather_object(manifest["folder"], operation))) > 1:
+    if len(set(_collectives.allgather_object(manifest["folder"], operation))) > 1:
         with step(operation, path):
             raise Unfit("the ranks see different checkpoints. Pass one path that all ranks share.")
     return files
@@ -83,9 +84,9 @@ def _commit(path: Path, subfolder: Path, entries: list[dict[str, int]]) -> None:
     draft = subfolder / MANIFEST
     draft.write_text(json.dumps(manifest, indent=1) + "\n")
     for written in draft, subfolder, path:
-        _files.flush(written)
+        _storage.flush(written)
     draft.replace(path / MANIFEST)
-    _files.flush(path)
+    _storage.flush(path)
 
 
 def _sweep(path: Path) -> None:

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import hvd
-from hvd.torch import _slices
-from hvd.torch._optimizer_state import load_exactly
-from hvd.torch._options import parameters_of
-from hvd.torch._placement import placement_of
-from hvd.torch._sharding import base_class, local_state_dict, sharding_of
+from hvd import _runtime
+from hvd.torch._optimizer import load_exactly
+from hvd.torch._sharding import (
+    base_class,
+    local_state_dict,
+    parameters_of,
+    placement_of,
+    sharding_of,
+    slices,
+)
 from hvd.train._checkpoint import plain, shares, weights
 from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Reader, Share, Writer, dtype_name
@@ -40,7 +44,9 @@ def encode(writer: Writer, model: nn.Module, optimizer: Optimizer) -> Json:
         "dtypes": [dtype_name(param.dtype) for param in params],
         "state": state,
         "parameters": weights.encode(writer, "optimizer", foreign, foreign),
-        "rest": plain.encode(rest, "optimizer", shares.store_whole(writer, writes=hvd.rank() == 0)),
+        "rest": plain.encode(
+            rest, "optimizer", shares.store_whole(writer, writes=_runtime.rank() == 0)
+        ),
     }
 
 
@@ -85,7 +91,7 @@ def _store(writer: Writer, optimizer: Optimizer, param: Tensor, tensor: Tensor, 
             f"{key} has shape {tuple(tensor.shape)}, and belongs to a shard of shape "
             f"{tuple(param.shape)}, so it has no place in the whole. Use an elementwise optimizer."
         )
-    return shares.store_whole(writer, writes=hvd.rank() == 0)(tensor, key)
+    return shares.store_whole(writer, writes=_runtime.rank() == 0)(tensor, key)
 
 
 def _fetch(
@@ -109,7 +115,7 @@ def _fetch(
 def _sliced_share(optimizer: Optimizer, param: Tensor) -> Share:
     sharding = sharding_of(optimizer)
     owners = sharding and sharding.owners(param)
-    return shares.share_of(param)._replace(span=_slices.own_span(param, owners) if owners else None)
+    return shares.share_of(param)._replace(span=slices.own_span(param, owners) if owners else None)
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-import hvd
+from hvd import _runtime
 from hvd.train._checkpoint.blocks import Block
 from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.plain import Json
@@ -78,7 +78,7 @@ class Reader:
     def __init__(self, files: list[Path]) -> None:
         self._files = files
         self._opened: dict[int, tuple[Any, Json]] = {}
-        self._order = list(dict.fromkeys([hvd.rank() % len(files), *range(len(files))]))
+        self._order = list(dict.fromkeys([_runtime.rank() % len(files), *range(len(files))]))
 
     @property
     def ranks(self) -> int:

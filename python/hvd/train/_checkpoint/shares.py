@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import Tensor
 
-import hvd
-from hvd.torch._group import Siblings
-from hvd.torch._placement import placement_of, replicas_of
+from hvd import _runtime
+from hvd._process_set import global_process_set
+from hvd.torch._sharding import Siblings, placement_of, replicas_of
 from hvd.train._checkpoint.blocks import Block
 from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Share, Writer
@@ -22,7 +22,7 @@ def share_of(tensor: Tensor) -> Share:
     if placement is None:
         return Share.whole(tensor.shape)
     group = placement.group
-    if group.siblings is Siblings.NONE and group.size != hvd.size():
+    if group.siblings is Siblings.NONE and group.size != _runtime.size():
         raise Unfit(
             f"a table is split among ranks {list(group.ranks)} alone, but a checkpoint holds one "
             "model for all ranks. Use the tables' own save and load."
@@ -32,7 +32,7 @@ def share_of(tensor: Tensor) -> Share:
 
 def is_first_replica(tensor: Tensor) -> bool:
     """Whether no lower rank holds the same share of a model's parameter or buffer."""
-    replicas = replicas_of(tensor, hvd.global_process_set)
+    replicas = replicas_of(tensor, global_process_set)
     return replicas is None or replicas.rank() == 0
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import hvd
+from hvd import _runtime
 from hvd.train._checkpoint import plain, shares
 from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Reader, Writer
@@ -23,7 +23,7 @@ def encode(writer: Writer, where: str, values: Mapping[str, Any], live: Mapping[
         if _has_fixed_shape(name, live[name]):
             store = shares.store_like(writer, live[name])
         else:
-            store = shares.store_whole(writer, writes=hvd.rank() == 0)
+            store = shares.store_whole(writer, writes=_runtime.rank() == 0)
         nodes[name] = plain.encode(value, f"{where}/{name}", store)
     return nodes
 

@@ -1,0 +1,80 @@
+"""The collectives. They know process sets, and nothing of how the job began."""
+
+from hvd._collectives import handles, requests
+from hvd._collectives.handles import Pending, poll, synchronize
+from hvd._collectives.movement import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    join,
+)
+from hvd._collectives.objects import allgather_object, broadcast_object, gather
+from hvd._collectives.reductions import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+)
+from hvd._collectives.scatter import (
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from hvd._collectives.sparse import sparse_allreduce
+from hvd._collectives.variables import (
+    broadcast_global_variables,
+    register_optimizer,
+    register_variables,
+)
+
+__all__ = [
+    "Pending",
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "gather",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "handles",
+    "join",
+    "poll",
+    "reducescatter",
+    "reducescatter_async",
+    "register_optimizer",
+    "register_variables",
+    "requests",
+    "sparse_allreduce",
+    "synchronize",
+]

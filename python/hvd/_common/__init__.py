@@ -1,0 +1,29 @@
+"""Rules and wording that every layer shares."""
+
+from hvd._common import ops, settings
+from hvd._common.errors import NOT_INITIALIZED, explain, require_rank, set_rank
+from hvd._common.ops import Adasum, Average, Max, Min, Product, Sum
+from hvd._common.settings import ALGORITHMS, LOG_LEVELS, SWITCH_WORDS, Settings, read
+from hvd._common.shares import share_start, split_list
+
+__all__ = [
+    "ALGORITHMS",
+    "LOG_LEVELS",
+    "NOT_INITIALIZED",
+    "SWITCH_WORDS",
+    "Adasum",
+    "Average",
+    "Max",
+    "Min",
+    "Product",
+    "Settings",
+    "Sum",
+    "explain",
+    "ops",
+    "read",
+    "require_rank",
+    "set_rank",
+    "settings",
+    "share_start",
+    "split_list",
+]

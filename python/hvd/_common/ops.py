@@ -1,0 +1,38 @@
+"""Reduction ops, and the rule that picks one from a call's arguments."""
+
+import warnings
+from typing import Final
+
+from hvd._common.errors import explain
+
+Average: Final = 0
+Sum: Final = 1
+Adasum: Final = 2
+Min: Final = 3
+Max: Final = 4
+Product: Final = 5
+
+NAMES: Final = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+_OPS: Final = tuple(range(len(NAMES)))
+
+
+def resolve(operation: str, op: int | None, average: bool | None = None) -> int:
+    """The op meant by `op` and its deprecated forerunner, `average`."""
+    if average is None:
+        if op is None:
+            return Average
+        if op is Sum or op is Average:  # each test here is a twentieth of a small allreduce
+            return op
+        if op not in _OPS:
+            problem = f"op is {op!r}. Pass one of " + ", ".join(f"hvd.{name}" for name in NAMES)
+            raise ValueError(explain(operation, problem + "."))
+        return int(op)
+    if op is not None:
+        problem = f"got both average={average!r} and op={op!r}. Pass op alone."
+        raise ValueError(explain(operation, problem))
+    warnings.warn(
+        "Parameter `average` is deprecated; pass op=hvd.Average or op=hvd.Sum.",
+        DeprecationWarning,
+        stacklevel=3,
+    )
+    return Average if average else Sum

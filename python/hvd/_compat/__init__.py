@@ -1,0 +1,42 @@
+"""Horovod's leftovers, which `horovod` re-exports."""
+
+from hvd._compat.absent import not_provided
+from hvd._compat.basics import HorovodBasics
+from hvd._compat.data import AsyncDataLoaderMixin, BaseDataLoader
+from hvd._compat.real_horovod import API_VERSION, find_conflict, warn_of_conflict
+from hvd._compat.util import (
+    ccl_built,
+    ddl_built,
+    env,
+    extension_available,
+    gloo_built,
+    gpu_available,
+    has_front_end,
+    is_iterable,
+    is_version_greater_equal_than,
+    mpi_built,
+    nccl_built,
+    num_rank_is_power_2,
+)
+
+__all__ = [
+    "API_VERSION",
+    "AsyncDataLoaderMixin",
+    "BaseDataLoader",
+    "HorovodBasics",
+    "ccl_built",
+    "ddl_built",
+    "env",
+    "extension_available",
+    "find_conflict",
+    "gloo_built",
+    "gpu_available",
+    "has_front_end",
+    "is_iterable",
+    "is_version_greater_equal_than",
+    "mpi_built",
+    "nccl_built",
+    "not_provided",
+    "num_rank_is_power_2",
+    "warn_of_conflict",
+]

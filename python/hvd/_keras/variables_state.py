@@ -1,0 +1,64 @@
+"""What the states of TensorFlow and Keras have in common. Imports neither."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hvd._common import explain
+from hvd.elastic import ObjectState
+
+
+class VariablesState(ObjectState):
+    """An ObjectState that also keeps the values of a framework's variables, as NumPy arrays."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._snapshot = self._read()
+
+    def save(self) -> None:
+        self._snapshot = self._read()
+        super().save()
+
+    def restore(self) -> None:
+        self._write(self._snapshot)
+        super().restore()
+
+    def sync(self) -> None:
+        self._snapshot = self._bcast_object(self._read() if self._rank() == 0 else None)
+        if self._rank() != 0:
+            self._write(self._snapshot)
+        super().sync()
+
+    def _read(self) -> Any:
+        raise NotImplementedError
+
+    def _write(self, snapshot: Any) -> None:
+        raise NotImplementedError
+
+    def _check_shapes(self, what: str, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        if len(variables) != len(values):
+            difference = f"{len(variables)} variables, but the saved one had {len(values)}"
+        else:
+            differences = (
+                f"shape {tuple(variable.shape)} for {variable.name}, but {value.shape} was saved"
+                for variable, value in zip(variables, values, strict=True)
+                if not _fits(variable, value)
+            )
+            difference = next(differences, "")
+        if difference:
+            problem = f"{what} has {difference}. Build it in full before training starts."
+            raise ValueError(explain(type(self).__qualname__, problem))
+
+    def _export(self) -> dict[str, Any]:
+        return super()._export() | {"variables": self._snapshot}
+
+    def _exported_otherwise(self) -> set[str]:
+        return super()._exported_otherwise() | {"_snapshot"}
+
+    def _import(self, contents: dict[str, Any]) -> None:
+        super()._import(contents)
+        self._snapshot = contents["variables"]
+
+
+def _fits(variable: Any, value: Any) -> bool:
+    is_compatible = getattr(variable.shape, "is_compatible_with", None)  # it may be left open
+    return bool(is_compatible(value.shape) if is_compatible else variable.shape == value.shape)

@@ -1,0 +1,63 @@
+"""The job: `init`, `shutdown`, process sets and the timeline."""
+
+from hvd._runtime import process_sets
+from hvd._runtime.build import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    nccl_built,
+    rocm_built,
+)
+from hvd._runtime.lifecycle import init, restart, shutdown
+from hvd._runtime.process_sets import add_process_set, remove_process_set
+from hvd._runtime.timeline import start_timeline, stop_timeline
+from hvd._runtime.world import (
+    World,
+    cross_rank,
+    cross_size,
+    current_world,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    mpi_threads_supported,
+    rank,
+    require_world,
+    size,
+)
+
+__all__ = [
+    "World",
+    "add_process_set",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "current_world",
+    "ddl_built",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "process_sets",
+    "rank",
+    "remove_process_set",
+    "require_world",
+    "restart",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]

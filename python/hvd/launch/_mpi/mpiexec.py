@@ -1,0 +1,154 @@
+"""A job in the words of each family's launcher.
+
+Our choices go in as defaults for environment variables, so that the user's own variables and
+--mpi-args win. On a command line, launchers refuse to be told a thing twice.
+"""
+
+import os
+import re
+import socket
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hvd.launch import _hosts, _rank
+from hvd.launch._mpi.installation import Family, Installation
+from hvd.launch._mpi.tags import HYDRA, HYDRA_PATTERN, OPEN_MPI_4, OPEN_MPI_5, Tags
+from hvd.launch._spec import Job
+
+# As with Horovod, these stay on this host under Open MPI; so do names that it cannot forward.
+_KEPT_BACK = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY|.*\W.*|")
+_LOOPBACK = ("localhost", "127.0.0.1")
+
+
+@dataclass
+class Invocation:
+    """A launcher's command line up to the ranks' own, its environment, and how it tags output."""
+
+    arguments: list[str]
+    env: dict[str, str]
+    tags: Tags
+
+    def prefer(self, **defaults: str) -> None:
+        self.env = defaults | self.env
+
+
+def as_placed(job: Job, mpi: Installation) -> Job:
+    """`job` with its hosts in the order that they fill: Open MPI 4 always starts with this one."""
+    if mpi.library.family is Family.OPEN_MPI and mpi.library.version[0] < 5:
+        return replace(job, hosts=sorted(job.hosts, key=lambda host: not host.is_local))
+    return job
+
+
+def invocation(job: Job, mpi: Installation, scratch: Path) -> Invocation:
+    """How to start `job`. Files that the launcher needs go in the folder `scratch`."""
+    env = {name: value for name, value in os.environ.items() if name not in _rank.PLACE_VARIABLES}
+    call = Invocation([str(mpi.launcher), "-n", str(job.size)], env | dict(job.variables), HYDRA)
+    # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
+    call.prefer(PYTHONUNBUFFERED="1")
+    if job.interfaces:
+        call.env["NCCL_SOCKET_IFNAME"] = ",".join(job.interfaces)
+    ssh_options = _ssh_options(job, scratch)
+    if mpi.library.family is Family.OPEN_MPI:
+        _for_open_mpi(call, job, mpi.library.version[0], ssh_options)
+    else:
+        _for_hydra(call, job, scratch)
+        if mpi.library.family is Family.INTEL:
+            _for_intel(call, job, ssh_options)
+        else:
+            _extend(call, "HYDRA_LAUNCHER_EXTRA_ARGS", ssh_options)
+    call.arguments += [*job.binding_arguments, *job.mpi_arguments]
+    return call
+
+
+def _ssh_options(job: Job, scratch: Path) -> str:
+    options = []
+    if job.ssh_port is not None:
+        if not 0 < job.ssh_port < 1 << 16:
+            raise ValueError(f"the ssh port is {job.ssh_port}. Give one from 1 to 65535.")
+        options.append(f"-p {job.ssh_port}")
+    if job.ssh_identity_file is not None:
+        key = Path(job.ssh_identity_file).expanduser().absolute()
+        if not key.is_file():
+            raise ValueError(f"the ssh identity file {key} does not exist. Check the path.")
+        if re.search(r"[^\w./-]", str(key)):  # launchers split these options, and know no quotes
+            (scratch / "identity").symlink_to(key)
+            key = scratch / "identity"
+        options.append(f"-i {key}")
+    return " ".join(options)
+
+
+def _extend(call: Invocation, variable: str, words: str) -> None:
+    if words:
+        call.env[variable] = f"{words} {call.env.get(variable, '')}".strip()
+
+
+def _for_open_mpi(call: Invocation, job: Job, major: int, ssh_options: str) -> None:
+    # Open MPI 5 moved its launcher to a project of its own, which renamed the parameters.
+    if major >= 5:
+        call.tags = OPEN_MPI_5
+        call.arguments += ["--output", "tag:raw"]  # raw, or it would hold back progress bars
+        ssh = "PRTE_MCA_plm_ssh"
+        unbound = {
+            "PRTE_MCA_hwloc_default_binding_policy": "none",
+            "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
+        }
+    else:
+        call.tags = OPEN_MPI_4
+        call.arguments += ["--tag-output"]
+        ssh = "OMPI_MCA_plm_rsh"
+        unbound = {
+            "OMPI_MCA_hwloc_base_binding_policy": "none",
+            "OMPI_MCA_rmaps_base_mapping_policy": "slot:oversubscribe",
+        }
+    hosts = ",".join(f"{host.name}:{host.slots}" for host in job.hosts)
+    call.arguments += ["--allow-run-as-root", "-H", hosts]
+    if not job.binding_arguments:
+        call.prefer(**unbound)
+    if job.placement[0].slots > len(os.sched_getaffinity(0)):
+        call.prefer(OMPI_MCA_mpi_yield_when_idle="1")
+    _extend(call, f"{ssh}_args", ssh_options)
+    if job.ssh_identity_file is not None:
+        call.env[f"{ssh}_no_tree_spawn"] = "1"  # only this host has the key
+    _choose_open_mpi_interfaces(call, job)
+    for name in sorted(call.env):
+        if not _KEPT_BACK.fullmatch(name):
+            call.arguments += ["-x", name]
+
+
+def _choose_open_mpi_interfaces(call: Invocation, job: Job) -> None:
+    if any("btl_tcp_if_" in word for word in (*job.mpi_arguments, *call.env)):
+        return
+    if job.interfaces:
+        call.env["OMPI_MCA_btl_tcp_if_include"] = ",".join(job.interfaces)
+    elif not job.is_local and (bridges := _hosts.private_bridges()):
+        # Open MPI would try to reach other hosts through them, and wait for ever.
+        call.env["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(["127.0.0.1/8", *bridges])
+
+
+def _for_hydra(call: Invocation, job: Job, scratch: Path) -> None:
+    """Hydra, the launcher of MPICH and Intel MPI, forwards the whole environment unasked."""
+    machines = scratch / "hosts"
+    # It tells other hosts to call back at the name that this one has in the list.
+    aliases = {} if job.is_local else dict.fromkeys(_LOOPBACK, socket.gethostname())
+    machines.write_text("".join(f"{aliases.get(n, n)}:{slots}\n" for n, slots in job.hosts))
+    call.arguments += ["-machinefile", str(machines), "-prepend-pattern", HYDRA_PATTERN]
+    if job.interfaces and not job.is_local:
+        # It takes one interface, and its libraries choose theirs apart from it.
+        own = _hosts.addresses()
+        interface = next((name for name in job.interfaces if name in own), job.interfaces[0])
+        call.prefer(
+            HYDRA_IFACE=interface,
+            I_MPI_HYDRA_IFACE=interface,
+            FI_TCP_IFACE=interface,
+            FI_SOCKETS_IFACE=interface,
+        )
+        if not any(Path("/sys/class/infiniband").glob("*")):  # which this would shut out
+            call.prefer(UCX_NET_DEVICES=",".join(job.interfaces))
+
+
+def _for_intel(call: Invocation, job: Job, ssh_options: str) -> None:
+    _extend(call, "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", ssh_options)
+    if job.ssh_identity_file is not None:
+        call.env["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # only this host has the key
+    if job.is_local:
+        call.prefer(I_MPI_FABRICS="shm")  # needs no network library

@@ -1,0 +1,158 @@
+"""The options that become HOROVOD_* variables, each with its flags and its key in a config file."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from hvd._common import LOG_LEVELS, SWITCH_WORDS
+from hvd.launch._hosts import excerpt
+
+_SWITCHES = SWITCH_WORDS | {"1": True, "0": False}
+_LEVELS = [level.upper() for level in LOG_LEVELS]
+
+
+def _number(text: str, most: float = math.inf) -> str:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not (0 <= value <= most and math.isfinite(value)):
+        expected = "that is not negative" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"is {excerpt(text)}. Give a number {expected}.")
+    return str(int(value) if value.is_integer() else value)
+
+
+def _fraction(text: str) -> str:
+    return _number(text, most=1)
+
+
+def _mebibytes(text: str) -> str:
+    return str(int(float(_number(text, most=1 << 40)) * (1 << 20)))
+
+
+def _level(text: str) -> str:
+    if text.upper() not in _LEVELS:
+        raise ValueError(f"is {excerpt(text)}. Give one of {', '.join(_LEVELS)}.")
+    return text.upper()
+
+
+def _switch(text: str) -> str:
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f"is {excerpt(text)}. Give true or false.")
+    return "1" if _SWITCHES[text.lower()] else "0"
+
+
+def _opposite(text: str) -> str:
+    return "0" if _switch(text) == "1" else "1"
+
+
+class Option(NamedTuple):
+    """`parse` turns the user's text into the variable's, or raises ValueError."""
+
+    variable: str  # less its prefix
+    key: str  # section.name
+    parse: Callable[[str], str]
+    flags: str  # separated by spaces
+    off_flags: str = ""  # only a switch has them; its `flags` take no value and set it to 1
+    help: str | None = None  # None for an option that has no effect on hvd
+
+
+def _toggle(variable: str, key: str, name: str, help: str | None = None) -> Option:
+    return Option(variable, key, _switch, f"--{name}", f"--no-{name}", help)
+
+
+OPTIONS = (
+    Option(
+        "FUSION_THRESHOLD",
+        "params.fusion_threshold_mb",
+        _mebibytes,
+        "--fusion-threshold-mb",
+        help="the largest fused transfer; 0 turns fusion off",
+    ),
+    Option(
+        "TIMELINE",
+        "timeline.filename",
+        str,
+        "--timeline-filename",
+        help="write a timeline to this file",
+    ),
+    _toggle(
+        "TIMELINE_MARK_CYCLES",
+        "timeline.mark_cycles",
+        "timeline-mark-cycles",
+        help="mark each round of matching in the timeline",
+    ),
+    Option(
+        "STALL_CHECK_DISABLE",
+        "stall_check.enabled",
+        _opposite,
+        "--no-stall-check",
+        "--stall-check",
+        help="do not warn of ranks that keep the others waiting",
+    ),
+    Option(
+        "STALL_CHECK_TIME_SECONDS",
+        "stall_check.warning_time_seconds",
+        _number,
+        "--stall-check-warning-time-seconds",
+        help="warn after this wait (default 60)",
+    ),
+    Option(
+        "STALL_SHUTDOWN_TIME_SECONDS",
+        "stall_check.shutdown_time_seconds",
+        _number,
+        "--stall-check-shutdown-time-seconds",
+        help="fail after this wait (default 0: never)",
+    ),
+    _toggle(
+        "MPI_THREADS_DISABLE",
+        "library_options.mpi_threads_disable",
+        "mpi-threads-disable",
+        help="ask MPI for no thread support",
+    ),
+    Option(
+        "LOG_LEVEL", "logging.level", _level, "--log-level", help="ERROR and FATAL hide warnings"
+    ),
+    Option(
+        "LOG_HIDE_TIME",
+        "logging.with_timestamp",
+        _opposite,
+        "--log-without-timestamp --log-hide-timestamp",
+        "--log-with-timestamp --no-log-hide-timestamp",
+    ),
+    Option("CYCLE_TIME", "params.cycle_time_ms", _number, "--cycle-time-ms"),
+    Option("CACHE_CAPACITY", "params.cache_capacity", _number, "--cache-capacity"),
+    _toggle("HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce", "hierarchical-allreduce"),
+    _toggle("HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather", "hierarchical-allgather"),
+    _toggle("TORUS_ALLREDUCE", "params.torus_allreduce", "torus-allreduce"),
+    _toggle("AUTOTUNE", "autotune.enabled", "autotune"),
+    Option("AUTOTUNE_LOG", "autotune.log_file", str, "--autotune-log-file"),
+    *(
+        Option(f"AUTOTUNE_{name.upper()}", f"autotune.{name}", parse, f"--autotune-{flag}")
+        for name, flag, parse in (
+            ("warmup_samples", "warmup-samples", _number),
+            ("steps_per_sample", "steps-per-sample", _number),
+            ("bayes_opt_max_samples", "bayes-opt-max-samples", _number),
+            ("gaussian_process_noise", "gaussian-process-noise", _fraction),
+        )
+    ),
+    Option("NUM_NCCL_STREAMS", "library_options.num_nccl_streams", _number, "--num-nccl-streams"),
+    Option("THREAD_AFFINITY", "library_options.thread_affinity", str, "--thread-affinity"),
+    Option(
+        "GLOO_TIMEOUT_SECONDS",
+        "library_options.gloo_timeout_seconds",
+        _number,
+        "--gloo-timeout-seconds",
+        help="in an elastic job, the silence after which a host is lost (default 30)",
+    ),
+)
+
+
+def variables(values: Mapping[str, str]) -> dict[str, str]:
+    """The environment for parsed `values`, which are keyed by `Option.variable`."""
+    chosen = dict(values)
+    if not chosen.get("TIMELINE"):
+        chosen.pop("TIMELINE_MARK_CYCLES", None)
+    if chosen.get("AUTOTUNE") != "1":
+        chosen = {name: value for name, value in chosen.items() if "AUTOTUNE_" not in name}
+    return {f"HOROVOD_{name}": value for name, value in chosen.items()}

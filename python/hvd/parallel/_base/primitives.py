@@ -1,0 +1,105 @@
+"""The four differentiable steps between a value that a group shares and its members' parts.
+
+All members compute the same loss, so each step's gradient is another of them:
+
+    copy    identity     <->  reduce  sum over the members
+    split   own columns  <->  gather  all members' columns
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from hvd import _collectives
+from hvd._common import ops
+from hvd.parallel._base.checks import collective
+from hvd.torch._sharding import Group, Placement
+
+
+def copy(shared: torch.Tensor, group: Group) -> torch.Tensor:
+    return _take_step(_Copy, shared, group) if shared.requires_grad else shared
+
+
+def reduce(partial: torch.Tensor, group: Group) -> torch.Tensor:
+    return _take_step(_Reduce, partial, group)
+
+
+def split(shared: torch.Tensor, like: Placement) -> torch.Tensor:
+    """This rank's part of the last dimension, which is shared out as `like`'s is."""
+    return _take_step(_Split, shared, like)
+
+
+def gather(part: torch.Tensor, like: Placement) -> torch.Tensor:
+    """The inverse of `split`."""
+    return _take_step(_Gather, part, like)
+
+
+def joined(shard: torch.Tensor, placement: Placement) -> torch.Tensor:
+    """The full tensor, on every member: one allgather and one copy."""
+    dim, shape = placement.dim, placement.shape
+    # Only a change of shape, by which the engine checks that the other dimensions agree.
+    rows = shard.reshape(shard.shape[dim], math.prod(shape[:dim] + shape[dim + 1 :]))
+    gathered = collective(_collectives.allgather, placement.group, rows)
+    full = shard.new_empty(shape)
+    lengths = [[len(part) for part in share] for share in placement.shares]
+    for member, theirs in enumerate(gathered.split(list(map(sum, lengths)))):
+        parts = theirs.view(placement.shard_shape(member)).split(lengths[member], dim)
+        for target, part in zip(placement.views(full, member), parts, strict=True):
+            target.copy_(part)
+    return full
+
+
+def _take_step(step: Any, tensor: torch.Tensor, how: Group | Placement) -> torch.Tensor:
+    group = how if isinstance(how, Group) else how.group
+    return step.apply(tensor, how) if group.size > 1 else tensor
+
+
+def _along_last(tensor: torch.Tensor, like: Placement) -> Placement:
+    shape = (*tensor.shape[:-1], like.shape[like.dim])
+    return Placement(shape, tensor.ndim - 1, like.shares, like.group)
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shared: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.group = group
+        return shared
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return reduce(grad, ctx.group), None
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.group = group
+        total: torch.Tensor = collective(_collectives.allreduce, group, partial, op=ops.Sum)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return copy(grad, ctx.group), None
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shared: torch.Tensor, like: Placement) -> torch.Tensor:
+        ctx.like = like
+        return _along_last(shared, like).take(shared)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gather(grad, ctx.like), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor, like: Placement) -> torch.Tensor:
+        ctx.like = like
+        return joined(part, _along_last(part, like))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return split(grad, ctx.like), None

@@ -1,0 +1,35 @@
+"""Keras on TensorFlow. torch's has the same interface."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvd.tensorflow import _ops, functions
+from hvd.tensorflow._training import Accumulator
+from hvd.tensorflow.compression import Compression
+
+__all__ = ["Accumulator", "Compression", "broadcast_variables", "collective", "global_variables"]
+
+
+def collective(keras: Any, kind: str, value: Any, **arguments: Any) -> Any:
+    """Run a collective of `hvd.tensorflow` on any value that Keras takes for a tensor."""
+    return _evaluated(keras, getattr(_ops, kind)(value, **arguments))
+
+
+def broadcast_variables(keras: Any, variables: Sequence[Any], root_rank: int) -> None:
+    _evaluated(keras, functions.broadcast_variables(variables, root_rank))
+
+
+def global_variables() -> list[Any] | None:
+    """The variables of a v1 graph; None when there is no such graph."""
+    return None if tf.executing_eagerly() else tf.compat.v1.global_variables()
+
+
+def _evaluated(keras: Any, result: Any) -> Any:
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return result
+    # Keras 2's session initialises its variables when asked for. Keras 3 has none.
+    internals = sys.modules.get(f"{keras.__name__}.src.backend")
+    return getattr(internals, "get_session", tf.compat.v1.get_default_session)().run(result)

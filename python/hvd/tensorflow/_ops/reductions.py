@@ -1,0 +1,164 @@
+"""allreduce and reducescatter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvd import _runtime
+from hvd._common import explain, ops
+from hvd._gradients import check_adasum
+from hvd._process_set import ProcessSet, global_process_set
+from hvd.tensorflow._ops import kernels
+from hvd.tensorflow._ops.provenance import note_reduced
+from hvd.tensorflow.compression import Compression, _for_tensorflow
+
+
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """Combine `tensor` over the ranks, element by element, and return the result on all of them.
+
+    The result is `postscale_factor * op(prescale_factor * tensor)`; `op` is Average by default.
+    Of IndexedSlices, all ranks' rows are gathered instead.
+    """
+    op = ops.resolve("allreduce", op, average)
+    terms = compression, op, prescale_factor, postscale_factor, process_set, ignore_name_scope, name
+    return grouped_allreduce([tensor], None, device_dense, device_sparse, *terms)[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """`allreduce` of several tensors, the dense ones as one request. Their dtypes may differ."""
+    op = ops.resolve("allreduce", op, average)
+    _runtime.require_world("allreduce")
+    factors = prescale_factor, postscale_factor
+    results = list(tensors)
+    dense = [i for i, tensor in enumerate(results) if not isinstance(tensor, tf.IndexedSlices)]
+    with kernels.on_device(device_sparse):
+        for i, tensor in enumerate(results):
+            if isinstance(tensor, tf.IndexedSlices):
+                label = name and f"{name}_{i}"
+                results[i] = reduce_slices(
+                    tensor, op, factors, label, process_set, ignore_name_scope=ignore_name_scope
+                )
+    with kernels.on_device(device_dense):
+        terms = compression, op, factors, name, process_set
+        sent = [results[i] for i in dense]
+        reduced = reduce_dense("Allreduce", sent, *terms, ignore_name_scope=ignore_name_scope)
+    for i, tensor in zip(dense, reduced, strict=True):
+        results[i] = tensor
+    return [note_reduced(result, process_set) for result in results]
+
+
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = ops.Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    """Reduce as `allreduce` does, and return this rank's share of the rows.
+
+    The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
+    """
+    terms = device_dense, compression, op, process_set, prescale_factor, postscale_factor
+    return grouped_reducescatter([tensor], *terms, name=name, ignore_name_scope=ignore_name_scope)[
+        0
+    ]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = ops.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    *,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+) -> list[Any]:
+    """`reducescatter` of several tensors as one request."""
+    op = ops.resolve("reducescatter", op)
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    if not tf.executing_eagerly() and any(tensor.shape.rank == 0 for tensor in tensors):
+        problem = "a 0-d tensor has no rows to split. Give it a dimension."
+        raise ValueError(explain("reducescatter", problem))
+    terms = compression, op, (prescale_factor, postscale_factor), name, process_set
+    with kernels.on_device(device_dense):
+        return reduce_dense("Reducescatter", tensors, *terms, ignore_name_scope=ignore_name_scope)
+
+
+def reduce_dense(
+    kind: str,
+    tensors: Sequence[Any],
+    compression: Any,
+    op: int,
+    factors: tuple[float, float],
+    name: str | None,
+    process_set: ProcessSet,
+    **attributes: Any,
+) -> list[Any]:
+    """Compress `tensors`, run one op on them all, and decompress its results."""
+    if not tensors:
+        return []
+    if op == ops.Adasum and kind == "Allreduce":
+        check_adasum(process_set)
+    compression = _for_tensorflow(compression)
+    sent, contexts = zip(
+        *(compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors), strict=True
+    )
+    attributes.update(prescale_factor=float(factors[0]), postscale_factor=float(factors[1]))
+    results = kernels.collective(kind, sent, name, process_set, reduce_op=op, **attributes)
+    return [compression.decompress(*pair) for pair in zip(results, contexts, strict=True)]
+
+
+def reduce_slices(
+    slices: Any,
+    op: int,
+    factors: tuple[float, float],
+    name: str | None,
+    process_set: ProcessSet,
+    **attributes: Any,
+) -> Any:
+    """All ranks' rows, with repeated indices left in."""
+    if op not in (ops.Average, ops.Sum) or factors != (1, 1):
+        problem = (
+            f"IndexedSlices take Sum or Average and no scale factors, not {ops.NAMES[op]} with "
+            f"factors {factors}. Make them dense; optimizers do so with sparse_as_dense=True."
+        )
+        raise NotImplementedError(explain("allreduce", problem))
+    own_indices = tf.convert_to_tensor(slices.indices)
+    parts = [slices.values, tf.cast(own_indices, tf.int64)]
+    values, indices = kernels.collective("Allgather", parts, name, process_set, **attributes)
+    if op == ops.Average:
+        size = kernels.query("size", None, process_set.process_set_id or 0)
+        values /= tf.cast(size, values.dtype)
+    return tf.IndexedSlices(values, tf.cast(indices, own_indices.dtype), slices.dense_shape)

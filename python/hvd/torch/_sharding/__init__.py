@@ -1,0 +1,43 @@
+"""Who holds which part of a tensor, or of an optimizer's state."""
+
+from hvd.torch._group import Group, Siblings, own_run, register_runs
+from hvd.torch._placement import Placement, place, placement_of, replicas_of
+from hvd.torch._sharding import slices
+from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
+from hvd.torch._sharding.routes import Route, routes
+from hvd.torch._sharding.state import (
+    Sharding,
+    base_class,
+    has_step_hooks,
+    is_distributed,
+    local_state_dict,
+    parameters_of,
+    shard,
+    sharding_of,
+)
+
+__all__ = [
+    "Group",
+    "Placement",
+    "Route",
+    "Sharding",
+    "Siblings",
+    "Source",
+    "base_class",
+    "broadcast_all",
+    "broadcast_placed",
+    "has_step_hooks",
+    "is_distributed",
+    "local_state_dict",
+    "own_run",
+    "parameters_of",
+    "place",
+    "placement_of",
+    "register_runs",
+    "replicas_of",
+    "routes",
+    "shard",
+    "sharding_of",
+    "slices",
+    "sources",
+]

@@ -1,0 +1,197 @@
+"""Optimizer state of which each of n ranks keeps 1/n.
+
+The optimizer keeps its parameters and groups, so schedulers and `zero_grad` see no change. Only
+during a step are they swapped for this rank's slices. A state tensor that has its parameter's shape
+is *whole*, as after `load_state_dict`, and the next step cuts it.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from hvd._common import explain
+from hvd._process_set import ProcessSet
+from hvd.torch._placement import replicas_of
+from hvd.torch._sharding.slices import gather_into, is_cut, own_slice, own_span
+
+_ELEMENTWISE = (
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def base_class(optimizer: Optimizer) -> type:
+    """The optimizer's class before DistributedOptimizer wrapped it."""
+    return getattr(optimizer, "_base_class", type(optimizer))
+
+
+def is_distributed(optimizer: Optimizer) -> bool:
+    return base_class(optimizer) is not type(optimizer)
+
+
+def check_shardable(operation: str, optimizer: Optimizer) -> None:
+    """Raise unless the optimizer does the same to a slice as to those elements of the whole."""
+    kind = base_class(optimizer)
+    if kind not in _ELEMENTWISE and getattr(optimizer, "elementwise", None) is not True:
+        problem = (
+            f"{kind.__qualname__} cannot be sharded, as it is not known to update each element on "
+            f"its own. Use one of {', '.join(known.__name__ for known in _ELEMENTWISE)}; or if it "
+            "does, give its class the attribute `elementwise = True`."
+        )
+        raise ValueError(explain(operation, problem))
+
+
+def sharding_of(optimizer: Optimizer) -> "Sharding | None":
+    # An optimizer shares its hooks with its DistributedOptimizer, as it does its state.
+    hooks = getattr(optimizer, "_optimizer_state_dict_pre_hooks", {}).values()
+    return next((hook for hook in hooks if isinstance(hook, Sharding)), None)
+
+
+def shard(operation: str, optimizer: Optimizer, process_set: ProcessSet) -> "Sharding":
+    """Mark the optimizer's state as sharded over `process_set`, from its next step on."""
+    check_shardable(operation, optimizer)
+    sharding = sharding_of(optimizer)
+    if sharding is None:
+        sharding = Sharding(process_set)
+        optimizer.register_state_dict_pre_hook(sharding)
+    elif sharding.process_set is not process_set:
+        problem = f"the state is already sharded over {sharding.process_set}. Pass that set."
+        raise ValueError(explain(operation, problem))
+    return sharding
+
+
+def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """`optimizer.state_dict()`, slices and all."""
+    sharding = sharding_of(optimizer)
+    if sharding is None:
+        return optimizer.state_dict()
+    sharding.shows_slices = True
+    try:
+        return optimizer.state_dict()
+    finally:
+        sharding.shows_slices = False
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """A hook may clip or log, and so needs whole gradients."""
+    return any(getattr(optimizer, hooks) for hooks in _HOOKS)
+
+
+class Sharding:
+    """Steps an optimizer on slices. As its state-dict hook, it keeps slices from being saved."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        self.shows_slices = False
+
+    def __call__(self, optimizer: Optimizer) -> None:
+        if not self.shows_slices and self.slices_in(optimizer):
+            problem = (
+                "this rank holds only its slice of the state. Call consolidate_state_dict() on "
+                "every rank first, or use hvd.train.save_checkpoint."
+            )
+            raise RuntimeError(explain("state_dict", problem))
+
+    def owners(self, param: Tensor) -> ProcessSet | None:
+        """The ranks among which the state of `param` is cut, or None if it stays whole."""
+        ranks = replicas_of(param, self.process_set) if self.process_set.included() else None
+        return ranks if ranks and is_cut(param, ranks) else None
+
+    def is_slice(self, value: object, param: Tensor) -> bool:
+        """Whether `value`, from the state of `param`, has been cut."""
+        if not isinstance(value, Tensor) or value.ndim != 1 or value.shape == param.shape:
+            return False
+        owners = self.owners(param)
+        if owners is None:
+            return False
+        span = own_span(param, owners)
+        return bool(len(value) == span.stop - span.start)
+
+    def slices_in(self, optimizer: Optimizer) -> list[tuple[Tensor, str]]:
+        """The (parameter, key) of each state tensor that has been cut."""
+        return [
+            (param, key)
+            for param in parameters_of(optimizer)
+            for key, value in optimizer.state.get(param, {}).items()
+            if self.is_slice(value, param)
+        ]
+
+    def consolidate(self, optimizer: Optimizer) -> None:
+        """Make the state whole on every rank, until the next step."""
+        for param, key in self.slices_in(optimizer):
+            state, owners = optimizer.state[param], self.owners(param)
+            assert owners is not None
+            whole = state[key].new_empty(param.shape)
+            gather_into([(whole, state[key])], "shard_state.state", owners)
+            state[key] = whole
+
+    def step(self, optimizer: Optimizer, plain_step: Callable[[], Any]) -> Any:
+        """Run `plain_step` on this rank's slices, then gather the parameters.
+
+        Only this rank's slice of each gradient is read. The optimizer's hooks run around all of
+        it, and so see whole parameters. Each rank receives (n - 1)/n of the parameters' bytes.
+        """
+        return Optimizer.profile_hook_step(lambda _: self._step(optimizer, plain_step))(optimizer)
+
+    def _step(self, optimizer: Optimizer, plain_step: Callable[[], Any]) -> Any:
+        slices: dict[Tensor, Tensor] = {}
+        by_owners: dict[ProcessSet, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for param in parameters_of(optimizer):
+            owners = self.owners(param)
+            if owners is None:
+                continue
+            _cut(optimizer.state.get(param, {}), param, owners)
+            if param.grad is not None and param not in slices:
+                own = slices[param] = own_slice(param, owners)
+                own.grad = own_slice(param.grad.to_dense(), owners)
+                by_owners[owners].append((param, own))
+        with _swapped(optimizer, slices):
+            result = plain_step()
+        for owners, pairs in by_owners.items():
+            gather_into(pairs, "shard_state.parameters", owners)
+        return result
+
+
+def _cut(state: dict[str, Any], param: Tensor, owners: ProcessSet) -> None:
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.shape == param.shape:
+            state[key] = own_slice(value.to_dense(), owners).clone()
+
+
+@contextmanager
+def _swapped(optimizer: Optimizer, slices: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Within this, the optimizer has `slices` in place of those parameters, and no hooks."""
+    state = optimizer.state
+    lists = [(group, group["params"]) for group in optimizer.param_groups]
+    hooks = {name: getattr(optimizer, name) for name in _HOOKS}
+    try:
+        vars(optimizer).update({name: OrderedDict() for name in _HOOKS})
+        for group, params in lists:
+            group["params"] = [slices.get(param, param) for param in params]
+        optimizer.state = defaultdict(dict, {slices.get(p, p): entry for p, entry in state.items()})
+        yield
+    finally:
+        wholes = {own: param for param, own in slices.items()}
+        state.update({wholes.get(key, key): entry for key, entry in optimizer.state.items()})
+        optimizer.state = state
+        for group, params in lists:
+            group["params"] = params
+        vars(optimizer).update(hooks)

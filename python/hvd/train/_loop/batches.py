@@ -1,0 +1,42 @@
+"""Handling a batch, which is any nest of tensors and other objects."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from hvd._common import explain
+
+
+def is_iterable(batches: object) -> bool:
+    """Without calling `iter`, which would start a DataLoader's workers and draw a seed."""
+    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+
+
+def iterator(operation: str, batches: Iterable[Any]) -> Iterator[Any]:
+    if not is_iterable(batches):
+        problem = f"batches is a {type(batches).__qualname__}. Pass a DataLoader or other iterable."
+        raise TypeError(explain(operation, problem))
+    return iter(batches)
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """With every tensor, and every other object that has a `to` method, on `device`."""
+    target = torch.device("cpu") if device.type == "cpu" else device  # "cpu:1" would copy
+    return tree_map(lambda leaf: leaf.to(target) if hasattr(leaf, "to") else leaf, batch)
+
+
+def copied(batch: Any, gpu: torch.device | None = None) -> Any:
+    """A copy that shares nothing with `batch`. Tensors that are not on the host go to `gpu`."""
+
+    def copy_of(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return copy.deepcopy(leaf)
+        # A deep copy of a slice of a data set would copy the whole data set.
+        clone = leaf.detach().to(leaf.device if leaf.is_cpu else gpu or leaf.device, copy=True)
+        return clone.requires_grad_(leaf.requires_grad)
+
+    return tree_map(copy_of, batch)

@@ -1,0 +1,203 @@
+"""One pass over the data, to train or to validate."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hvd import _collectives, _runtime
+from hvd._common import explain
+from hvd.parallel._base import check_rate, whole_number
+from hvd.torch import _join_context, broadcast_parameters
+from hvd.train._loop import accumulation
+from hvd.train._loop.micro_batches import Rounds
+from hvd.train._loop.replicas import LossFunction, Replicas
+from hvd.train._store import Device
+from hvd.train._together import together
+
+Callback = Callable[[int, float], object]
+
+
+def one_epoch(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batches: Iterable[Any],
+    loss_fn: LossFunction,
+    *,
+    epoch: int = 0,
+    learning_rate_factor: float = 1.0,
+    accumulate: int = 1,
+    devices: Iterable[Device] | None = None,
+    callback: Callback | None = None,
+    logger: logging.Logger | None = None,
+) -> float:
+    """Train on every rank's own `batches`, and return the mean loss over all their examples.
+
+    `loss_fn(model, batch)` returns (mean loss, example count). Each step equals that of one process
+    on the joined batch: one batch from each of `devices` on each rank, `accumulate` times over.
+    Ranks may have any numbers of batches, of any sizes.
+
+    `optimizer` is a plain one or a DistributedOptimizer. Its rates are multiplied by
+    `learning_rate_factor` for this epoch alone. At the end every rank calls
+    `callback(epoch, loss)`, and rank 0 writes a line to `logger`.
+    """
+    operation = "one_epoch"
+    with together(operation):
+        check_reporting(operation, callback, logger)
+    start = time.perf_counter()
+    rounds = train(
+        operation, model, optimizer, batches, loss_fn, learning_rate_factor, accumulate, devices
+    )
+    return report("training", rounds, epoch, start, callback, logger)
+
+
+def validation_one_epoch(
+    model: nn.Module,
+    batches: Iterable[Any],
+    loss_fn: LossFunction,
+    *,
+    epoch: int = 0,
+    devices: Iterable[Device] | None = None,
+    callback: Callback | None = None,
+    logger: logging.Logger | None = None,
+) -> float:
+    """The mean loss over all ranks' examples, in eval mode. The arguments are `one_epoch`'s."""
+    operation = "validation_one_epoch"
+    with together(operation):
+        check_reporting(operation, callback, logger)
+    start = time.perf_counter()
+    rounds = evaluate(operation, model, batches, loss_fn, devices)
+    return report("validation", rounds, epoch, start, callback, logger)
+
+
+def standing_in() -> bool:
+    """Within a loss function: whether the batch is a stand-in, which metrics should leave out."""
+    return _join_context.current.absent
+
+
+def check_reporting(operation: str, callback: Any, logger: Any) -> None:
+    """These are first used after an epoch, which would be a late time to fail."""
+    if callback is not None and not callable(callback):
+        raise TypeError(explain(operation, f"callback is {callback!r}. Pass a function, or None."))
+    if logger is not None and not callable(getattr(logger, "info", None)):
+        raise TypeError(
+            explain(operation, f"logger is {logger!r}. Pass a logging.Logger, or None.")
+        )
+
+
+def train(
+    operation: str,
+    model: nn.Module,
+    optimizer: Optimizer,
+    batches: Iterable[Any],
+    loss_fn: LossFunction,
+    factor: float,
+    accumulate: int,
+    devices: Iterable[Device] | None,
+    after_step: Callable[[], object] = lambda: None,
+) -> Rounds:
+    with ExitStack() as stack:
+        with together(operation) as terms:
+            accumulation.check_optimizer(operation, optimizer)
+            whole_number(operation, "accumulate", accumulate)
+            check_rate(operation, "learning_rate_factor", factor)
+            replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
+            stack.enter_context(_in_mode(model, training=True))
+            rounds = Rounds(operation, replicas, batches)
+            terms |= {"accumulate": accumulate, "learning_rate_factor": factor}
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(_rates_times(factor, optimizer))
+        stack.enter_context(accumulation.adapted(optimizer, accumulate, replicas))
+        window = accumulation.Window(optimizer, replicas, rounds, accumulate, factor, after_step)
+        for round in rounds:
+            window.add(round)
+        window.flush()
+    _unite_buffers(operation, model, rounds)
+    return rounds
+
+
+def evaluate(
+    operation: str,
+    model: nn.Module,
+    batches: Iterable[Any],
+    loss_fn: LossFunction,
+    devices: Iterable[Device] | None,
+    training: bool = False,
+) -> Rounds:
+    """Run every batch forward. With `training`, that updates the model's statistics."""
+    with ExitStack() as stack:
+        with together(operation):
+            replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
+            stack.enter_context(_in_mode(model, training=training))
+            rounds = Rounds(operation, replicas, batches)
+        stack.enter_context(torch.no_grad())
+        for _ in rounds:
+            pass
+    if training:
+        _unite_buffers(operation, model, rounds)
+    return rounds
+
+
+def report(
+    kind: str,
+    rounds: Rounds,
+    epoch: int,
+    start: float,
+    callback: Callback | None,
+    logger: logging.Logger | None,
+) -> float:
+    loss = rounds.mean_loss()
+    if logger is not None and _runtime.rank() == 0:
+        rate = rounds.examples / (time.perf_counter() - start)
+        logger.info(
+            f"epoch {epoch}: {kind} loss {loss:.6g} on {rounds.examples:.15g} examples, "
+            f"{rate:.0f} a second"
+        )
+    if callback is not None:
+        callback(epoch, loss)
+    return loss
+
+
+@contextmanager
+def _in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """A model that is training already keeps the parts that were put in eval mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    if not (training and model.training):
+        model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def _rates_times(factor: float, optimizer: Optimizer) -> Iterator[None]:
+    groups = [] if factor == 1 else optimizer.param_groups
+    rates = [(group, group["lr"]) for group in groups]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    try:
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
+def _unite_buffers(operation: str, model: nn.Module, rounds: Rounds) -> None:
+    """Give all ranks the statistics of the one that saw the most examples."""
+    dense = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
+    buffers = {
+        f"{operation}.{name}": value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if id(value) in dense
+    }
+    if buffers:
+        counts = _collectives.allgather(np.array([rounds.own_count]), f"{operation}.counts")
+        broadcast_parameters(buffers, int(counts.argmax()))

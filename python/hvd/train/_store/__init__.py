@@ -1,0 +1,26 @@
+"""One model's parameters on several devices, and what combines their gradients."""
+
+from hvd.train._store.devices import Device, distinct, listed, named
+from hvd.train._store.manager import MirrorManager
+from hvd.train._store.parameter_store import ParameterStore
+from hvd.train._store.servers import (
+    AllreduceParameterServer,
+    LocalParameterServer,
+    ParameterServer,
+    ShardedParameterServer,
+    scale_gradients,
+)
+
+__all__ = [
+    "AllreduceParameterServer",
+    "Device",
+    "LocalParameterServer",
+    "MirrorManager",
+    "ParameterServer",
+    "ParameterStore",
+    "ShardedParameterServer",
+    "distinct",
+    "listed",
+    "named",
+    "scale_gradients",
+]

@@ -1,0 +1,187 @@
+"""Parameter servers, which turn the gradients of one process's mirrors into a step."""
+
+import abc
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Final
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvd import _collectives
+from hvd._collectives import requests
+from hvd._common import explain, ops
+from hvd._process_set import ProcessSet, engine_of, global_process_set
+from hvd.torch import _sharding
+from hvd.torch._optimizer import zero_gradient
+from hvd.torch._sharding import Route, parameters_of, routes, slices
+
+_NAME: Final = "parameter_server"
+# What a rank has of a gradient. The ranks act on the greatest.
+_NOTHING, _ROWS, _DENSE = range(3)
+
+
+class ParameterServer(abc.ABC):
+    """What `ParameterStore.update_all_parameters` calls."""
+
+    @abc.abstractmethod
+    def update(self, mirrors: int) -> None:
+        """Step the parameters, whose `.grad` is the sum over this many devices, and clear it."""
+
+
+class _OptimizingServer(ParameterServer):
+    def __init__(self, optimizer: Optimizer, op: int) -> None:
+        operation = type(self).__name__
+        if not isinstance(optimizer, Optimizer):
+            problem = f"got a {type(optimizer).__qualname__}. Pass a torch.optim.Optimizer."
+            raise TypeError(explain(operation, problem))
+        if _sharding.is_distributed(optimizer):
+            problem = "got a DistributedOptimizer, but the server reduces. Pass a plain optimizer."
+            raise TypeError(explain(operation, problem))
+        if op not in (ops.Average, ops.Sum):
+            raise ValueError(explain(operation, f"op is {op!r}. Pass hvd.Average or hvd.Sum."))
+        self.optimizer = optimizer
+        self.op = op
+
+
+class LocalParameterServer(_OptimizingServer):
+    """Combines the mirrors' gradients by `op`, and steps `optimizer` once. It needs no `init`."""
+
+    def __init__(self, optimizer: Optimizer, *, op: int = ops.Average) -> None:
+        super().__init__(optimizer, op)
+
+    def update(self, mirrors: int) -> None:
+        if self.op == ops.Average:
+            scale_gradients(self.optimizer, 1 / mirrors)
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=True)
+
+
+class AllreduceParameterServer(_OptimizingServer):
+    """Combines the gradients of all ranks' mirrors by `op`, and steps `optimizer` on every rank.
+
+    A gradient that some ranks lack counts there as zeros. One that all lack stays None. A shard
+    of a parallel layer is combined only with its replicas.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        op: int = ops.Average,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__(optimizer, op)
+        engine_of(process_set, type(self).__name__)
+        self.process_set = process_set
+
+    def update(self, mirrors: int) -> None:
+        params = list(dict.fromkeys(parameters_of(self.optimizer)))
+        found = routes(params, self.op, self.process_set)
+        by_route: dict[Route | None, list[Tensor]] = defaultdict(list)
+        for param in params:
+            by_route[found.get(id(param))].append(param)
+        with torch.no_grad():
+            for route, listed in by_route.items():
+                if route is not None and route.process_set.size() != 1:
+                    self._reduce(listed, mirrors, route)
+                elif self.op == ops.Average:
+                    _scale(listed, 1 / mirrors)
+        self._step()
+        self.optimizer.zero_grad(set_to_none=True)
+
+    def _reduce(self, params: list[Tensor], mirrors: int, route: Route) -> None:
+        replicas = route.process_set
+        kinds, total, whole = _agree(params, mirrors, self.optimizer, replicas)
+        factor = len(replicas.ranks or ()) / total if self.op == ops.Average else route.scale
+        dense = []
+        for param, kind in zip(params, kinds, strict=True):
+            grad = param.grad
+            if kind == _ROWS:
+                rows = zero_gradient(param, 1) if grad is None else grad
+                param.grad = _collectives.allreduce(
+                    rows, name=_NAME, op=self.op, postscale_factor=factor, process_set=replicas
+                )
+            elif kind == _DENSE:
+                param.grad = zero_gradient(param) if grad is None else grad.to_dense()
+                dense.append(param.grad)
+        self._reduce_dense(dense, factor, replicas, whole)
+
+    def _reduce_dense(
+        self, grads: list[Tensor], factor: float, replicas: ProcessSet, whole: bool
+    ) -> None:
+        if grads:
+            terms = _NAME, self.op, 1.0, factor, replicas
+            requests.allreduce(grads, *terms, in_place=True, blocking=True).result()
+
+    def _step(self) -> None:
+        self.optimizer.step()
+
+
+class ShardedParameterServer(AllreduceParameterServer):
+    """As AllreduceParameterServer, but each of n ranks keeps and steps 1/n of the optimizer state.
+
+    A reducescatter of the gradients and an allgather of the parameters move the same bytes as one
+    allreduce. The optimizer must update each element on its own.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        op: int = ops.Average,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__(optimizer, op=op, process_set=process_set)
+        self._sharding = _sharding.shard(type(self).__name__, optimizer, process_set)
+
+    def consolidate_state_dict(self) -> None:
+        """On every rank: make the state whole, for `optimizer.state_dict()`, until next update."""
+        self._sharding.consolidate(self.optimizer)
+
+    def _reduce_dense(
+        self, grads: list[Tensor], factor: float, replicas: ProcessSet, whole: bool
+    ) -> None:
+        if not whole:
+            if cut := [grad for grad in grads if slices.is_cut(grad, replicas)]:
+                slices.reduce_own(cut, _NAME, self.op, 1.0, factor, replicas).result()
+            grads = [grad for grad in grads if not slices.is_cut(grad, replicas)]
+        super()._reduce_dense(grads, factor, replicas, whole)
+
+    def _step(self) -> None:
+        self._sharding.step(self.optimizer, self.optimizer.step)
+
+
+def scale_gradients(optimizer: Optimizer, factor: float) -> None:
+    _scale(dict.fromkeys(parameters_of(optimizer)), factor)
+
+
+@torch.no_grad()
+def _scale(params: Iterable[Tensor], factor: float) -> None:
+    if factor != 1:
+        for param in params:
+            if param.grad is not None:
+                param.grad.mul_(factor)
+
+
+def _agree(
+    params: list[Tensor], mirrors: int, optimizer: Optimizer, replicas: ProcessSet
+) -> tuple[list[int], int, bool]:
+    """Each gradient's form, the mirrors on all ranks, and whether any needs whole gradients."""
+    own = [_sharding.has_step_hooks(optimizer), *(_kind(param.grad) for param in params)]
+    kinds = torch.tensor(own, dtype=torch.uint8, device="cpu")
+    agreed = _collectives.allreduce_async_(
+        kinds, name=f"{_NAME}.kinds", op=ops.Max, process_set=replicas
+    )
+    total = _collectives.allreduce(
+        mirrors, name=f"{_NAME}.mirrors", op=ops.Sum, process_set=replicas
+    )
+    whole, *forms = _collectives.synchronize(agreed).tolist()
+    return forms, total, bool(whole)
+
+
+def _kind(grad: Tensor | None) -> int:
+    if grad is None:
+        return _NOTHING
+    return _ROWS if grad.is_sparse and grad.sparse_dim() == 1 else _DENSE

@@ -17,9 +17,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 # Nothing here links to MPI or to a framework: they are found in the process at run time.
-file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/reduce/*.cpp csrc/device/*.cpp csrc/transport/*.cpp csrc/collectives/*.cpp
-     csrc/engine/*.cpp csrc/tensorflow/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/bindings/python/")
 add_library(hvd_core STATIC ${core_sources})
 target_include_directories(hvd_core PUBLIC csrc)
 target_link_libraries(hvd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -31,7 +30,7 @@ target_compile_options(hvd_core PUBLIC -ffp-contract=off -Wall -Wextra -Wshadow 
 set_source_files_properties(csrc/reduce/reduce.cpp PROPERTIES
                             COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math")
 
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE hvd_core)
 target_compile_definitions(_core PRIVATE HVD_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

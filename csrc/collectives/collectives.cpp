@@ -5,13 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "collectives/adasum.h"
-#include "collectives/direct.h"
-#include "collectives/doubling.h"
-#include "collectives/pairwise.h"
-#include "collectives/ring.h"
-#include "collectives/shared.h"
-#include "collectives/tree.h"
+#include "collectives/algorithms/adasum.h"
+#include "collectives/algorithms/direct.h"
+#include "collectives/algorithms/doubling.h"
+#include "collectives/algorithms/pairwise.h"
+#include "collectives/algorithms/ring.h"
+#include "collectives/algorithms/shared.h"
+#include "collectives/algorithms/tree.h"
 
 namespace hvd {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
-#include "collectives/group.h"
-#include "collectives/pieces.h"
+#include "collectives/group/group.h"
+#include "collectives/memory/pieces.h"
 #include "reduce/reduce.h"
 
 namespace hvd {

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "engine/ledger.h"
+#include "engine/health/stalls.h"
 #include "engine/protocol.h"
+#include "engine/request_queue.h"
 #include "engine/services.h"
-#include "engine/stalls.h"
 
 namespace hvd {
 

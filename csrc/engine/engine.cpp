@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/fork.h"
+#include "common/fork.h"
 
 namespace hvd {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "engine/driver.h"
 #include "engine/idleness.h"
-#include "engine/ledger.h"
+#include "engine/request_queue.h"
 #include "engine/services.h"
 
 namespace hvd {

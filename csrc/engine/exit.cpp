@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "engine/fork.h"
+#include "common/fork.h"
 
 namespace hvd {
 namespace {

@@ -5,7 +5,7 @@
 #include <ctime>
 #include <utility>
 
-#include "transport/waiter.h"
+#include "common/waiter.h"
 
 namespace hvd {
 

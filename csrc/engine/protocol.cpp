@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/mismatch.h"
+#include "engine/matching/mismatch.h"
 
 namespace hvd {
 

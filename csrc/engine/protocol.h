@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "collectives/group.h"
-#include "engine/execute.h"
-#include "engine/ledger.h"
-#include "engine/matcher.h"
-#include "engine/round.h"
+#include "backends/native/native.h"
+#include "collectives/group/group.h"
+#include "engine/matching/matcher.h"
+#include "engine/matching/round.h"
+#include "engine/request_queue.h"
 #include "engine/services.h"
 
 namespace hvd {

@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <string>
 
-#include "engine/control.h"
-#include "engine/deadlock.h"
+#include "engine/health/control.h"
+#include "engine/health/deadlock.h"
 #include "engine/settings.h"
-#include "engine/timeline.h"
+#include "trace/timeline.h"
 
 namespace hvd {
 

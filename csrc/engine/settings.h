@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "collectives/group.h"
-#include "transport/waiter.h"
+#include "collectives/group/group.h"
+#include "common/waiter.h"
 
 namespace hvd {
 

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "engine/fork.h"
-#include "engine/text.h"
+#include "common/fork.h"
+#include "common/text.h"
 
 namespace hvd {
 

@@ -1,6 +1,6 @@
 #include "transport/channel.h"
 
-#include "transport/failure.h"
+#include "common/errors.h"
 
 namespace hvd {
 

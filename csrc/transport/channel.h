@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "transport/bytes.h"
-#include "transport/mpi_library.h"
+#include "common/bytes.h"
+#include "transport/mpi/library.h"
 
 namespace hvd {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "transport/bytes.h"
+#include "common/bytes.h"
 #include "transport/channel.h"
 
 namespace hvd {

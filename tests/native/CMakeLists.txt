@@ -9,9 +9,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(Threads REQUIRED)
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ${csrc}/reduce/*.cpp ${csrc}/device/*.cpp
-     ${csrc}/transport/*.cpp ${csrc}/collectives/*.cpp ${csrc}/engine/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(mpi_library|exit)\\.cpp$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${csrc}/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/csrc/(bindings/|transport/mpi/|engine/exit)")
 add_executable(native_tests ${sources})
 target_include_directories(native_tests PRIVATE ${csrc})
 target_precompile_headers(native_tests PRIVATE <algorithm> <chrono> <functional> <map> <memory>

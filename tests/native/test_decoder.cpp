@@ -1,9 +1,9 @@
 // What is written reads back; what is cut short or damaged is a Failure or stays within bounds.
 #include <set>
 
-#include "engine/answer.h"
-#include "engine/rank_set.h"
-#include "engine/terms.h"
+#include "engine/health/status.h"
+#include "request/rank_set.h"
+#include "request/signature.h"
 #include "tests.h"
 
 namespace hvd::tests {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "engine/matcher.h"
+#include "engine/matching/matcher.h"
 #include "tests.h"
 
 namespace hvd::tests {

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "tests.h"
-#include "transport/mpi_library.h"
+#include "transport/mpi/library.h"
 
 namespace hvd::mpi {
 namespace {

@@ -1,0 +1,23 @@
+// Reading where a Python array keeps its data, without linking to the library that it comes from.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstddef>
+
+#include "request/signature.h"
+
+namespace hvd {
+
+// The data of a C-contiguous NumPy array, DLPack capsule, or tensor with DLPack's C exchange table.
+// It lives as long as `buffer` does. Fills in `layout`, if given.
+std::byte* borrow(pybind11::handle buffer, Layout* layout);
+
+// Likewise for any array, or tensor with the exchange table; but null unless it is contiguous,
+// numeric, in host memory and, if it is to be `written`, writable.
+std::byte* borrow_if_plain(pybind11::handle tensor, bool written, Layout& layout);
+
+// A NumPy array of bytes that owns `memory`.
+pybind11::object as_array(Allocation memory, std::size_t bytes);
+
+}  // namespace hvd

@@ -1,0 +1,32 @@
+// The job as kernels see it. A graph holds only the ids of process sets, and looks them up each
+// time that it runs, so it survives a shutdown and a resize.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "bindings/tensorflow/courier.h"
+
+namespace hvd::tf {
+
+struct ProcessSet {
+  int size = 0;
+  std::shared_ptr<Courier> courier;  // null on ranks outside the set
+};
+
+struct Job {
+  int rank = 0, local_rank = 0, local_size = 0;
+  std::map<int, ProcessSet> process_sets;
+
+  // These throw Error, which names `operation`.
+  const ProcessSet& process_set(int id, std::string_view operation) const;
+  Courier& courier(int id, std::string_view operation) const;
+};
+
+// Null stands for the time outside `init` and `shutdown`, when `current_job` throws Error.
+void publish(std::shared_ptr<const Job> job);
+std::shared_ptr<const Job> current_job(std::string_view operation);
+
+}  // namespace hvd::tf

@@ -1,0 +1,68 @@
+#include "collectives/group/group.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace hvd {
+
+SharedLayout shared_layout(int size, std::size_t segment_bytes) {
+  // Two ranks get a segment each; any number get at least a cache line.
+  return {Butterfly::link_count(size), std::max(2 * segment_bytes, size * kCacheLine)};
+}
+
+Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter, Warn warn)
+    : placement_(membership.hosts, membership.rank),
+      tuning_(tuning),
+      waiter_(waiter),
+      warn_(std::move(warn)),
+      memory_(membership.memory),
+      layout_(shared_layout(size(), tuning.segment_bytes)),
+      data_(membership.comm, membership.first_tag, membership.members),
+      links_(membership.comm, membership.first_tag + 1, membership.members),
+      board_(placement_.neighbours().size() > 1
+                 ? std::make_optional<Board>(memory_, layout_, placement_.neighbours(),
+                                             placement_.local_rank(), waiter)
+                 : std::nullopt),
+      butterfly_(rank(), size(), [this](int peer, std::size_t i) { return connect(peer, i); }),
+      host_(tuning.segment_bytes, board()) {}
+
+DeviceMemory& Group::device() {
+  if (device_ == nullptr) device_ = std::make_unique<DeviceMemory>(*this);
+  return *device_;
+}
+
+std::unique_ptr<Link> Group::connect(int peer, std::size_t index) {
+  if (placement_.host_of[peer] != placement_.host()) return mpi_link(links_, peer);
+  return shared_link(memory_->data() + layout_.inbox(placement_.local_rank(), index),
+                     memory_->data() + layout_.inbox(placement_.local_rank_of[peer], index));
+}
+
+void Group::exchange(int to, ByteView outgoing, int from, ByteSpan incoming) {
+  // Long enough to hide a handshake, and short enough that a slow link is not taken for a stall.
+  const std::size_t stride = 64 * tuning_.segment_bytes;
+  while (!outgoing.empty() || !incoming.empty()) {
+    const ByteSpan into = incoming.first(std::min(stride, incoming.size()));
+    const ByteView out_of = outgoing.first(std::min(stride, outgoing.size()));
+    Transfer receiving = data_.receive(from, into);
+    Transfer sending = data_.send(to, out_of);
+    wait(receiving);
+    wait(sending);
+    incoming = incoming.subspan(into.size());
+    outgoing = outgoing.subspan(out_of.size());
+  }
+}
+
+ByteSpan Group::workspace(std::size_t bytes) {
+  if (workspace_.size() < bytes) workspace_ = Bytes(bytes);
+  return ByteSpan(workspace_).first(bytes);
+}
+
+bool Group::close() {
+  butterfly_.close();
+  if (board_) board_->withdraw();
+  const bool device_is_quiet = device_ == nullptr || device_->close();
+  if (device_is_quiet && board_) DeviceAreas::leave(*board_);
+  return device_is_quiet && data_.quiet() && links_.quiet();
+}
+
+}  // namespace hvd

@@ -1,0 +1,103 @@
+// The members of a process set, and the ways in which this one reaches the others.
+// From here down, a rank is a position in the set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/native/device_memory.h"
+#include "collectives/group/butterfly.h"
+#include "collectives/group/topology.h"
+#include "collectives/memory/memory.h"
+#include "common/waiter.h"
+#include "transport/channel.h"
+#include "transport/shm/buffer.h"
+#include "transport/shm/shared_memory.h"
+
+namespace hvd {
+
+enum class Algorithm : std::uint8_t { kAuto, kRing, kDoubling };
+
+struct Tuning {
+  Algorithm algorithm = Algorithm::kAuto;
+  // Shorter segments pay more often for a message or a barrier; longer ones fall out of the cache
+  // between being received and being passed on. A whole number of cache lines.
+  std::size_t segment_bytes = std::size_t{128} << 10;
+  // Whether to try sharing device memory among the ranks of a host.
+  bool device_ipc = true;
+};
+
+struct Membership {
+  mpi::Handle comm;
+  int first_tag;                         // of kTags consecutive ones that are this set's alone
+  std::vector<int> members;              // their ranks in `comm`, ascending
+  int rank;                              // this process's position among them
+  std::vector<int> hosts;                // for each member; equal where memory is shared
+  std::shared_ptr<SharedMemory> memory;  // if another member shares this one's host
+
+  static constexpr int kTags = 2;
+};
+
+SharedLayout shared_layout(int size, std::size_t segment_bytes);
+
+class Group {
+ public:
+  using Warn = std::function<void(const std::string&)>;
+
+  Group(const Membership& membership, const Tuning& tuning, Waiter& waiter, Warn warn);
+
+  int rank() const { return placement_.rank; }
+  int size() const { return placement_.size(); }
+  const Placement& placement() const { return placement_; }
+  const Tuning& tuning() const { return tuning_; }
+
+  Channel& channel() { return data_; }
+  Butterfly& butterfly() { return butterfly_; }
+  Board* board() { return board_ ? &*board_ : nullptr; }  // null for a rank alone on its host
+  Waiter& waiter() { return waiter_; }
+  std::uint64_t data_bytes_sent() const { return data_.bytes_sent(); }
+  Traffic butterfly_traffic() const { return butterfly_.traffic(); }
+  void warn(const std::string& message) const { warn_(message); }
+
+  Memory& host() { return host_; }
+  // The first call is collective among the ranks of this host.
+  DeviceMemory& device();
+
+  void wait(Transfer& transfer) {
+    waiter_.until([&] { return transfer.done(); }, transfer.peer());
+  }
+
+  // Sends to one rank while receiving from another, at any length, and waits for both.
+  void exchange(int to, ByteView outgoing, int from, ByteSpan incoming);
+
+  // Host memory for transfers, which after a failure may outlive their collective. It is one buffer
+  // that grows on demand.
+  ByteSpan workspace(std::size_t bytes);
+
+  // Ends all traffic. False if MPI or the device may still touch this object's buffers, or a
+  // collective's.
+  bool close();
+
+ private:
+  std::unique_ptr<Link> connect(int peer, std::size_t index);
+
+  Placement placement_;
+  Tuning tuning_;
+  Waiter& waiter_;
+  Warn warn_;
+  std::shared_ptr<SharedMemory> memory_;
+  SharedLayout layout_;
+  Channel data_, links_;
+  std::optional<Board> board_;
+  Butterfly butterfly_;
+  HostMemory host_;
+  std::unique_ptr<DeviceMemory> device_;
+  Bytes workspace_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,32 @@
+#include "collectives/group/topology.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+namespace hvd {
+
+Placement::Placement(std::span<const int> labels, int own_rank)
+    : rank(own_rank), lanes(labels.size()) {
+  std::unordered_map<int, int> numbers;
+  for (const int label : labels) {
+    const auto [entry, is_new] = numbers.try_emplace(label, hosts.size());
+    if (is_new) hosts.emplace_back();
+    std::vector<int>& members = hosts[entry->second];
+    local_rank_of.push_back(static_cast<int>(members.size()));
+    members.push_back(size());
+    host_of.push_back(entry->second);
+  }
+  for (const std::vector<int>& members : hosts) {
+    lanes = std::min(lanes, members.size());
+    by_host.ranks.insert(by_host.ranks.end(), members.begin(), members.end());
+  }
+  by_host.position =
+      static_cast<int>(std::ranges::find(by_host.ranks, rank) - by_host.ranks.begin());
+  if (std::cmp_less(local_rank(), lanes)) {
+    for (const std::vector<int>& members : hosts) lane.ranks.push_back(members[local_rank()]);
+    lane.position = host();
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,74 @@
+// A kind of memory in which tensors lie, and the means to work on it. The algorithms touch data in
+// no other way, so they serve the host and a device alike, and sum in the same order on both.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "common/bytes.h"
+#include "reduce/reduce.h"
+#include "transport/shm/buffer.h"
+
+namespace hvd {
+
+// Work may be done at any time up to the next `finish`, and in any order between two calls of
+// `start` or `finish`. Every algorithm ends with a `finish`.
+class Memory {
+ public:
+  // Segments in flight between two ranks. Fewer leave the wire idle while one is being reduced.
+  static constexpr std::size_t kWindow = 4;
+
+  virtual ~Memory() = default;
+
+  virtual void copy(const std::byte* from, std::size_t bytes, std::byte* to) = 0;
+  // All sources but the first have the same form.
+  virtual void reduce(const Reduction& reduction, std::span<const Source> sources, Sink sink,
+                      std::size_t count) = 0;
+  void convert(const Reduction& reduction, Source source, Sink sink, std::size_t count) {
+    reduce(reduction, {&source, 1}, sink, count);
+  }
+
+  // Sets the work going, so that it runs while the caller waits for something else.
+  virtual void start() {}
+  virtual void finish() {}
+
+  // Whether host code, MPI included, can touch the tensors. If not, it goes by way of `scratch`.
+  virtual bool is_host() const = 0;
+
+  // One of 2 * kWindow buffers, each a segment long, that both host code and the work can touch.
+  // After a failure, transfers may use them for longer than their collective lasts.
+  virtual std::byte* scratch(std::size_t index) = 0;
+  virtual std::size_t segment_bytes() const = 0;
+
+  // Where the board's data goes. Only for a rank with neighbours.
+  virtual const Areas& areas() const = 0;
+};
+
+class HostMemory final : public Memory {
+ public:
+  HostMemory(std::size_t segment_bytes, const Board* board)
+      : segment_bytes_(segment_bytes), board_(board) {}
+
+  void copy(const std::byte* from, std::size_t bytes, std::byte* to) override {
+    copy_bytes(from, bytes, to);
+  }
+  void reduce(const Reduction& reduction, std::span<const Source> sources, Sink sink,
+              std::size_t count) override {
+    hvd::reduce(reduction, sources, sink, count);
+  }
+
+  bool is_host() const override { return true; }
+  std::byte* scratch(std::size_t index) override {
+    if (!scratch_) scratch_ = allocate(2 * kWindow * segment_bytes_);
+    return scratch_.get() + (index * segment_bytes_);
+  }
+  std::size_t segment_bytes() const override { return segment_bytes_; }
+  const Areas& areas() const override { return board_->host_areas(); }
+
+ private:
+  std::size_t segment_bytes_;
+  const Board* board_;
+  Allocation scratch_;
+};
+
+}  // namespace hvd

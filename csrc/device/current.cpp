@@ -1,0 +1,40 @@
+#include "device/current.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+
+#include "common/errors.h"
+
+namespace hvd {
+namespace {
+
+std::atomic<Device*> home = nullptr;
+
+}  // namespace
+
+void open_home_device(const std::string& library, int index) {
+  void* module = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* open = module != nullptr ? dlsym(module, "hvd_open_device") : nullptr;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): its text is per thread
+  if (open == nullptr) throw Failure(std::string("the GPU module does not load: ") + dlerror());
+  home = reinterpret_cast<decltype(&hvd_open_device)>(open)(index);
+}
+
+Device& home_device() {
+  if (Device* device = home) return *device;
+  throw Failure(
+      "the other ranks' tensors are on GPUs, and this one has used none. Pass its GPU's index to "
+      "join.");
+}
+
+void move_on_device(Stream stream, DeviceAllocation from, std::size_t bytes, std::byte* to) {
+  if (bytes == 0) return;
+  from.get_deleter().stream = stream;
+  const Source source{from.get(), Form::kTensor};
+  Batch batch{};
+  batch.add({}, {&source, 1}, {to, Form::kTensor}, bytes);
+  from.get_deleter().device->launch(stream, batch);
+}
+
+}  // namespace hvd

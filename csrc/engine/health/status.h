@@ -1,0 +1,28 @@
+// What a rank says of itself when another asks why a wait is so long.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/wire.h"
+
+namespace hvd {
+
+struct Answer {
+  bool has_it = false;   // the request that was asked about is pending
+  bool stalled = false;  // it is well on the way to its own report on that process set
+  bool blocked = false;  // a caller has been waiting for seconds, and nothing has matched
+  // The labels of a few requests in any process set, each list in the order of submission.
+  std::vector<std::string> pending, finished;
+
+  void write(Writer& out) const;
+  static Answer read(Reader& in);
+};
+
+using Answers = std::map<int, Answer>;  // by global rank
+
+// A line for each group of `ranks` that are in the same state. Each line starts with a newline.
+std::string whereabouts(const Answers& answers, const std::vector<int>& ranks);
+
+}  // namespace hvd

@@ -1,0 +1,54 @@
+// The table of requests that some members have submitted and others not yet. Every member feeds it
+// the same notices, and so draws the same matches from it in the same order: there is no
+// coordinator.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/matching/round.h"
+#include "request/rank_set.h"
+#include "request/signature.h"
+
+namespace hvd {
+
+// What some ranks asked for under a name.
+struct Offer {
+  Terms terms;
+  RankSet ranks;
+};
+
+// A name that every member has submitted, or is excused from by having joined.
+struct Match {
+  std::string name;
+  std::vector<Offer> offers;
+  RankSet submitters;
+  int last_to_join = 0;  // for a join
+};
+
+class Matcher {
+ public:
+  explicit Matcher(int size) : size_(size) {}
+
+  // O(notices), but for the round in which a rank joins, which also looks through the table.
+  std::vector<Match> add(std::span<const Notice> notices);
+
+ private:
+  struct Entry {
+    std::uint64_t order = 0;
+    Match match;
+  };
+
+  bool complete(const Match& match) const;
+  void take_completed_by_join(std::vector<Match>& matches);
+
+  int size_;
+  std::unordered_map<std::string, Entry> table_;
+  std::uint64_t entries_ = 0;
+  Match join_;
+};
+
+}  // namespace hvd

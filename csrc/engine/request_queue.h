@@ -1,0 +1,80 @@
+// This rank's requests in one process set, from submission until they are done. Thread-safe.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "request/arguments.h"
+#include "request/request.h"
+#include "trace/timeline.h"
+
+namespace hvd {
+
+class Ledger {
+ public:
+  // More would be a loop that has forgotten to synchronize, on its way to exhausting memory.
+  static constexpr std::size_t kMostPending = std::size_t{1} << 20;
+
+  // The requests that no round has announced yet.
+  struct Backlog {
+    std::size_t bytes;
+    Clock::time_point since;
+    bool may_linger;  // all of it is the CPU's work, and will be awaited
+  };
+
+  // What a stall report shows of a request.
+  struct Trace {
+    Clock::time_point submitted;
+    Kind kind;
+    std::string name;
+  };
+  static constexpr std::size_t kRemembered = 3;
+
+  // Gives the request its full name. Throws if that is pending already, or the ledger is closed.
+  void add(const RequestPtr& request, const Seat& seat, Timeline& timeline);
+
+  bool empty() const;
+  std::optional<Backlog> backlog() const;
+  // Ends the present backlog's `may_linger`.
+  void hurry();
+  // Whether some announced request waits for its match.
+  bool awaits_match() const;
+  // Replaces `news` with the backlog.
+  void take_backlog(std::vector<RequestPtr>& news);
+
+  RequestPtr find(std::string_view name) const;
+  std::vector<RequestPtr> oldest(std::size_t count) const;  // O(pending)
+  std::vector<Trace> last_finished() const;                 // in no order
+
+  // Frees the request's name.
+  void remove(const Request& request);
+  // After a join, ranks have made different numbers of unnamed requests.
+  void restart_numbering();
+
+  // Refuses all further requests for this reason, and hands over those that it has.
+  std::vector<RequestPtr> close(const std::string& reason);
+
+ private:
+  // These expect the mutex to be held.
+  void complete_name(Request& request);
+  std::vector<RequestPtr> all() const;
+
+  mutable std::mutex mutex_;
+  std::unordered_map<std::string_view, RequestPtr> pending_;  // keys are the requests' own names
+  std::vector<RequestPtr> backlog_;
+  std::size_t backlog_bytes_ = 0;
+  bool backlog_may_linger_ = false;
+  std::uint64_t unnamed_ = 0, barriers_ = 0;
+  std::array<Trace, kRemembered> finished_{};
+  std::size_t finished_count_ = 0;
+  std::optional<std::string> closed_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,164 @@
+#include "request/arguments.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <map>
+#include <utility>
+
+#include "common/text.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::size_t kLongestName = 16 << 10;
+
+class Checker {
+ public:
+  Checker(const Request& request, const Seat& seat)
+      : request_(request), terms_(request.terms), seat_(seat) {}
+
+  void run() const {
+    if (request_.name.size() > kLongestName) {
+      refuse("the name is " + std::to_string(request_.name.size()) + " bytes long. Keep it to " +
+             std::to_string(kLongestName) + ".");
+    }
+    if (!terms_.refusal.empty()) return;
+    for (const Layout& tensor : terms_.tensors) {
+      if (tensor.shape.size() > Layout::kMostDimensions) {
+        refuse("the tensor has " + std::to_string(tensor.shape.size()) +
+               " dimensions. Reshape it to at most " + std::to_string(Layout::kMostDimensions) +
+               ".");
+      }
+    }
+    switch (terms_.kind) {
+      case Kind::kAllreduce: check_apart(); return check_reduction();
+      case Kind::kReducescatter: check_rows(); return check_reduction();
+      case Kind::kBroadcast: return check_root();
+      case Kind::kAlltoall: check_rows(); return check_splits();
+      case Kind::kAllgather:
+      case Kind::kBarrier:
+      case Kind::kJoin: return;
+    }
+  }
+
+ private:
+  template <class Error = std::invalid_argument>
+  [[noreturn]] void refuse(const std::string& problem) const {
+    throw Error(seat_.explain(terms_.kind, problem));
+  }
+
+  void check_reduction() const {
+    for (const double factor : {terms_.prescale, terms_.postscale}) {
+      if (!std::isfinite(factor))
+        refuse("a scale factor is " + real_text(factor) + ". Pass a number.");
+    }
+    const bool orders = terms_.op == Op::kMin || terms_.op == Op::kMax;
+    const bool scales = terms_.op == Op::kAverage || terms_.prescale != 1 || terms_.postscale != 1;
+    for (const Layout& tensor : terms_.tensors) {
+      if (tensor.dtype == DType::kOpaque) {
+        refuse("there is no arithmetic for " + tensor.dtype_text() +
+               ". Convert the tensor to a float, complex, integer or bool type.");
+      }
+      if (is_complex(tensor.dtype) && orders) {
+        refuse(tensor.dtype_text() + " has no " + std::string(name_of(terms_.op)) +
+               ". Reduce its real parts or its magnitudes.");
+      }
+      if (tensor.dtype == DType::kBool && scales) {
+        refuse("bool cannot be averaged or scaled. Pass op=Sum for 'any' or op=Product for 'all'.");
+      }
+    }
+    if (terms_.op == Op::kAdasum) check_adasum();
+  }
+
+  // Memory that two tensors share would be reduced twice. O(k log k) for a group of k.
+  void check_apart() const {
+    if (request_.operands.size() < 2) return;
+    std::map<const std::byte*, std::size_t> by_address;
+    const auto refuse_pair = [&](std::size_t first, std::size_t second) {
+      refuse("tensors " + std::to_string(first) + " and " + std::to_string(second) +
+             " of the group overlap in memory. Reduce them out of place.");
+    };
+    for (std::size_t i = 0; i < request_.operands.size(); ++i) {
+      if (terms_.tensors[i].bytes() == 0) continue;
+      const auto [position, is_new] = by_address.emplace(request_.operands[i].out, i);
+      if (!is_new) refuse_pair(position->second, i);
+    }
+    const std::byte* end = nullptr;
+    std::size_t previous = 0;
+    for (const auto& [address, i] : by_address) {
+      if (std::less()(address, end)) refuse_pair(previous, i);
+      end = address + terms_.tensors[i].bytes();
+      previous = i;
+    }
+  }
+
+  void check_adasum() const {
+    if (terms_.kind != Kind::kAllreduce)
+      refuse<Failure>("Adasum needs whole tensors. Use allreduce.");
+    if (!seat_.is_global) refuse<Unsupported>("Adasum needs the global process set.");
+    if (!std::has_single_bit(seat_.members.size())) {
+      refuse<Unsupported>("Adasum needs a power of two of ranks, and there are " +
+                          std::to_string(seat_.members.size()) + ". Use Average.");
+    }
+    for (const Layout& tensor : terms_.tensors) {
+      if (!is_real_float(tensor.dtype)) {
+        refuse<Failure>("Adasum is not defined for " + tensor.dtype_text() + ". Use a float type.");
+      }
+    }
+  }
+
+  void check_rows() const {
+    for (const Layout& tensor : terms_.tensors) {
+      if (tensor.shape.empty()) refuse("a 0-d tensor has no rows to split. Give it a dimension.");
+    }
+  }
+
+  void check_root() const {
+    if (!std::ranges::binary_search(seat_.members, terms_.root)) {
+      refuse("root_rank is " + std::to_string(terms_.root) + ". Pass one of the process set's " +
+             ranks_text(seat_.members) + ".");
+    }
+  }
+
+  void check_splits() const {
+    const std::size_t size = seat_.members.size();
+    const std::size_t rows = terms_.tensors[0].rows();
+    const auto& splits = request_.splits;
+    if (splits.empty()) {
+      if (rows % size == 0) return;
+      refuse(std::to_string(rows) + " rows do not divide among " + std::to_string(size) +
+             " ranks. Pass splits.");
+    }
+    std::size_t left = rows;
+    const auto fits = [&](std::int64_t split) {
+      const auto count = static_cast<std::size_t>(split);
+      return split >= 0 && count <= std::exchange(left, left - count);
+    };
+    if (splits.size() != size || !std::ranges::all_of(splits, fits)) {
+      refuse("splits is " + list_text(splits) + ". Pass " + std::to_string(size) +
+             " counts, none negative, that add up to at most the tensor's " + std::to_string(rows) +
+             " rows.");
+    }
+  }
+
+  const Request& request_;
+  const Terms& terms_;
+  const Seat& seat_;
+};
+
+}  // namespace
+
+std::string Seat::explain(Kind kind, const std::string& problem) const {
+  return hvd::explain(name_of(kind), rank, problem);
+}
+
+void check_arguments(const Request& request, const Seat& seat) { Checker(request, seat).run(); }
+
+Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank) {
+  const auto edge = [&](std::size_t i) { return (i * (rows / size)) + std::min(i, rows % size); };
+  return {edge(rank), edge(rank + 1)};
+}
+
+}  // namespace hvd

@@ -1,0 +1,35 @@
+// The rules that one rank can check on its own, for every front end.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "collectives/memory/pieces.h"
+#include "request/request.h"
+
+namespace hvd {
+
+// Python's NotImplementedError.
+class Unsupported : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+// Where a request is being submitted.
+struct Seat {
+  std::span<const int> members;  // the process set's global ranks
+  int rank;                      // this process's global rank
+  bool is_global;
+
+  std::string explain(Kind kind, const std::string& problem) const;
+};
+
+// Throws what Horovod does: std::invalid_argument (ValueError), Unsupported or Failure.
+void check_arguments(const Request& request, const Seat& seat);
+
+// The rows that a reducescatter gives to `rank`: the first ranks get one more.
+Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank);
+
+}  // namespace hvd

@@ -1,0 +1,77 @@
+#include "request/signature.h"
+
+#include <climits>
+
+#include "common/text.h"
+
+namespace hvd {
+
+std::size_t Layout::row_bytes() const {
+  std::size_t bytes = item_bytes;
+  for (std::size_t i = 1; i < shape.size(); ++i) bytes *= shape[i];
+  return bytes;
+}
+
+std::string Layout::dtype_text() const {
+  if (dtype != DType::kOpaque) return std::string(name_of(dtype));
+  const std::string named = opaque_name.empty() ? "" : " (" + escaped(opaque_name) + ")";
+  return "a " + std::to_string(item_bytes) + "-byte type" + named;
+}
+
+std::size_t Terms::bytes() const {
+  std::size_t total = 0;
+  for (const Layout& tensor : tensors) total += tensor.bytes();
+  return total;
+}
+
+void Terms::write(Writer& out) const {
+  out.number(static_cast<std::uint64_t>(kind));
+  out.number(static_cast<std::uint64_t>(op));
+  out.real(prescale);
+  out.real(postscale);
+  out.number(root);
+  out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (refusal.empty() ? 0 : 4) |
+             (may_overflow ? 8 : 0));
+  if (!refusal.empty()) out.text(refusal);
+  out.number(tensors.size());
+  for (const Layout& tensor : tensors) {
+    out.number(static_cast<std::uint64_t>(tensor.dtype));
+    if (tensor.dtype == DType::kOpaque) {
+      out.number(tensor.item_bytes);
+      out.text(tensor.opaque_name);
+    }
+    out.number(tensor.on_device ? 1 : 0);
+    out.number(tensor.shape.size());
+    for (const std::int64_t length : tensor.shape) out.number(length);
+  }
+}
+
+Terms Terms::read(Reader& in) {
+  Terms terms;
+  terms.kind = in.choice(Kind::kJoin);
+  terms.op = in.choice(Op::kProduct);
+  terms.prescale = in.real();
+  terms.postscale = in.real();
+  terms.root = in.index(INT_MAX);
+  const int flags = in.index(15);
+  terms.joinable = (flags & 1) != 0;
+  terms.uneven = (flags & 2) != 0;
+  terms.may_overflow = (flags & 8) != 0;
+  if ((flags & 4) != 0) terms.refusal = in.text();
+  terms.tensors.resize(in.count());
+  for (Layout& tensor : terms.tensors) {
+    tensor.dtype = in.choice(DType::kOpaque);
+    tensor.item_bytes = tensor.dtype == DType::kOpaque ? in.number() : size_of(tensor.dtype);
+    if (tensor.dtype == DType::kOpaque) tensor.opaque_name = in.text();
+    tensor.on_device = in.number(1) != 0;
+    tensor.shape.resize(in.number(Layout::kMostDimensions));
+    std::size_t bytes = tensor.item_bytes;
+    for (std::int64_t& length : tensor.shape) {
+      length = static_cast<std::int64_t>(in.number(INT64_MAX));
+      Reader::expect(!__builtin_mul_overflow(bytes, length, &bytes));
+    }
+  }
+  return terms;
+}
+
+}  // namespace hvd

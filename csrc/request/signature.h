@@ -1,0 +1,77 @@
+// What a rank asks for in a request, as the other ranks are told it.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/wire.h"
+#include "reduce/reduce.h"
+
+namespace hvd {
+
+enum class Kind : std::uint8_t {
+  kAllreduce,
+  kReducescatter,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kBarrier,
+  kJoin,  // stays last
+};
+
+constexpr std::string_view name_of(Kind kind) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"allreduce", "reducescatter", "allgather", "broadcast", "alltoall", "barrier", "join"});
+  static_assert(kNames.size() == static_cast<std::size_t>(Kind::kJoin) + 1);
+  return kNames[static_cast<std::size_t>(kind)];
+}
+
+// A C-contiguous tensor, less its data.
+struct Layout {
+  static constexpr std::size_t kMostDimensions = 64;
+
+  DType dtype = DType::kOpaque;
+  std::size_t item_bytes = 0;
+  std::vector<std::int64_t> shape;
+  bool on_device = false;
+  std::string opaque_name{};  // tells apart the types that have no arithmetic
+
+  std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
+  std::size_t row_bytes() const;
+  std::size_t bytes() const { return rows() * row_bytes(); }
+  std::string dtype_text() const;
+
+  bool operator==(const Layout&) const = default;
+};
+
+struct Terms {
+  Kind kind = Kind::kBarrier;
+  Op op = Op::kSum;
+  double prescale = 1, postscale = 1;
+  int root = 0;           // a global rank
+  bool joinable = false;  // an allgather to which a joined rank contributes no rows
+  bool uneven = false;    // an alltoall with explicit splits
+  // A float16 average whose sum might not fit. One rank's saying so decides it for all.
+  bool may_overflow = false;
+  std::vector<Layout> tensors;
+  // Why this rank cannot do its part, if so. The request then fails on every rank, in these words.
+  std::string refusal{};
+
+  Reduction reduction(const Layout& tensor, int ranks) const {
+    return {tensor.dtype, op, ranks, prescale, postscale, may_overflow};
+  }
+  std::size_t bytes() const;
+  bool uses_device() const { return std::ranges::any_of(tensors, &Layout::on_device); }
+
+  bool operator==(const Terms&) const = default;
+
+  void write(Writer& out) const;
+  static Terms read(Reader& in);
+};
+
+}  // namespace hvd

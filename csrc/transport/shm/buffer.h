@@ -1,0 +1,86 @@
+// Where the ranks of one host post data for each other, in lock step.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "common/waiter.h"
+#include "transport/shm/shared_memory.h"
+
+namespace hvd {
+
+// Each rank's two areas, one after the other.
+struct Areas {
+  std::vector<std::byte*> first;
+  std::size_t bytes = 0;  // of one area
+
+  std::byte* at(int rank, std::size_t side) const { return first[rank] + (side * bytes); }
+
+  // An area divided among `count` receivers, in whole cache lines.
+  std::size_t slot_bytes(std::size_t count) const {
+    return bytes / count / kCacheLine * kCacheLine;
+  }
+};
+
+// A step is: `turn`, write, `meet`, read. Each rank has an area on either side of the board, and
+// nobody can be two steps ahead, so a step needs no closing barrier. Ranks here are local ranks.
+class Board {
+ public:
+  // `members` are the ranks by which the waiter knows the local ones.
+  Board(std::shared_ptr<SharedMemory> memory, SharedLayout layout, std::vector<int> members,
+        int rank, Waiter& waiter);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+
+  // The areas in the host's shared memory, and all of that memory. A device has areas of its own.
+  const Areas& host_areas() const { return host_areas_; }
+  ByteSpan pages() const { return {memory_->data(), memory_->size()}; }
+
+  void turn() { ++steps_; }
+  std::size_t side() const { return steps_ % 2; }
+
+  // Alternates between uses of a side. Writing is about twice as fast where the writer was the last
+  // to read, so data that goes one way through a slot does well to come back the other way.
+  bool returning() const { return steps_ / 2 % 2 != 0; }
+
+  // A barrier, after which all that was written before it can be read.
+  void meet();
+
+  // Whether to try PeerMemory. All ranks must stop at the same step.
+  bool may_read_peers() const { return may_read_peers_; }
+  void stop_reading_peers() { may_read_peers_ = false; }
+
+  // Says that this rank's tensors are its caller's again.
+  void withdraw() { counters(rank_).withdrawn = true; }
+  bool has_withdrawn(int rank) const { return counters(rank).withdrawn; }
+
+  // Says that this rank has let go of the others' device areas.
+  void leave() { counters(rank_).left = true; }
+  bool all_have_left() const;
+
+ private:
+  struct Counters {
+    std::atomic<std::uint64_t> meetings;
+    std::atomic<bool> withdrawn, left;
+  };
+
+  Counters& counters(int rank) const {
+    return *reinterpret_cast<Counters*>(first_counter_ + (rank * stride_));
+  }
+
+  std::shared_ptr<SharedMemory> memory_;
+  std::byte* first_counter_;
+  std::size_t stride_;
+  Areas host_areas_;
+  std::vector<int> members_;
+  int rank_;
+  Waiter* waiter_;
+  std::uint64_t meetings_ = 0, steps_ = 0;
+  bool may_read_peers_ = true;
+};
+
+}  // namespace hvd

@@ -31,64 +31,64 @@ Chunks select(const Chunks& chunks, std::span<const int> ranks) {
   return selected;
 }
 
-// Each host sums its ranks' inputs onto its lanes, each lane rings its share round the hosts, and
+// Each host sums its ranks' inputs onto its rails, each rail rings its share round the hosts, and
 // each host shares out the results. A host's link carries what it would for one rank.
-// Cost, for h hosts: 2 (h - 1) steps of a ring, between two passes over the board.
+// Cost, for h hosts: 2 (h - 1) steps of a ring, between two passes over the shared-memory buffer.
 void allreduce_across_hosts(Group& group, Memory& memory, std::span<const Piece> tensors,
                             const Reduction& reduction) {
-  const Placement& placement = group.placement();
-  Board* board = group.board();
-  Chunks lanes = split_each(tensors, placement.lanes);
-  if (board != nullptr) {
-    shared_reducescatter(*board, memory, lanes, reduction, Form::kPartial);
-    for (Pieces& lane : lanes) lane = lane.results();
+  const Topology& topology = group.topology();
+  ShmBuffer* shm = group.shm();
+  Chunks rails = split_each(tensors, topology.rails);
+  if (shm != nullptr) {
+    shared_reducescatter(*shm, memory, rails, reduction, Form::kPartial);
+    for (Pieces& rail : rails) rail = rail.results();
   }
-  if (placement.lane.position >= 0) {
-    const Pieces& own = lanes[placement.local_rank()];
+  if (topology.rail.position >= 0) {
+    const Pieces& own = rails[topology.local_rank()];
     std::vector<Piece> shares;
     own.for_each(own.all(), [&](Piece piece, std::size_t) { shares.push_back(piece); });
-    ring_allreduce(group, memory, placement.lane, split_each(shares, placement.hosts.size()),
-                   reduction, board != nullptr ? Form::kPartial : Form::kTensor);
+    ring_allreduce(group, memory, topology.rail, split_each(shares, topology.hosts.size()),
+                   reduction, shm != nullptr ? Form::kPartial : Form::kTensor);
   }
-  if (board != nullptr) shared_allgather(*board, memory, lanes);
+  if (shm != nullptr) shared_allgather(*shm, memory, rails);
 }
 
 void allreduce_large(Group& group, Memory& memory, std::span<const Piece> tensors,
                      const Reduction& reduction) {
   if (group.size() == 1) return reduce_alone(memory, split_each(tensors, 1)[0], reduction);
-  if (!group.placement().one_host())
+  if (!group.topology().one_host())
     return allreduce_across_hosts(group, memory, tensors, reduction);
-  shared_allreduce(*group.board(), memory, split_each(tensors, group.size()), reduction);
+  shared_allreduce(*group.shm(), memory, split_each(tensors, group.size()), reduction);
 }
 
-// With each host's own chunks gathered there, the lanes ring a share of each round the hosts.
+// With each host's own chunks gathered there, the rails ring a share of each round the hosts.
 // Cost, for h equal hosts: h - 1 steps, and S (h - 1) / h bytes from each host.
 void allgather_across_hosts(Group& group, Memory& memory, const Chunks& chunks) {
-  const Placement& placement = group.placement();
-  Chunks of_own_lane(placement.hosts.size());
-  Chunks from_afar(placement.lanes);
+  const Topology& topology = group.topology();
+  Chunks of_own_rail(topology.hosts.size());
+  Chunks from_afar(topology.rails);
   for (int rank = 0; rank < group.size(); ++rank) {
     const Pieces chunk = chunks[rank].results();
-    for (int lane = 0; std::cmp_less(lane, placement.lanes); ++lane) {
-      const Range share = share_of(chunk.size(), placement.lanes, lane);
-      const int host = placement.host_of[rank];
-      if (lane == placement.local_rank()) of_own_lane[host].append(chunk, share);
-      if (host != placement.host()) from_afar[lane].append(chunk, share);
+    for (int rail = 0; std::cmp_less(rail, topology.rails); ++rail) {
+      const Range share = share_of(chunk.size(), topology.rails, rail);
+      const int host = topology.host_of[rank];
+      if (rail == topology.local_rank()) of_own_rail[host].append(chunk, share);
+      if (host != topology.host()) from_afar[rail].append(chunk, share);
     }
   }
-  if (placement.lane.position >= 0) ring_allgather(group, memory, placement.lane, of_own_lane);
-  if (group.board() != nullptr) shared_allgather(*group.board(), memory, from_afar);
+  if (topology.rail.position >= 0) ring_allgather(group, memory, topology.rail, of_own_rail);
+  if (group.shm() != nullptr) shared_allgather(*group.shm(), memory, from_afar);
 }
 
-// Between two ranks, an allgather of one tensor is an alltoall. Among more, the board's second copy
-// is shared by several readers, and reading directly saves little.
+// Between two ranks, an allgather of one tensor is an alltoall. Among more, the shared-memory
+// buffer's second copy is shared by several readers, and reading directly saves little.
 bool swap_directly(Group& group, Memory& memory, const Chunks& chunks) {
-  if (group.size() != 2 || !group.placement().one_host()) return false;
+  if (group.size() != 2 || !group.topology().one_host()) return false;
   const std::array blocks{chunks[0].direct(memory, chunks[0].all()),
                           chunks[1].direct(memory, chunks[1].all())};
   if (blocks[0].out == nullptr || blocks[1].out == nullptr) return false;
   const Piece own = blocks[group.rank()];
-  return direct_alltoall(*group.board(), memory, std::array{own, own}, blocks,
+  return direct_alltoall(*group.shm(), memory, std::array{own, own}, blocks,
                          std::max(blocks[0].bytes, blocks[1].bytes));
 }
 
@@ -103,7 +103,7 @@ bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes)
   // every rank of a host uses that link.
   constexpr std::size_t kPerHost = std::size_t{8} << 10;
   constexpr std::size_t kAtMost = std::size_t{256} << 10;
-  const std::size_t hosts = group.placement().hosts.size();
+  const std::size_t hosts = group.topology().hosts.size();
   const std::size_t limit =
       std::clamp(kPerHost * hosts * hosts / group.size(), kWithinHost, kAtMost);
   return RunningSum{reduction, {nullptr, nullptr, bytes}}.bytes() <= limit;
@@ -120,8 +120,8 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
     (is_small(group, reduction, tensor.bytes) ? small : large).push_back(tensor);
   }
   // Fused, small tensors are as good as a large one, provided that their bits stay the same. Up to
-  // three ranks they do: the butterfly then adds in rank order, as the board does.
-  if (small.size() > 1 && group.size() <= 3 && group.placement().one_host() &&
+  // three ranks they do: the butterfly then adds in rank order, as the shared-memory buffer does.
+  if (small.size() > 1 && group.size() <= 3 && group.topology().one_host() &&
       group.tuning().algorithm == Algorithm::kAuto) {
     return allreduce_large(group, memory, tensors, reduction);
   }
@@ -131,41 +131,41 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
 
 void reducescatter(Group& group, Memory& memory, const Chunks& chunks, const Reduction& reduction) {
   if (group.size() == 1) return reduce_alone(memory, chunks[0], reduction);
-  const Placement& placement = group.placement();
-  if (placement.one_host()) {
-    return shared_reducescatter(*group.board(), memory, chunks, reduction, Form::kTensor);
+  const Topology& topology = group.topology();
+  if (topology.one_host()) {
+    return shared_reducescatter(*group.shm(), memory, chunks, reduction, Form::kTensor);
   }
   // Two levels would need room for partial sums of other ranks' chunks.
-  ring_reducescatter(group, memory, placement.by_host, select(chunks, placement.by_host.ranks),
+  ring_reducescatter(group, memory, topology.by_host, select(chunks, topology.by_host.ranks),
                      reduction);
 }
 
 void allgather(Group& group, Memory& memory, const Chunks& chunks) {
   if (swap_directly(group, memory, chunks)) return;
-  const Placement& placement = group.placement();
-  if (Board* board = group.board()) {
-    shared_allgather(*board, memory, select(chunks, placement.neighbours()));
+  const Topology& topology = group.topology();
+  if (ShmBuffer* shm = group.shm()) {
+    shared_allgather(*shm, memory, select(chunks, topology.neighbours()));
   } else {
     chunks[group.rank()].keep(memory, chunks[group.rank()].all());
     memory.finish();
   }
-  if (!placement.one_host()) allgather_across_hosts(group, memory, chunks);
+  if (!topology.one_host()) allgather_across_hosts(group, memory, chunks);
 }
 
 void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
-  const Placement& placement = group.placement();
+  const Topology& topology = group.topology();
   // One rank of each host receives for it: the first, or the root itself.
-  Team receivers{{}, placement.host()};
-  for (const std::vector<int>& host : placement.hosts) receivers.ranks.push_back(host[0]);
-  receivers.ranks[placement.host_of[root]] = root;
-  const int receiver = receivers.ranks[placement.host()];
+  RingOrder receivers{{}, topology.host()};
+  for (const std::vector<int>& host : topology.hosts) receivers.ranks.push_back(host[0]);
+  receivers.ranks[topology.host_of[root]] = root;
+  const int receiver = receivers.ranks[topology.host()];
 
-  if (!placement.one_host() && group.rank() == receiver) {
-    tree_broadcast(group, memory, receivers, data, placement.host_of[root]);
+  if (!topology.one_host() && group.rank() == receiver) {
+    tree_broadcast(group, memory, receivers, data, topology.host_of[root]);
   }
-  if (Board* board = group.board()) {
-    shared_broadcast(*board, memory, receiver == root ? data : data.results(),
-                     placement.local_rank_of[receiver]);
+  if (ShmBuffer* shm = group.shm()) {
+    shared_broadcast(*shm, memory, receiver == root ? data : data.results(),
+                     topology.local_rank_of[receiver]);
   } else if (group.rank() == root) {
     data.keep(memory, data.all());
     memory.finish();
@@ -176,10 +176,10 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
 void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
               std::span<const Piece> incoming, std::size_t longest) {
   const int me = group.rank();
-  Board* board = group.placement().one_host() ? group.board() : nullptr;
-  if (board != nullptr && direct_alltoall(*board, memory, outgoing, incoming, longest)) return;
+  ShmBuffer* shm = group.topology().one_host() ? group.shm() : nullptr;
+  if (shm != nullptr && direct_alltoall(*shm, memory, outgoing, incoming, longest)) return;
   Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
-  if (board != nullptr) return shared_alltoall(*board, memory, outgoing, incoming, longest);
+  if (shm != nullptr) return shared_alltoall(*shm, memory, outgoing, incoming, longest);
   for (int distance = 1; distance < group.size(); ++distance) {
     const int to = (me + distance) % group.size();
     const int from = (me + group.size() - distance) % group.size();
@@ -189,7 +189,7 @@ void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
   memory.finish();
 }
 
-std::string first_complaint(Group& group, const std::string& own) {
+std::string first_error(Group& group, const std::string& own) {
   const ByteView text = std::as_bytes(std::span(own.c_str(), own.size() + 1));
   Bytes state(text.begin(), text.end());
   const auto merge = [](Bytes& ours, Block our_block, ByteView theirs, Block their_block) {

@@ -1,4 +1,4 @@
-// The collectives, each of which picks its algorithms from the placement. All block, and every
+// The collectives, each of which picks its algorithms from the topology. All block, and every
 // member must make the same calls in the same order, with its tensors in the same kind of memory.
 #pragma once
 
@@ -13,7 +13,7 @@
 namespace hvd {
 
 // Whether a tensor is reduced by recursive doubling. Like all else that decides the order of its
-// summation, this depends on the tensor and the placement alone.
+// summation, this depends on the tensor and the topology alone.
 bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes);
 
 void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
@@ -32,7 +32,7 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root);
 void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
               std::span<const Piece> incoming, std::size_t longest);
 
-// The complaint of the lowest rank that has one, or nothing. Cost: one butterfly.
-std::string first_complaint(Group& group, const std::string& own);
+// The error of the lowest rank that has one, or nothing. Cost: one butterfly.
+std::string first_error(Group& group, const std::string& own);
 
 }  // namespace hvd

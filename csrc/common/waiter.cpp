@@ -7,11 +7,11 @@ namespace hvd {
 
 using namespace std::chrono_literals;
 
-bool Backoff::pause(Patience patience) {
+bool Backoff::pause(SpinPolicy spin_policy) {
   now_ = Clock::now();
   if (start_ == Clock::time_point{}) start_ = last_look_ = now_;
-  if (waited() < patience.spin) return false;
-  if (waited() < patience.yield) {
+  if (waited() < spin_policy.spin) return false;
+  if (waited() < spin_policy.yield) {
     std::this_thread::yield();
   } else {
     // Oversleeping adds at most a sixteenth to the wait, and a long wait costs 1% of a core.

@@ -9,7 +9,7 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 // How far into a wait the thread spins, and how far it yields. After that it sleeps.
-struct Patience {
+struct SpinPolicy {
   Clock::duration spin;
   Clock::duration yield;
 };
@@ -18,7 +18,7 @@ struct Patience {
 class Backoff {
  public:
   // Returns true about once a millisecond, which is the moment to look for trouble.
-  bool pause(Patience patience);
+  bool pause(SpinPolicy spin_policy);
   Clock::duration waited() const { return now_ - start_; }
 
  private:
@@ -35,12 +35,12 @@ class Waiter {
   void until(Ready ready, const int& peer) {
     if (++waits_ % kWaitsPerPulse == 0) keep_responsive();
     for (Backoff backoff; !ready();) {
-      if (backoff.pause(patience())) look_for_trouble(peer, backoff.waited());
+      if (backoff.pause(spin_policy())) look_for_trouble(peer, backoff.waited());
     }
   }
 
  protected:
-  virtual Patience patience() const = 0;
+  virtual SpinPolicy spin_policy() const = 0;
   // Ends the wait by throwing.
   virtual void look_for_trouble(int peer, Clock::duration waited) = 0;
   // Likewise, for a long transfer in which no single wait is long.

@@ -15,7 +15,7 @@
 namespace hvd::cuda {
 namespace {
 
-static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(Device::Ticket));
+static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(Device::IpcHandle));
 
 // Freed memory that the pool keeps. With less, small gathers each map memory anew.
 constexpr std::uint64_t kKeptBytes = std::uint64_t{32} << 20;
@@ -106,19 +106,19 @@ class CudaDevice final : public Device {
   }
 
   // Our own allocation, because a framework's may come from a pool that has no IPC handles.
-  Mapping allocate_shared(std::size_t bytes, Ticket& ticket) override {
+  Mapping allocate_shared(std::size_t bytes, IpcHandle& ipc_handle) override {
     void* data = nullptr;
     HVD_CUDA(cudaMalloc, &data, bytes);
     const Mapping owner = own(data, [=, this] { HVD_CUDA(cudaFree, data); });
     cudaIpcMemHandle_t handle{};
     HVD_CUDA(cudaIpcGetMemHandle, &handle, data);
-    std::memcpy(ticket.data(), &handle, sizeof(handle));
+    std::memcpy(ipc_handle.data(), &handle, sizeof(handle));
     return owner;
   }
 
-  Mapping open_shared(const Ticket& ticket) override {
+  Mapping open_shared(const IpcHandle& ipc_handle) override {
     cudaIpcMemHandle_t handle{};
-    std::memcpy(&handle, ticket.data(), sizeof(handle));
+    std::memcpy(&handle, ipc_handle.data(), sizeof(handle));
     void* data = nullptr;
     HVD_CUDA(cudaIpcOpenMemHandle, &data, handle, cudaIpcMemLazyEnablePeerAccess);
     return own(data, [=, this] { HVD_CUDA(cudaIpcCloseMemHandle, data); });

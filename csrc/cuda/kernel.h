@@ -57,7 +57,7 @@ struct Copy {
     HVD_UNROLL
     for (int i = 0; i < kPacksPerThread; ++i) {
       const Window window = share.window(i);
-      if (!window.empty()) store<std::uint8_t>(packs[i], share.job->sink, window);
+      if (!window.empty()) store<std::uint8_t>(packs[i], share.entry->sink, window);
     }
   }
 };
@@ -77,7 +77,7 @@ class Reduce {
 
  public:
   HVD_DEVICE static void run(const Batch& batch, std::uint32_t tile, int thread) {
-    const Recipe& recipe = batch.recipe;
+    const KernelParams& params = batch.params;
     const Share share(batch, tile, thread);
     HVD_NO_UNROLL
     for (int pack = 0; pack < kPacksPerThread; ++pack) {
@@ -86,30 +86,30 @@ class Reduce {
       Items<W> total{};
       Pack next{};
       HVD_NO_UNROLL
-      for (int i = 0; i < recipe.sources; ++i) {
+      for (int i = 0; i < params.sources; ++i) {
         Pack current = next;
         if (i % 2 == 0) {  // two loads are in flight together; one would leave memory idle
           current = load<Unit>(share.sources[i], window);
-          if (i + 1 < recipe.sources) next = load<Unit>(share.sources[i + 1], window);
+          if (i + 1 < params.sources) next = load<Unit>(share.sources[i + 1], window);
         }
-        const Items<W> values = unpack(recipe, current, i == 0 ? recipe.first : recipe.others);
-        total = i == 0 ? values : combine(recipe.reduction, total, values);
+        const Items<W> values = unpack(params, current, i == 0 ? params.first : params.others);
+        total = i == 0 ? values : combine(params.reduction, total, values);
       }
-      const Pack result = finish(recipe, total);
-      store<Unit>(result, share.job->sink, window);
-      if (share.job->copy != nullptr) store<Unit>(result, share.job->copy, window);
+      const Pack result = finish(params, total);
+      store<Unit>(result, share.entry->sink, window);
+      if (share.entry->copy != nullptr) store<Unit>(result, share.entry->copy, window);
     }
   }
 
  private:
-  HVD_DEVICE static Items<W> unpack(const Recipe& recipe, Pack pack, Form form) {
+  HVD_DEVICE static Items<W> unpack(const KernelParams& params, Pack pack, Form form) {
     const auto items = std::bit_cast<Items<T>>(pack);
     Items<W> values = each<W>([&](int i) { return widened(items.at[i]); });
-    if (form == Form::kTensor && recipe.reduction.prescale != 1) {
-      return rounded(scaled(values, recipe.reduction.prescale, 1));
+    if (form == Form::kTensor && params.reduction.prescale != 1) {
+      return rounded(scaled(values, params.reduction.prescale, 1));
     }
     if constexpr (Half<T>) {
-      if (form == Form::kPartial) return scaled(values, recipe.partial_unscale, 1);
+      if (form == Form::kPartial) return scaled(values, params.partial_unscale, 1);
     }
     return values;
   }
@@ -127,14 +127,14 @@ class Reduce {
     return each<W>([&](int i) { return multiply(a.at[i], b.at[i]); });
   }
 
-  HVD_DEVICE static Pack finish(const Recipe& recipe, Items<W> values) {
-    const double postscale = recipe.reduction.postscale;
-    if (recipe.result == Form::kTensor && (postscale != 1 || recipe.divisor != 1)) {
-      values = std::integral<T> ? scaled(values, postscale, recipe.divisor)
-                                : scaled(rounded(values), recipe.result_scale, 1);
+  HVD_DEVICE static Pack finish(const KernelParams& params, Items<W> values) {
+    const double postscale = params.reduction.postscale;
+    if (params.result == Form::kTensor && (postscale != 1 || params.divisor != 1)) {
+      values = std::integral<T> ? scaled(values, postscale, params.divisor)
+                                : scaled(rounded(values), params.result_scale, 1);
     }
     if constexpr (Half<T>) {
-      if (recipe.result == Form::kPartial) values = scaled(values, recipe.partial_scale, 1);
+      if (params.result == Form::kPartial) values = scaled(values, params.partial_scale, 1);
     }
     return std::bit_cast<Pack>(each<T>([&](int i) { return narrowed(values.at[i]); }));
   }
@@ -180,12 +180,12 @@ class Reduce {
   }
 };
 
-// Calls `visitor` with an object of the class that runs the recipe.
+// Calls `visitor` with an object of the class that these parameters select.
 template <class Visitor>
-void visit_kernel(const Recipe& recipe, Visitor visitor) {
+void visit_kernel(const KernelParams& params, Visitor visitor) {
   // All but the product treat a complex number as two real ones.
-  const bool product = recipe.reduction.op == Op::kProduct;
-  switch (recipe.reduction.dtype) {
+  const bool product = params.reduction.op == Op::kProduct;
+  switch (params.reduction.dtype) {
     case DType::kInt8: return visitor(Reduce<std::int8_t>{});
     case DType::kInt16: return visitor(Reduce<std::int16_t>{});
     case DType::kInt32: return visitor(Reduce<std::int32_t>{});

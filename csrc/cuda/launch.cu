@@ -16,7 +16,7 @@ __global__ __launch_bounds__(kTileThreads) void run(const __grid_constant__ Batc
 
 cudaError_t launch(cudaStream_t stream, const Batch& batch) {
   cudaError_t status = cudaSuccess;
-  visit_kernel(batch.recipe, [&]<class Kernel>(Kernel) {
+  visit_kernel(batch.params, [&]<class Kernel>(Kernel) {
     void* arguments[] = {const_cast<Batch*>(&batch)};
     const auto* kernel = reinterpret_cast<const void*>(&run<Kernel>);
     status = cudaLaunchKernel(kernel, batch.tiles(), kTileThreads, arguments, 0, stream);
@@ -28,9 +28,9 @@ cudaError_t load_kernels() {
   cudaError_t status = cudaSuccess;
   for (int dtype = 0; dtype <= static_cast<int>(DType::kOpaque); ++dtype) {
     for (const Op op : {Op::kSum, Op::kProduct}) {
-      Recipe recipe{};
-      recipe.reduction = {static_cast<DType>(dtype), op};
-      visit_kernel(recipe, [&]<class Kernel>(Kernel) {
+      KernelParams params{};
+      params.reduction = {static_cast<DType>(dtype), op};
+      visit_kernel(params, [&]<class Kernel>(Kernel) {
         cudaFuncAttributes attributes{};
         status = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(&run<Kernel>));
       });

@@ -23,7 +23,8 @@ struct alignas(kPackBytes) Pack {
   std::uint32_t words[kPackBytes / 4];
 };
 
-// One pack of a job. Bytes `begin` to `end` of it exist: all, except at the job's head and tail.
+// One pack of an entry. Bytes `begin` to `end` of it exist: all, except at the entry's head and
+// tail.
 struct Window {
   std::int64_t offset;
   int begin, end;
@@ -45,26 +46,26 @@ class Share {
     int low = 0;
     for (int high = batch.size - 1; low < high;) {
       const int middle = (low + high) / 2;
-      if (batch.jobs[middle].end_tile > tile) {
+      if (batch.entries[middle].end_tile > tile) {
         high = middle;
       } else {
         low = middle + 1;
       }
     }
-    job = &batch.jobs[low];
-    sources = &batch.sources[low * batch.recipe.sources];
-    const std::int64_t own_tile = tile - (low > 0 ? batch.jobs[low - 1].end_tile : 0);
-    offset_ = (own_tile * kTileBytes) + (thread * kPackBytes) - job->lead;
+    entry = &batch.entries[low];
+    sources = &batch.sources[low * batch.params.sources];
+    const std::int64_t own_tile = tile - (low > 0 ? batch.entries[low - 1].end_tile : 0);
+    offset_ = (own_tile * kTileBytes) + (thread * kPackBytes) - entry->lead;
   }
 
   HVD_DEVICE Window window(int pack) const {
     const std::int64_t offset = offset_ + (pack * kTileThreads * kPackBytes);
-    const std::int64_t left = static_cast<std::int64_t>(job->bytes) - offset;
+    const std::int64_t left = static_cast<std::int64_t>(entry->bytes) - offset;
     return {offset, offset < 0 ? static_cast<int>(-offset) : 0,
             left < kPackBytes ? static_cast<int>(left) : kPackBytes};
   }
 
-  const Job* job;
+  const BatchEntry* entry;
   const std::byte* const* sources;
 
  private:

@@ -10,15 +10,15 @@
 
 namespace hvd {
 
-// A thread moves a *pack* at a time, and a block of threads takes one *tile* of one job. Smaller
-// tiles spend their time finding their job; larger ones leave processors idle at a batch's end.
+// A thread moves a *pack* at a time, and a block of threads takes one *tile* of one entry. Smaller
+// tiles spend their time finding their entry; larger ones leave processors idle at a batch's end.
 inline constexpr int kPackBytes = 16;
 inline constexpr int kTileThreads = 256;
 inline constexpr int kPacksPerThread = 4;
 inline constexpr int kTileBytes = kPackBytes * kTileThreads * kPacksPerThread;
 
-// What the jobs of a batch have in common. As it stands, it describes copying.
-struct Recipe {
+// What the entries of a batch have in common. As it stands, it describes copying.
+struct KernelParams {
   Reduction reduction{.dtype = DType::kOpaque};
   float partial_scale = 1;
   int sources = 1;
@@ -29,42 +29,42 @@ struct Recipe {
   double result_scale = reduction.postscale / divisor;
   float partial_unscale = 1 / partial_scale;
 
-  bool operator==(const Recipe&) const = default;
+  bool operator==(const KernelParams&) const = default;
 };
 
-struct Job {
+struct BatchEntry {
   std::byte* sink;
   std::byte* copy;  // a second destination, or null
   std::size_t bytes;
-  std::uint32_t end_tile;  // the tiles of this job and of those before it
+  std::uint32_t end_tile;  // the tiles of this entry and of those before it
   std::uint32_t lead;      // how far before the data its first pack starts, to align the sink's
 };
 
-// The jobs run at the same time, so none may write what another reads or writes.
+// The entries run at the same time, so none may write what another reads or writes.
 struct Batch {
-  static constexpr int kMostJobs = 80;
+  static constexpr int kMostEntries = 80;
   static constexpr int kMostSources = 176;
 
-  Recipe recipe;
+  KernelParams params;
   int size = 0;
-  Job jobs[kMostJobs];
-  const std::byte* sources[kMostSources];  // recipe.sources for each job
+  BatchEntry entries[kMostEntries];
+  const std::byte* sources[kMostSources];  // params.sources for each entry
 
-  std::uint32_t tiles() const { return size == 0 ? 0 : jobs[size - 1].end_tile; }
+  std::uint32_t tiles() const { return size == 0 ? 0 : entries[size - 1].end_tile; }
 
-  bool has_room_for(const Recipe& next) const {
-    return (size == 0 || next == recipe) && size < kMostJobs &&
+  bool has_room_for(const KernelParams& next) const {
+    return (size == 0 || next == params) && size < kMostEntries &&
            (size + 1) * next.sources <= kMostSources;
   }
 
-  void add(const Recipe& next, std::span<const Source> from, Sink to, std::size_t bytes) {
+  void add(const KernelParams& next, std::span<const Source> from, Sink to, std::size_t bytes) {
     const std::size_t item = size_of(next.reduction.dtype);
     const std::size_t lead = reinterpret_cast<std::uintptr_t>(to.data) % kPackBytes / item * item;
     const std::size_t end_tile = tiles() + ((lead + bytes + kTileBytes - 1) / kTileBytes);
-    recipe = next;
+    params = next;
     std::ranges::transform(from, sources + (size * next.sources), &Source::data);
-    jobs[size++] = {to.data, to.copy, bytes, static_cast<std::uint32_t>(end_tile),
-                    static_cast<std::uint32_t>(lead)};
+    entries[size++] = {to.data, to.copy, bytes, static_cast<std::uint32_t>(end_tile),
+                       static_cast<std::uint32_t>(lead)};
   }
 };
 

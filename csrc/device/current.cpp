@@ -9,20 +9,20 @@
 namespace hvd {
 namespace {
 
-std::atomic<Device*> home = nullptr;
+std::atomic<Device*> current = nullptr;
 
 }  // namespace
 
-void open_home_device(const std::string& library, int index) {
+void set_current_device(const std::string& library, int index) {
   void* module = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = module != nullptr ? dlsym(module, "hvd_open_device") : nullptr;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): its text is per thread
   if (open == nullptr) throw Failure(std::string("the GPU module does not load: ") + dlerror());
-  home = reinterpret_cast<decltype(&hvd_open_device)>(open)(index);
+  current = reinterpret_cast<decltype(&hvd_open_device)>(open)(index);
 }
 
-Device& home_device() {
-  if (Device* device = home) return *device;
+Device& current_device() {
+  if (Device* device = current) return *device;
   throw Failure(
       "the other ranks' tensors are on GPUs, and this one has used none. Pass its GPU's index to "
       "join.");

@@ -1,4 +1,5 @@
-// The *home* device: the one GPU on which this process's collectives run.
+// The *current* device: the one GPU on which this process's collectives run. Unlike CUDA's, it is
+// set once, for all threads.
 #pragma once
 
 #include <cstddef>
@@ -9,11 +10,11 @@
 
 namespace hvd {
 
-// Loads an implementation of Device, and makes its device `index` the home. Throws Failure.
-void open_home_device(const std::string& library, int index);
+// Loads an implementation of Device, and makes its device `index` the current one. Throws Failure.
+void set_current_device(const std::string& library, int index);
 
 // Throws Failure if there is none.
-Device& home_device();
+Device& current_device();
 
 struct FreeOnDevice {
   Device* device = nullptr;

@@ -22,7 +22,7 @@ class Device {
   using Mapping = std::shared_ptr<std::byte>;
 
   // Names a shareable allocation to the other processes of the host.
-  using Ticket = std::array<std::byte, 64>;
+  using IpcHandle = std::array<std::byte, 64>;
 
   virtual ~Device() = default;
 
@@ -45,9 +45,9 @@ class Device {
   virtual Mapping allocate_pinned(std::size_t bytes) = 0;
   // The address at which kernels reach these pages of the host's.
   virtual Mapping pin(std::byte* pages, std::size_t bytes) = 0;
-  // Device memory that must outlive all that `open_shared` makes of the ticket.
-  virtual Mapping allocate_shared(std::size_t bytes, Ticket& ticket) = 0;
-  virtual Mapping open_shared(const Ticket& ticket) = 0;
+  // Device memory that must outlive all that `open_shared` makes of the IPC handle.
+  virtual Mapping allocate_shared(std::size_t bytes, IpcHandle& ipc_handle) = 0;
+  virtual Mapping open_shared(const IpcHandle& ipc_handle) = 0;
 };
 
 }  // namespace hvd

@@ -29,17 +29,17 @@ bool is_crowded(const Membership& membership) {
 
 }  // namespace
 
-Driver::Driver(Serial serial, const Membership& membership, Services& services, Ledger& ledger,
-               const Demands& demands)
-    : serial_(serial),
+Driver::Driver(ContextId context_id, const Membership& membership, Services& services,
+               RequestQueue& queue, const Demands& demands)
+    : context_id_(context_id),
       members_(membership.members),
       crowded_(is_crowded(membership)),
       services_(services),
-      ledger_(ledger),
+      queue_(queue),
       demands_(demands),
       protocol_(
-          std::make_unique<Protocol>(membership, services, ledger, static_cast<Waiter&>(*this))),
-      stalls_(services, serial, members_) {}
+          std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
+      stalls_(services, context_id, members_) {}
 
 Driver::~Driver() {
   if (held_by_mpi_) std::ignore = protocol_.release();  // a send cannot be taken back
@@ -53,7 +53,7 @@ bool Driver::advance(bool may_open, const Interrupt* interrupt) {
   return advanced;
 }
 
-Patience Driver::patience() const {
+SpinPolicy Driver::spin_policy() const {
   // The progress thread shares a core with the computation that it hides behind, and a yield would
   // give that a whole time slice. Sleeping lets it poll for little.
   if (demands_.callers == 0) return {.spin = 20us, .yield = 0us};
@@ -72,9 +72,9 @@ void Driver::look_for_trouble() {
 template <class Work>
 bool Driver::guarded(Work work) {
   if (closed_) return false;
-  const auto resign = [&](const std::string& reason) {
+  const auto abort = [&](const std::string& reason) {
     const std::string told = "rank " + std::to_string(services_.rank) + " gave up: " + reason;
-    services_.control.resign(serial_, protocol_->finished_rounds(), members_, told);
+    services_.control.abort(context_id_, protocol_->finished_rounds(), members_, told);
     close(reason);
   };
   try {
@@ -83,9 +83,9 @@ bool Driver::guarded(Work work) {
   } catch (const CommonFailure& failure) {
     close(failure.what());
   } catch (const std::bad_alloc&) {
-    resign("there is not enough memory for the result. Gather less at a time.");
+    abort("there is not enough memory for the result. Gather less at a time.");
   } catch (const std::exception& error) {
-    resign(error.what());
+    abort(error.what());
   }
   return true;
 }
@@ -116,8 +116,9 @@ void Driver::keep_responsive() {
 
 void Driver::check_members() {
   services_.control.poll();
-  if (auto obstacle = services_.control.obstacle(serial_, protocol_->finished_rounds(), members_)) {
-    throw CommonFailure(*obstacle);
+  if (auto abort_reason =
+          services_.control.abort_reason(context_id_, protocol_->finished_rounds(), members_)) {
+    throw CommonFailure(*abort_reason);
   }
 }
 
@@ -127,11 +128,11 @@ void Driver::check_oldest_request() {
   last_stall_check_ = now;
   if (rounds_seen_ != protocol_->finished_rounds()) last_round_seen_ = now;
   rounds_seen_ = protocol_->finished_rounds();
-  for (const RequestPtr& request : ledger_.oldest(1)) {
+  for (const RequestPtr& request : queue_.oldest(1)) {
     const Seconds quiet = now - std::max(request->submitted, last_round_seen_);
     if (demands_.callers > 0) stalls_.check_deadlock(quiet);
     // A join may last any time, so long as the others are at work.
-    const bool joins = request->terms.kind == Kind::kJoin;
+    const bool joins = request->signature.kind == Kind::kJoin;
     stalls_.check_request(*request, joins ? quiet : Seconds(now - request->submitted));
   }
 }

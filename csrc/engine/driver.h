@@ -28,8 +28,8 @@ struct Demands {
 
 class Driver final : private Waiter {
  public:
-  Driver(Serial serial, const Membership& membership, Services& services, Ledger& ledger,
-         const Demands& demands);
+  Driver(ContextId context_id, const Membership& membership, Services& services,
+         RequestQueue& queue, const Demands& demands);
   ~Driver() override;
 
   // Protocol::advance, where a failure closes the set instead of being thrown. A transfer cannot be
@@ -37,7 +37,7 @@ class Driver final : private Waiter {
   bool advance(bool may_open, const Interrupt* interrupt);
 
   // For the pauses between fruitless calls of `advance`.
-  Patience patience() const override;
+  SpinPolicy spin_policy() const override;
   void look_for_trouble();
 
   const Protocol& protocol() const { return *protocol_; }
@@ -52,11 +52,11 @@ class Driver final : private Waiter {
   void check_oldest_request();
   void close(const std::string& reason);
 
-  Serial serial_;
+  ContextId context_id_;
   std::vector<int> members_;
   bool crowded_;  // more ranks on this host than it has cores
   Services& services_;
-  Ledger& ledger_;
+  RequestQueue& queue_;
   const Demands& demands_;
   std::unique_ptr<Protocol> protocol_;
   StallWatch stalls_;

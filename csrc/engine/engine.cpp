@@ -12,14 +12,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The progress thread opens a round when the backlog is this old or this large. Sooner, and each
-// small gradient pays for a wake-up and a round; later, and less hides behind the backward pass.
-constexpr auto kBacklogDelay = 2ms;
-constexpr std::size_t kBacklogBytes = std::size_t{1} << 20;
+// The progress thread opens a round when the unsent requests are this old or this large. Sooner,
+// and each small gradient pays for a wake-up and a round; later, and less hides behind the backward
+// pass.
+constexpr auto kUnsentDelay = 2ms;
+constexpr std::size_t kUnsentBytes = std::size_t{1} << 20;
 
 // Within a host a transfer is the CPU's work, so with no core to spare it cannot hide behind a
 // computation. It would only interrupt that, and at moments when the peers' threads are not
-// running. The backlog then lingers until some member waits or goes idle, or for this long.
+// running. The unsent requests then linger until some member waits or goes idle, or for this long.
 constexpr auto kLongestLinger = 1s;
 
 constexpr auto kInterruptInterval = 50ms;
@@ -34,12 +35,12 @@ bool has_spare_core(int ranks) {
 
 // A GPU's values are not there yet to be looked at.
 bool may_overflow(const Request& request, int ranks) {
-  const Terms& terms = request.terms;
-  for (std::size_t i = 0; terms.op == Op::kAverage && i < terms.tensors.size(); ++i) {
-    const Layout& tensor = terms.tensors[i];
+  const Signature& signature = request.signature;
+  for (std::size_t i = 0; signature.op == Op::kAverage && i < signature.tensors.size(); ++i) {
+    const Layout& tensor = signature.tensors[i];
     if (tensor.dtype != DType::kFloat16) continue;
     if (tensor.on_device ||
-        !sum_fits_float16(terms.reduction(tensor, ranks), request.operands[i].in,
+        !sum_fits_float16(signature.reduction(tensor, ranks), request.operands[i].in,
                           tensor.bytes() / tensor.item_bytes)) {
       return true;
     }
@@ -57,7 +58,7 @@ class Engine::Caller {
   Caller& operator=(const Caller&) = delete;
   ~Caller() {
     --engine_.demands_.callers;
-    if (!engine_.ledger_.empty()) engine_.progress_in_background();
+    if (!engine_.queue_.empty()) engine_.progress_in_background();
   }
 
  private:
@@ -84,26 +85,27 @@ class Engine::Turn {
   std::unique_lock<std::mutex>& lock_;
 };
 
-Engine::Engine(Serial serial, const Membership& membership, std::shared_ptr<Services> services)
-    : serial_(serial),
+Engine::Engine(ContextId context_id, const Membership& membership,
+               std::shared_ptr<Services> services)
+    : context_id_(context_id),
       members_(membership.members),
       rank_(membership.rank),
       spans_hosts_(std::ranges::count(membership.hosts, membership.hosts[0]) < size()),
       overlap_pays_(spans_hosts_ || size() == 1 || has_spare_core(size())),
       services_(std::move(services)),
-      driver_(serial, membership, *services_, ledger_, demands_) {}
+      driver_(context_id, membership, *services_, queue_, demands_) {}
 
 void Engine::submit(const RequestPtr& request) {
   if (is_forked_child()) {
     throw Failure(
-        seat().explain(request->terms.kind,
-                       "this process was forked from that rank, and is no part of the job. "
-                       "Make the call in the parent."));
+        rank_context().explain(request->signature.kind,
+                               "this process was forked from that rank, and is no part of the job. "
+                               "Make the call in the parent."));
   }
-  request->terms.uneven = !request->splits.empty();
-  check_arguments(*request, seat());
-  request->terms.may_overflow = spans_hosts_ && may_overflow(*request, size());
-  ledger_.add(request, seat(), services_->timeline);
+  request->signature.uneven = !request->splits.empty();
+  check_arguments(*request, rank_context());
+  request->signature.may_overflow = spans_hosts_ && may_overflow(*request, size());
+  queue_.add(request, rank_context(), services_->timeline);
 }
 
 void Engine::progress_in_background() {
@@ -111,12 +113,12 @@ void Engine::progress_in_background() {
   const std::scoped_lock lock(mutex_);
   if (demands_.stopping) return;
   if (!progress_.joinable()) progress_ = std::thread([this] { serve(); });
-  if (!progress_has_timer_ || backlog_due() == Clock::time_point::min()) for_progress_.notify_one();
+  if (!progress_has_timer_ || unsent_due() == Clock::time_point::min()) for_progress_.notify_one();
 }
 
 void Engine::hurry() {
   if (is_forked_child()) return;
-  ledger_.hurry();
+  queue_.hurry();
   progress_in_background();
 }
 
@@ -148,7 +150,7 @@ void Engine::drive(const Request& request, const Interrupt& interrupt, Backoff& 
       backoff = {};
       return;
     }
-    if (backoff.pause(driver_.patience())) driver_.look_for_trouble();
+    if (backoff.pause(driver_.spin_policy())) driver_.look_for_trouble();
   }
 }
 
@@ -158,12 +160,12 @@ void Engine::serve() {
   bool look_for_trouble = false;
   bool dozed = false;
   while (!demands_.stopping) {
-    if (demands_.callers > 0 || !turn_is_free() || ledger_.empty()) {
+    if (demands_.callers > 0 || !turn_is_free() || queue_.empty()) {
       for_progress_.wait(lock);
       backoff = {};
       continue;
     }
-    const Clock::time_point due = backlog_due();
+    const Clock::time_point due = unsent_due();
     const bool may_open = due <= Clock::now();
     // Between dozes it looks once, in case another member has opened a round.
     const bool at_leisure = !may_open && !driver_.protocol().listening();
@@ -182,24 +184,23 @@ void Engine::serve() {
     }
     // Pauses between turns, so that a caller who arrives need not wait for this thread to wake.
     lock.unlock();
-    look_for_trouble = backoff.pause(driver_.patience());
+    look_for_trouble = backoff.pause(driver_.spin_policy());
     lock.lock();
   }
 }
 
-Clock::time_point Engine::backlog_due() const {
-  const auto backlog = ledger_.backlog();
-  if (!backlog) return Clock::now() + kBacklogDelay;
-  if (backlog->may_linger && !overlap_pays_) return backlog->since + kLongestLinger;
-  return backlog->bytes >= kBacklogBytes ? Clock::time_point::min()
-                                         : backlog->since + kBacklogDelay;
+Clock::time_point Engine::unsent_due() const {
+  const auto unsent = queue_.unsent();
+  if (!unsent) return Clock::now() + kUnsentDelay;
+  if (unsent->may_linger && !overlap_pays_) return unsent->since + kLongestLinger;
+  return unsent->bytes >= kUnsentBytes ? Clock::time_point::min() : unsent->since + kUnsentDelay;
 }
 
 void Engine::doze(std::unique_lock<std::mutex>& lock, Clock::time_point due) {
   progress_has_timer_ = true;
-  for_progress_.wait_until(lock, std::min(due, Clock::now() + kBacklogDelay));
+  for_progress_.wait_until(lock, std::min(due, Clock::now() + kUnsentDelay));
   progress_has_timer_ = false;
-  if (idleness_.observe()) ledger_.hurry();
+  if (idleness_.observe()) queue_.hurry();
 }
 
 void Engine::stop(const std::string& reason) {

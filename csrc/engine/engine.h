@@ -21,20 +21,20 @@ namespace hvd {
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  Engine(Serial serial, const Membership& membership, std::shared_ptr<Services> services);
+  Engine(ContextId context_id, const Membership& membership, std::shared_ptr<Services> services);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() { stop("its process set no longer exists."); }
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
-  Serial serial() const { return serial_; }
-  Seat seat() const { return {members_, services_->rank, serial_ == 0}; }
+  ContextId context_id() const { return context_id_; }
+  RankContext rank_context() const { return {members_, services_->rank, context_id_ == 0}; }
   // Of a reducescatter's.
   std::size_t own_rows(std::size_t rows) const {
     return scattered_rows(rows, size(), rank_).size();
   }
-  const Ledger& ledger() const { return ledger_; }
+  const RequestQueue& queue() const { return queue_; }
   const StallWatch& stalls() const { return driver_.stalls(); }
   const Protocol& protocol() const { return driver_.protocol(); }  // while nothing is pending
 
@@ -57,17 +57,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   void drive(const Request& request, const Interrupt& interrupt, Backoff& backoff);
   void serve();
-  Clock::time_point backlog_due() const;
+  Clock::time_point unsent_due() const;
   void doze(std::unique_lock<std::mutex>& lock, Clock::time_point due);
   bool turn_is_free() const { return turn_ == std::thread::id(); }
 
-  const Serial serial_;
+  const ContextId context_id_;
   const std::vector<int> members_;
   const int rank_;
   const bool spans_hosts_;  // or else no partial sum is ever rounded
   const bool overlap_pays_;
   const std::shared_ptr<Services> services_;
-  Ledger ledger_;
+  RequestQueue queue_;
   Demands demands_;
   Driver driver_;
 

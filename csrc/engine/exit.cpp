@@ -37,7 +37,7 @@ Process& process() {
 void at_exit(int status, void* /*unused*/) {
   if (is_forked_child() || !mpi::running()) return;
   if (status != 0 && !process().alone) abort_job(status);
-  await_goodbyes();
+  await_departures();
   if (process().finalizes) mpi::finalize();
 }
 
@@ -53,12 +53,12 @@ bool release_if_all_have_left(World& world) {
   return true;
 }
 
-void await_goodbyes() {
+void await_departures() {
   if (is_forked_child() || !mpi::running()) return;
   if (process().failure != 0) abort_job(process().failure);
   for (const auto& world : process().worlds) {
     world->stop();
-    world->say_goodbye();
+    world->leave();
   }
   for (const auto& world : process().worlds) {
     for (Backoff backoff; !world->services().control.all_have_left();) backoff.pause({});

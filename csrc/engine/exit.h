@@ -12,7 +12,7 @@ void keep_until_all_have_left(std::shared_ptr<World> world);
 bool release_if_all_have_left(World& world);
 
 // Says any goodbye that is still unsaid, and waits, mostly asleep, for everyone else's.
-void await_goodbyes();
+void await_departures();
 
 // At exit, aborts the job if the status is not zero and this process is not `alone` in it.
 // Otherwise finalises MPI, if `finalize`.

@@ -7,10 +7,11 @@
 
 namespace hvd {
 
-Protocol::Protocol(const Membership& membership, Services& services, Ledger& ledger, Waiter& waiter)
+Protocol::Protocol(const Membership& membership, Services& services, RequestQueue& queue,
+                   Waiter& waiter)
     : members_(membership.members),
       services_(services),
-      ledger_(ledger),
+      queue_(queue),
       group_(membership, services.settings.tuning, waiter,
              [&services](const std::string& message) { services.warn(message); }),
       round_(group_),
@@ -18,19 +19,21 @@ Protocol::Protocol(const Membership& membership, Services& services, Ledger& led
 
 bool Protocol::advance(bool may_open) {
   if (!round_.is_open()) {
-    const bool opens = may_open && ledger_.backlog();
-    if (!opens && (ledger_.empty() || !group_.butterfly().invited())) return false;
-    ledger_.take_backlog(news_);
+    const bool opens = may_open && queue_.unsent();
+    if (!opens && (queue_.empty() || !group_.butterfly().invited())) return false;
+    queue_.take_unsent(news_);
     if (services_.timeline.recording()) services_.timeline.round_opened();
     round_.open(news_);
   }
   if (!round_.advance()) return false;
 
-  const auto joins = [](const RequestPtr& request) { return request->terms.kind == Kind::kJoin; };
+  const auto joins = [](const RequestPtr& request) {
+    return request->signature.kind == Kind::kJoin;
+  };
   if (round_.unanimous() && std::ranges::none_of(news_, joins)) {
     accept_unanimous();
   } else {
-    accept_notices();
+    accept_announcements();
   }
   news_.clear();
   run_tasks();
@@ -39,14 +42,14 @@ bool Protocol::advance(bool may_open) {
 }
 
 void Protocol::accept_unanimous() {
-  const std::size_t riders = round_.deliver();
+  const std::size_t inlined = round_.deliver();
   for (std::size_t i = 0; i < news_.size(); ++i) {
     Request& request = *news_[i];
     if (services_.timeline.recording()) services_.timeline.announced(request, members_);
-    if (i < riders) {
+    if (i < inlined) {
       if (services_.timeline.recording()) services_.timeline.started(request);
       finish(request);
-    } else if (request.error = objection(request.name, request.terms); !request.error.empty()) {
+    } else if (request.error = mismatch(request.name, request.signature); !request.error.empty()) {
       request.objected = true;
       finish(request);
     } else {
@@ -55,28 +58,29 @@ void Protocol::accept_unanimous() {
   }
 }
 
-void Protocol::accept_notices() {
-  const std::vector<Notice> notices = round_.notices();
+void Protocol::accept_announcements() {
+  const std::vector<EncodedAnnouncement> announcements = round_.announcements();
   if (services_.timeline.recording()) {
-    for (const Notice& notice : notices) {
-      std::vector<int> ranks = notice.ranks.list();
+    for (const EncodedAnnouncement& encoded : announcements) {
+      std::vector<int> ranks = encoded.ranks.list();
       for (int& rank : ranks) rank = members_[rank];
-      if (const RequestPtr own = ledger_.find(notice.name))
+      if (const RequestPtr own = queue_.find(encoded.name))
         services_.timeline.announced(*own, ranks);
     }
   }
-  for (Match& match : matcher_.add(notices)) {
-    std::string error = objection(match, members_);
+  for (Match& match : matcher_.add(announcements)) {
+    std::string error = mismatch(match, members_);
     const bool submitted = match.submitters.contains(group_.rank());
     if (!submitted && !error.empty()) continue;
-    const RequestPtr request = submitted ? ledger_.find(match.name) : stand_in(match);
+    const RequestPtr request = submitted ? queue_.find(match.name) : zero_contribution(match);
     Reader::expect(request != nullptr);
     request->last_to_join = members_[match.last_to_join];
-    request->terms.may_overflow = std::ranges::any_of(
-        match.offers, [](const Offer& offer) { return offer.terms.may_overflow; });
+    request->signature.may_overflow = std::ranges::any_of(
+        match.announcements,
+        [](const Announcement& announcement) { return announcement.signature.may_overflow; });
     request->error = std::move(error);
     if (request->error.empty()) {
-      tasks_.push_back({request, std::move(match.offers)});
+      tasks_.push_back({request, std::move(match.announcements)});
     } else {
       request->objected = true;
       finish(*request);
@@ -105,16 +109,16 @@ void Protocol::run_tasks() {
 }
 
 void Protocol::finish(Request& request) {
-  if (request.terms.kind == Kind::kJoin) ledger_.restart_numbering();
+  if (request.signature.kind == Kind::kJoin) queue_.restart_numbering();
   if (services_.timeline.recording()) services_.timeline.finished(request);
-  ledger_.remove(request);
+  queue_.remove(request);
   request.done.store(true, std::memory_order_release);
   if (request.on_done) std::exchange(request.on_done, {})();
 }
 
 bool Protocol::close(const std::string& reason) {
   const bool quiet = group_.close();
-  for (const RequestPtr& request : ledger_.close(reason)) {
+  for (const RequestPtr& request : queue_.close(reason)) {
     request->error =
         label(*request) + " failed on rank " + std::to_string(services_.rank) + ": " + reason;
     request->abandoned = request->executing && !quiet;

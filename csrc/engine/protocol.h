@@ -18,7 +18,7 @@ namespace hvd {
 
 class Protocol {
  public:
-  Protocol(const Membership& membership, Services& services, Ledger& ledger, Waiter& waiter);
+  Protocol(const Membership& membership, Services& services, RequestQueue& queue, Waiter& waiter);
 
   // Never waits for a rank that has yet to submit. If that lets a round finish, runs what it
   // matched and returns true. Only news opens a round, and only if `may_open`; but a member with
@@ -26,8 +26,8 @@ class Protocol {
   // since nothing can complete without it.
   bool advance(bool may_open);
 
-  // Whether `advance` has anything to look out for, the backlog apart.
-  bool listening() const { return round_.is_open() || ledger_.awaits_match(); }
+  // Whether `advance` has anything to look out for, the unsent requests apart.
+  bool listening() const { return round_.is_open() || queue_.awaits_match(); }
 
   bool in_exchange() const { return round_.is_open() || !news_.empty() || !tasks_.empty(); }
 
@@ -41,13 +41,13 @@ class Protocol {
 
  private:
   void accept_unanimous();
-  void accept_notices();
+  void accept_announcements();
   void run_tasks();
   void finish(Request& request);
 
   std::vector<int> members_;
   Services& services_;
-  Ledger& ledger_;
+  RequestQueue& queue_;
   Group group_;
   Round round_;
   Matcher matcher_;

@@ -17,13 +17,13 @@
 
 namespace hvd {
 
-class Ledger {
+class RequestQueue {
  public:
   // More would be a loop that has forgotten to synchronize, on its way to exhausting memory.
   static constexpr std::size_t kMostPending = std::size_t{1} << 20;
 
   // The requests that no round has announced yet.
-  struct Backlog {
+  struct Unsent {
     std::size_t bytes;
     Clock::time_point since;
     bool may_linger;  // all of it is the CPU's work, and will be awaited
@@ -37,17 +37,17 @@ class Ledger {
   };
   static constexpr std::size_t kRemembered = 3;
 
-  // Gives the request its full name. Throws if that is pending already, or the ledger is closed.
-  void add(const RequestPtr& request, const Seat& seat, Timeline& timeline);
+  // Gives the request its full name. Throws if that is pending already, or the queue is closed.
+  void add(const RequestPtr& request, const RankContext& context, Timeline& timeline);
 
   bool empty() const;
-  std::optional<Backlog> backlog() const;
-  // Ends the present backlog's `may_linger`.
+  std::optional<Unsent> unsent() const;
+  // Ends `may_linger` for what is unsent now.
   void hurry();
   // Whether some announced request waits for its match.
   bool awaits_match() const;
-  // Replaces `news` with the backlog.
-  void take_backlog(std::vector<RequestPtr>& news);
+  // Replaces `news` with the unsent requests.
+  void take_unsent(std::vector<RequestPtr>& news);
 
   RequestPtr find(std::string_view name) const;
   std::vector<RequestPtr> oldest(std::size_t count) const;  // O(pending)
@@ -68,9 +68,9 @@ class Ledger {
 
   mutable std::mutex mutex_;
   std::unordered_map<std::string_view, RequestPtr> pending_;  // keys are the requests' own names
-  std::vector<RequestPtr> backlog_;
-  std::size_t backlog_bytes_ = 0;
-  bool backlog_may_linger_ = false;
+  std::vector<RequestPtr> unsent_;
+  std::size_t unsent_bytes_ = 0;
+  bool unsent_may_linger_ = false;
   std::uint64_t unnamed_ = 0, barriers_ = 0;
   std::array<Trace, kRemembered> finished_{};
   std::size_t finished_count_ = 0;

@@ -25,23 +25,23 @@ class World {
   Services& services() { return *services_; }
 
   // `members` are ascending global ranks, and `hosts` and `memory` are as in Membership.
-  std::shared_ptr<Engine> add_engine(Serial serial, std::vector<int> members,
+  std::shared_ptr<Engine> add_engine(ContextId context_id, std::vector<int> members,
                                      std::vector<int> hosts, std::shared_ptr<SharedMemory> memory);
   void remove_engine(Engine& engine);
 
   void stop();
   // After `stop`: tells the others, which fails only the work that this rank had not finished.
-  void say_goodbye();
+  void leave();
 
  private:
   std::vector<std::shared_ptr<Engine>> engines();
-  Answer answer(Serial set, std::string_view name);
+  Status status(ContextId set, std::string_view name);
 
   mpi::Handle comm_;
   std::shared_ptr<Services> services_;
   std::mutex mutex_;
-  std::map<Serial, std::shared_ptr<Engine>> engines_;
-  std::map<Serial, std::uint64_t> finished_rounds_;  // of the engines that `stop` ended
+  std::map<ContextId, std::shared_ptr<Engine>> engines_;
+  std::map<ContextId, std::uint64_t> finished_rounds_;  // of the engines that `stop` ended
 };
 
 }  // namespace hvd

@@ -16,23 +16,23 @@ constexpr std::size_t kLongestName = 16 << 10;
 
 class Checker {
  public:
-  Checker(const Request& request, const Seat& seat)
-      : request_(request), terms_(request.terms), seat_(seat) {}
+  Checker(const Request& request, const RankContext& context)
+      : request_(request), signature_(request.signature), context_(context) {}
 
   void run() const {
     if (request_.name.size() > kLongestName) {
       refuse("the name is " + std::to_string(request_.name.size()) + " bytes long. Keep it to " +
              std::to_string(kLongestName) + ".");
     }
-    if (!terms_.refusal.empty()) return;
-    for (const Layout& tensor : terms_.tensors) {
+    if (!signature_.error.empty()) return;
+    for (const Layout& tensor : signature_.tensors) {
       if (tensor.shape.size() > Layout::kMostDimensions) {
         refuse("the tensor has " + std::to_string(tensor.shape.size()) +
                " dimensions. Reshape it to at most " + std::to_string(Layout::kMostDimensions) +
                ".");
       }
     }
-    switch (terms_.kind) {
+    switch (signature_.kind) {
       case Kind::kAllreduce: check_apart(); return check_reduction();
       case Kind::kReducescatter: check_rows(); return check_reduction();
       case Kind::kBroadcast: return check_root();
@@ -46,30 +46,31 @@ class Checker {
  private:
   template <class Error = std::invalid_argument>
   [[noreturn]] void refuse(const std::string& problem) const {
-    throw Error(seat_.explain(terms_.kind, problem));
+    throw Error(context_.explain(signature_.kind, problem));
   }
 
   void check_reduction() const {
-    for (const double factor : {terms_.prescale, terms_.postscale}) {
+    for (const double factor : {signature_.prescale, signature_.postscale}) {
       if (!std::isfinite(factor))
         refuse("a scale factor is " + real_text(factor) + ". Pass a number.");
     }
-    const bool orders = terms_.op == Op::kMin || terms_.op == Op::kMax;
-    const bool scales = terms_.op == Op::kAverage || terms_.prescale != 1 || terms_.postscale != 1;
-    for (const Layout& tensor : terms_.tensors) {
+    const bool orders = signature_.op == Op::kMin || signature_.op == Op::kMax;
+    const bool scales =
+        signature_.op == Op::kAverage || signature_.prescale != 1 || signature_.postscale != 1;
+    for (const Layout& tensor : signature_.tensors) {
       if (tensor.dtype == DType::kOpaque) {
         refuse("there is no arithmetic for " + tensor.dtype_text() +
                ". Convert the tensor to a float, complex, integer or bool type.");
       }
       if (is_complex(tensor.dtype) && orders) {
-        refuse(tensor.dtype_text() + " has no " + std::string(name_of(terms_.op)) +
+        refuse(tensor.dtype_text() + " has no " + std::string(name_of(signature_.op)) +
                ". Reduce its real parts or its magnitudes.");
       }
       if (tensor.dtype == DType::kBool && scales) {
         refuse("bool cannot be averaged or scaled. Pass op=Sum for 'any' or op=Product for 'all'.");
       }
     }
-    if (terms_.op == Op::kAdasum) check_adasum();
+    if (signature_.op == Op::kAdasum) check_adasum();
   }
 
   // Memory that two tensors share would be reduced twice. O(k log k) for a group of k.
@@ -81,7 +82,7 @@ class Checker {
              " of the group overlap in memory. Reduce them out of place.");
     };
     for (std::size_t i = 0; i < request_.operands.size(); ++i) {
-      if (terms_.tensors[i].bytes() == 0) continue;
+      if (signature_.tensors[i].bytes() == 0) continue;
       const auto [position, is_new] = by_address.emplace(request_.operands[i].out, i);
       if (!is_new) refuse_pair(position->second, i);
     }
@@ -89,20 +90,20 @@ class Checker {
     std::size_t previous = 0;
     for (const auto& [address, i] : by_address) {
       if (std::less()(address, end)) refuse_pair(previous, i);
-      end = address + terms_.tensors[i].bytes();
+      end = address + signature_.tensors[i].bytes();
       previous = i;
     }
   }
 
   void check_adasum() const {
-    if (terms_.kind != Kind::kAllreduce)
+    if (signature_.kind != Kind::kAllreduce)
       refuse<Failure>("Adasum needs whole tensors. Use allreduce.");
-    if (!seat_.is_global) refuse<Unsupported>("Adasum needs the global process set.");
-    if (!std::has_single_bit(seat_.members.size())) {
+    if (!context_.is_global) refuse<Unsupported>("Adasum needs the global process set.");
+    if (!std::has_single_bit(context_.members.size())) {
       refuse<Unsupported>("Adasum needs a power of two of ranks, and there are " +
-                          std::to_string(seat_.members.size()) + ". Use Average.");
+                          std::to_string(context_.members.size()) + ". Use Average.");
     }
-    for (const Layout& tensor : terms_.tensors) {
+    for (const Layout& tensor : signature_.tensors) {
       if (!is_real_float(tensor.dtype)) {
         refuse<Failure>("Adasum is not defined for " + tensor.dtype_text() + ". Use a float type.");
       }
@@ -110,21 +111,21 @@ class Checker {
   }
 
   void check_rows() const {
-    for (const Layout& tensor : terms_.tensors) {
+    for (const Layout& tensor : signature_.tensors) {
       if (tensor.shape.empty()) refuse("a 0-d tensor has no rows to split. Give it a dimension.");
     }
   }
 
   void check_root() const {
-    if (!std::ranges::binary_search(seat_.members, terms_.root)) {
-      refuse("root_rank is " + std::to_string(terms_.root) + ". Pass one of the process set's " +
-             ranks_text(seat_.members) + ".");
+    if (!std::ranges::binary_search(context_.members, signature_.root)) {
+      refuse("root_rank is " + std::to_string(signature_.root) +
+             ". Pass one of the process set's " + ranks_text(context_.members) + ".");
     }
   }
 
   void check_splits() const {
-    const std::size_t size = seat_.members.size();
-    const std::size_t rows = terms_.tensors[0].rows();
+    const std::size_t size = context_.members.size();
+    const std::size_t rows = signature_.tensors[0].rows();
     const auto& splits = request_.splits;
     if (splits.empty()) {
       if (rows % size == 0) return;
@@ -144,17 +145,19 @@ class Checker {
   }
 
   const Request& request_;
-  const Terms& terms_;
-  const Seat& seat_;
+  const Signature& signature_;
+  const RankContext& context_;
 };
 
 }  // namespace
 
-std::string Seat::explain(Kind kind, const std::string& problem) const {
+std::string RankContext::explain(Kind kind, const std::string& problem) const {
   return hvd::explain(name_of(kind), rank, problem);
 }
 
-void check_arguments(const Request& request, const Seat& seat) { Checker(request, seat).run(); }
+void check_arguments(const Request& request, const RankContext& context) {
+  Checker(request, context).run();
+}
 
 Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank) {
   const auto edge = [&](std::size_t i) { return (i * (rows / size)) + std::min(i, rows % size); };

@@ -18,7 +18,7 @@ class Unsupported : public std::invalid_argument {
 };
 
 // Where a request is being submitted.
-struct Seat {
+struct RankContext {
   std::span<const int> members;  // the process set's global ranks
   int rank;                      // this process's global rank
   bool is_global;
@@ -27,7 +27,7 @@ struct Seat {
 };
 
 // Throws what Horovod does: std::invalid_argument (ValueError), Unsupported or Failure.
-void check_arguments(const Request& request, const Seat& seat);
+void check_arguments(const Request& request, const RankContext& context);
 
 // The rows that a reducescatter gives to `rank`: the first ranks get one more.
 Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank);

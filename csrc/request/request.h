@@ -33,8 +33,8 @@ struct Request {
   std::string name;  // empty to be matched by position; the engine makes it the key for matching
   bool grouped = false;
   bool will_be_awaited = false;  // by a caller, who can then do the work
-  Terms terms;
-  std::vector<Operand> operands;     // one for each of terms.tensors
+  Signature signature;
+  std::vector<Operand> operands;     // one for each of signature.tensors
   std::vector<std::int64_t> splits;  // the rows that an alltoall sends to each rank, if uneven
   // The device's work that must end before the operands are touched. Ours ends before `done`.
   std::vector<Device::Event> after;
@@ -52,7 +52,7 @@ struct Request {
   // The engine's own.
   Clock::time_point submitted;
   bool executing = false;
-  bool stands_in = false;  // for a rank that has joined
+  bool for_joined_rank = false;  // a zero contribution, which no caller submitted
 };
 
 using RequestPtr = std::shared_ptr<Request>;
@@ -65,6 +65,8 @@ inline constexpr std::string_view kJoinName = "join.noname";
 // A request's name as people are shown it.
 std::string label(std::string_view name, Kind kind);
 
-inline std::string label(const Request& request) { return label(request.name, request.terms.kind); }
+inline std::string label(const Request& request) {
+  return label(request.name, request.signature.kind);
+}
 
 }  // namespace hvd

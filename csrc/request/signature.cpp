@@ -18,21 +18,21 @@ std::string Layout::dtype_text() const {
   return "a " + std::to_string(item_bytes) + "-byte type" + named;
 }
 
-std::size_t Terms::bytes() const {
+std::size_t Signature::bytes() const {
   std::size_t total = 0;
   for (const Layout& tensor : tensors) total += tensor.bytes();
   return total;
 }
 
-void Terms::write(Writer& out) const {
+void Signature::write(Writer& out) const {
   out.number(static_cast<std::uint64_t>(kind));
   out.number(static_cast<std::uint64_t>(op));
   out.real(prescale);
   out.real(postscale);
   out.number(root);
-  out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (refusal.empty() ? 0 : 4) |
+  out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (error.empty() ? 0 : 4) |
              (may_overflow ? 8 : 0));
-  if (!refusal.empty()) out.text(refusal);
+  if (!error.empty()) out.text(error);
   out.number(tensors.size());
   for (const Layout& tensor : tensors) {
     out.number(static_cast<std::uint64_t>(tensor.dtype));
@@ -46,20 +46,20 @@ void Terms::write(Writer& out) const {
   }
 }
 
-Terms Terms::read(Reader& in) {
-  Terms terms;
-  terms.kind = in.choice(Kind::kJoin);
-  terms.op = in.choice(Op::kProduct);
-  terms.prescale = in.real();
-  terms.postscale = in.real();
-  terms.root = in.index(INT_MAX);
+Signature Signature::read(Reader& in) {
+  Signature signature;
+  signature.kind = in.choice(Kind::kJoin);
+  signature.op = in.choice(Op::kProduct);
+  signature.prescale = in.real();
+  signature.postscale = in.real();
+  signature.root = in.index(INT_MAX);
   const int flags = in.index(15);
-  terms.joinable = (flags & 1) != 0;
-  terms.uneven = (flags & 2) != 0;
-  terms.may_overflow = (flags & 8) != 0;
-  if ((flags & 4) != 0) terms.refusal = in.text();
-  terms.tensors.resize(in.count());
-  for (Layout& tensor : terms.tensors) {
+  signature.joinable = (flags & 1) != 0;
+  signature.uneven = (flags & 2) != 0;
+  signature.may_overflow = (flags & 8) != 0;
+  if ((flags & 4) != 0) signature.error = in.text();
+  signature.tensors.resize(in.count());
+  for (Layout& tensor : signature.tensors) {
     tensor.dtype = in.choice(DType::kOpaque);
     tensor.item_bytes = tensor.dtype == DType::kOpaque ? in.number() : size_of(tensor.dtype);
     if (tensor.dtype == DType::kOpaque) tensor.opaque_name = in.text();
@@ -71,7 +71,7 @@ Terms Terms::read(Reader& in) {
       Reader::expect(!__builtin_mul_overflow(bytes, length, &bytes));
     }
   }
-  return terms;
+  return signature;
 }
 
 }  // namespace hvd

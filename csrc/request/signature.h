@@ -49,7 +49,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-struct Terms {
+struct Signature {
   Kind kind = Kind::kBarrier;
   Op op = Op::kSum;
   double prescale = 1, postscale = 1;
@@ -60,7 +60,7 @@ struct Terms {
   bool may_overflow = false;
   std::vector<Layout> tensors;
   // Why this rank cannot do its part, if so. The request then fails on every rank, in these words.
-  std::string refusal{};
+  std::string error{};
 
   Reduction reduction(const Layout& tensor, int ranks) const {
     return {tensor.dtype, op, ranks, prescale, postscale, may_overflow};
@@ -68,10 +68,10 @@ struct Terms {
   std::size_t bytes() const;
   bool uses_device() const { return std::ranges::any_of(tensors, &Layout::on_device); }
 
-  bool operator==(const Terms&) const = default;
+  bool operator==(const Signature&) const = default;
 
   void write(Writer& out) const;
-  static Terms read(Reader& in);
+  static Signature read(Reader& in);
 };
 
 }  // namespace hvd

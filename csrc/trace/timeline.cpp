@@ -19,8 +19,8 @@ constexpr std::string_view kClosing = "\n]\n";
 
 std::string named(std::string_view name) { return R"("name": ")" + std::string(name) + '"'; }
 
-std::string kind_text(const Terms& terms) {
-  std::string text(terms.op == Op::kAdasum ? "adasum" : name_of(terms.kind));
+std::string kind_text(const Signature& signature) {
+  std::string text(signature.op == Op::kAdasum ? "adasum" : name_of(signature.kind));
   std::ranges::transform(text, text.begin(), [](char c) { return std::toupper(c); });
   return text;
 }
@@ -78,7 +78,7 @@ void Timeline::submitted(const Request& request) {
     if (name.find(kUnnamed) == std::string::npos) pids_.emplace(name, pid);
   }
   rows_[&request] = {pid, 1};
-  append(events + event('B', pid, named("NEGOTIATE_" + kind_text(request.terms))));
+  append(events + event('B', pid, named("NEGOTIATE_" + kind_text(request.signature))));
 }
 
 void Timeline::announced(const Request& request, std::span<const int> ranks) {
@@ -97,7 +97,7 @@ void Timeline::started(const Request& request) {
   const auto row = rows_.find(&request);
   if (row == rows_.end()) return;
   const std::uint64_t pid = row->second.pid;
-  const std::string kind = kind_text(request.terms);
+  const std::string kind = kind_text(request.signature);
   const std::string activity = kind == "BROADCAST" ? "BCAST"
                                : kind == "ADASUM"  ? "ADASUM_ALLREDUCE"
                                                    : kind;
@@ -111,8 +111,8 @@ void Timeline::finished(const Request& request) {
   const auto row = rows_.extract(&request);
   if (row.empty()) return;
   std::string arguments;
-  if (!request.terms.tensors.empty()) {
-    const Layout& tensor = request.terms.tensors[0];
+  if (!request.signature.tensors.empty()) {
+    const Layout& tensor = request.signature.tensors[0];
     arguments = R"("args": {"dtype": ")" + tensor.dtype_text() + R"(", "shape": ")" +
                 list_text(tensor.shape) + R"("})";
   }

@@ -29,7 +29,7 @@ class Backend:
     def run(self, function, *args):
         """Call `function(self, *args)`, with this rank's GPU as the current one."""
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in [("_home", None), ("_warned", False), ("in_use", False)]:
+            for name, value in [("_current", None), ("_warned", False), ("in_use", False)]:
                 patch.setattr(_gpu, name, value)
             patch.setattr(_gpu, "_library", self.simulator or gpu._library)
             if self.simulator:

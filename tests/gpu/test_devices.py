@@ -174,7 +174,7 @@ def test_without_the_module_arrays_go_through_host_memory(on_gpus, setting):
                 hvd.allreduce_(array, op=hvd.Sum),
             ]
         assert [result.get().sum() / ONES.size for result in results] == [2, 1, 2]
-        assert _gpu._home is None
+        assert _gpu._current is None
         return [str(warning.message) for warning in caught]
 
     for messages in on_gpus(2, body, env={"HVD_GPU": setting}):

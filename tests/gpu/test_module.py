@@ -22,7 +22,7 @@ def test_without_a_usable_gpu_every_rank_gets_cudas_reason(launch):
         import numpy as np, hvd
         hvd.init()
         array = np.ones(4, np.float32)
-        hvd._arrays.gpu.home_for(0)
+        hvd._arrays.gpu.device_for(0)
         buffer = hvd._arrays.gpu.Buffer(array, array.ctypes.data, "float32", 4, array.shape, 0)
         try:
             engine = hvd.global_process_set._engine

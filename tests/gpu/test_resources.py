@@ -94,7 +94,7 @@ def test_the_simulator_catches_mistakes(launch, simulator, mistake, status):
         def body(gpu):
             array, result = gpu.late(np.ones(5000)), gpu.cupy.empty([5000], float)
             kind = hvd._arrays.find_adapter(array)
-            hvd._arrays.gpu.home_for(0)
+            hvd._arrays.gpu.device_for(0)
 
             def exported(**fields):
                 buffers = [kind.exported(array)._replace(**fields)], [kind.exported(result)]

@@ -11,25 +11,25 @@ namespace {
 
 constexpr int kRanks = 300;
 
-Terms random_terms(Random& random) {
-  Terms terms;
-  terms.kind = static_cast<Kind>(random.below(7));
-  terms.op = static_cast<Op>(random.below(6));
-  terms.prescale = random.below(2) != 0 ? 1 : 1.0 / (1 + random.below(99));
-  terms.root = random.below(1 << 30);
-  terms.joinable = random.below(2) != 0;
-  terms.uneven = random.below(2) != 0;
-  terms.refusal.assign(random.below(3), 'x');
-  terms.may_overflow = random.below(2) != 0;
-  terms.tensors.resize(random.below(4));
-  for (Layout& tensor : terms.tensors) {
+Signature random_signature(Random& random) {
+  Signature signature;
+  signature.kind = static_cast<Kind>(random.below(7));
+  signature.op = static_cast<Op>(random.below(6));
+  signature.prescale = random.below(2) != 0 ? 1 : 1.0 / (1 + random.below(99));
+  signature.root = random.below(1 << 30);
+  signature.joinable = random.below(2) != 0;
+  signature.uneven = random.below(2) != 0;
+  signature.error.assign(random.below(3), 'x');
+  signature.may_overflow = random.below(2) != 0;
+  signature.tensors.resize(random.below(4));
+  for (Layout& tensor : signature.tensors) {
     tensor.on_device = random.below(2) != 0;
     tensor.dtype = static_cast<DType>(random.below(static_cast<int>(DType::kOpaque) + 1));
     tensor.item_bytes = tensor.dtype == DType::kOpaque ? random.below(500) : size_of(tensor.dtype);
     tensor.shape.resize(random.below(4));
     for (std::int64_t& length : tensor.shape) length = random.below(1 << random.below(16));
   }
-  return terms;
+  return signature;
 }
 
 template <class Value>
@@ -66,13 +66,13 @@ void damage(const Bytes& message, Random& random, Read read) {
   }
 }
 
-void test_terms(Random& random) {
-  const Terms terms = random_terms(random);
-  const Bytes message = encoded(terms);
+void test_signature(Random& random) {
+  const Signature signature = random_signature(random);
+  const Bytes message = encoded(signature);
   Reader whole(message);
-  check(Terms::read(whole) == terms && whole.empty());
+  check(Signature::read(whole) == signature && whole.empty());
   damage(message, random, [](Reader& in) {
-    const Terms read = Terms::read(in);
+    const Signature read = Signature::read(in);
     check(read.kind <= Kind::kJoin && read.op <= Op::kProduct && read.root >= 0);
     for (const Layout& tensor : read.tensors) {
       check(tensor.dtype <= DType::kOpaque && tensor.shape.size() <= Layout::kMostDimensions);
@@ -99,26 +99,26 @@ void test_rank_set(Random& random) {
   });
 }
 
-void test_answer(Random& random) {
-  Answer answer;
-  answer.blocked = random.below(2) != 0;
-  answer.pending.assign(random.below(4), std::string(random.below(200), 'p'));
-  answer.finished.assign(random.below(4), std::string(random.below(200), 'f'));
-  const Bytes message = encoded(answer);
+void test_status(Random& random) {
+  Status status;
+  status.blocked = random.below(2) != 0;
+  status.pending.assign(random.below(4), std::string(random.below(200), 'p'));
+  status.finished.assign(random.below(4), std::string(random.below(200), 'f'));
+  const Bytes message = encoded(status);
   Reader whole(message);
-  const Answer read = Answer::read(whole);
-  check(read.blocked == answer.blocked && read.pending == answer.pending &&
-        read.finished == answer.finished);
-  damage(message, random, Answer::read);
+  const Status read = Status::read(whole);
+  check(read.blocked == status.blocked && read.pending == status.pending &&
+        read.finished == status.finished);
+  damage(message, random, Status::read);
 }
 
 }  // namespace
 
 void test_decoder(unsigned seed) {
   Random random(seed);
-  test_terms(random);
+  test_signature(random);
   test_rank_set(random);
-  test_answer(random);
+  test_status(random);
 }
 
 }  // namespace hvd::tests

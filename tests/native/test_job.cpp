@@ -67,9 +67,9 @@ class Call {
       expected_ = {expected_.begin() + own.begin, expected_.begin() + own.end};
       out_ = std::vector<float>(own.size());
     }
-    request->terms.kind = kind;
-    request->terms.root = kind == Kind::kBroadcast ? members[root] : 0;
-    request->terms.tensors.push_back({DType::kFloat32, sizeof(float), {std::ssize(in_)}});
+    request->signature.kind = kind;
+    request->signature.root = kind == Kind::kBroadcast ? members[root] : 0;
+    request->signature.tensors.push_back({DType::kFloat32, sizeof(float), {std::ssize(in_)}});
     auto* out = reinterpret_cast<std::byte*>(out_.data());
     request->operands.push_back(
         {reinterpret_cast<std::byte*>(in_.data()), gathers() ? nullptr : out});
@@ -87,7 +87,8 @@ class Call {
 
  private:
   bool gathers() const {
-    return request->terms.kind == Kind::kAllgather || request->terms.kind == Kind::kAlltoall;
+    return request->signature.kind == Kind::kAllgather ||
+           request->signature.kind == Kind::kAlltoall;
   }
 
   std::vector<float> in_, out_, expected_;
@@ -125,15 +126,15 @@ void run_rank(int rank, const std::vector<ProcessSet>& sets, const Settings& set
   if (rank == 0) world.services().timeline.start("/dev/null", true);
   std::vector<std::shared_ptr<Engine>> engines;
   std::vector<std::jthread> threads;
-  for (Serial serial = 0; serial < sets.size(); ++serial) {
-    const ProcessSet& set = sets[serial];
+  for (ContextId context_id = 0; context_id < sets.size(); ++context_id) {
+    const ProcessSet& set = sets[context_id];
     const auto position = std::ranges::find(set.members, rank);
     if (position == set.members.end()) continue;
     const auto memory = set.memory.find(set.hosts[position - set.members.begin()]);
-    engines.push_back(world.add_engine(serial, set.members, set.hosts,
+    engines.push_back(world.add_engine(context_id, set.members, set.hosts,
                                        memory != set.memory.end() ? memory->second : nullptr));
     threads.emplace_back(work, std::ref(*engines.back()), set.members,
-                         (seed * 100) + (serial * 10));
+                         (seed * 100) + (context_id * 10));
   }
   threads.clear();
 
@@ -146,7 +147,7 @@ void run_rank(int rank, const std::vector<ProcessSet>& sets, const Settings& set
     check(unmatched.request->error.find("shut down on rank") != std::string::npos);
   }
   world.stop();
-  world.say_goodbye();
+  world.leave();
   while (!world.services().control.all_have_left()) std::this_thread::sleep_for(1ms);
 }
 

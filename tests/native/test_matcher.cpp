@@ -10,17 +10,17 @@
 namespace hvd::tests {
 namespace {
 
-Bytes encoded_terms(Kind kind, int root) {
-  Terms terms;
-  terms.kind = kind;
-  terms.root = root;
+Bytes encoded_signature(Kind kind, int root) {
+  Signature signature;
+  signature.kind = kind;
+  signature.root = root;
   Bytes message;
   Writer out(message);
-  terms.write(out);
+  signature.write(out);
   return message;
 }
 
-// The plain way to the same answer. Each rank's terms are told apart by `root`.
+// The plain way to the same answer. The ranks' signatures are told apart by `root`.
 class Oracle {
  public:
   explicit Oracle(int size) : size_(size) {}
@@ -62,9 +62,9 @@ void test_matcher(unsigned seed) {
   Random random(seed);
   const int size = 1 + random.below(9);
   const int names = random.below(30);
-  const std::array<Bytes, 2> terms{encoded_terms(Kind::kBroadcast, 0),
-                                   encoded_terms(Kind::kBroadcast, 1)};
-  const Bytes join = encoded_terms(Kind::kJoin, 0);
+  const std::array<Bytes, 2> signature{encoded_signature(Kind::kBroadcast, 0),
+                                       encoded_signature(Kind::kBroadcast, 1)};
+  const Bytes join = encoded_signature(Kind::kJoin, 0);
   std::vector<std::vector<std::string>> scripts(size);
   for (auto& script : scripts) script = random_script(random, names);
   std::vector<std::size_t> next(size);
@@ -72,23 +72,23 @@ void test_matcher(unsigned seed) {
   Matcher matcher(size);
   Oracle oracle(size);
   for (bool all_joined = false; !all_joined;) {
-    std::vector<Notice> notices;
+    std::vector<EncodedAnnouncement> announcements;
     for (int rank = 0; rank < size; ++rank) {
       for (int news = random.below(5); news > 0 && next[rank] < scripts[rank].size(); --news) {
         const std::string& name = scripts[rank][next[rank]++];
         const int root = name != kJoinName && random.below(10) == 0 ? 1 : 0;
-        notices.push_back(
-            {name, name == kJoinName ? join : terms[root], RankSet({rank, rank + 1})});
+        announcements.push_back(
+            {name, name == kJoinName ? join : signature[root], RankSet({rank, rank + 1})});
         oracle.submit(rank, name, root);
       }
     }
     std::map<std::string, Oracle::Roots> found;
-    for (const Match& match : matcher.add(notices)) {
+    for (const Match& match : matcher.add(announcements)) {
       check(!all_joined && !found.contains(match.name));  // a join is the last of its round
       all_joined = match.name == kJoinName;
-      for (const Offer& offer : match.offers) {
-        for (const int rank : (all_joined ? match.submitters : offer.ranks).list()) {
-          found[match.name][rank] = offer.terms.root;
+      for (const Announcement& announcement : match.announcements) {
+        for (const int rank : (all_joined ? match.submitters : announcement.ranks).list()) {
+          found[match.name][rank] = announcement.signature.root;
         }
       }
     }

@@ -18,13 +18,13 @@ constexpr std::size_t kLongerSegments = 4;
 }  // namespace
 
 DeviceMemory::DeviceMemory(Group& group)
-    : device_(home_device()),
+    : device_(current_device()),
       waiter_(group.waiter()),
       rank_(group.rank()),
       segment_bytes_(kLongerSegments * group.tuning().segment_bytes),
       stream_(device_.make_stream()),
       scratch_(device_.allocate_pinned(2 * kWindow * segment_bytes_)),
-      areas_(group, device_) {}
+      slots_(group, device_) {}
 
 void DeviceMemory::copy(const std::byte* from, std::size_t bytes, std::byte* to) {
   const Source source{from, Form::kTensor};
@@ -37,16 +37,17 @@ void DeviceMemory::reduce(const Reduction& reduction, std::span<const Source> so
     throw Failure("a GPU reduces for at most " + std::to_string(Batch::kMostSources) +
                   " ranks on a host. Set HVD_ALGORITHM=ring.");
   }
-  const Recipe recipe{reduction,       partial_scale(reduction), static_cast<int>(sources.size()),
-                      sources[0].form, sources.back().form,      sink.form};
-  add(recipe, sources, sink, count * size_of(reduction.dtype));
+  const KernelParams params{
+      reduction,       partial_scale(reduction), static_cast<int>(sources.size()),
+      sources[0].form, sources.back().form,      sink.form};
+  add(params, sources, sink, count * size_of(reduction.dtype));
 }
 
-void DeviceMemory::add(const Recipe& recipe, std::span<const Source> sources, Sink sink,
+void DeviceMemory::add(const KernelParams& params, std::span<const Source> sources, Sink sink,
                        std::size_t bytes) {
   if (bytes == 0) return;
-  if (!batch_.has_room_for(recipe)) start();
-  batch_.add(recipe, sources, sink, bytes);
+  if (!batch_.has_room_for(params)) start();
+  batch_.add(params, sources, sink, bytes);
 }
 
 void DeviceMemory::start() {
@@ -91,7 +92,7 @@ bool DeviceMemory::close() {
   } catch (const std::runtime_error&) {
     return false;  // the device has failed, and nothing more is known of it
   }
-  if (!busy_) areas_.close();
+  if (!busy_) slots_.close();
   return !busy_;
 }
 

@@ -1,5 +1,5 @@
-// The home device's memory. Work is gathered into batches, each one launch on a stream of our own.
-// It is the host that waits, for that stream and then for its peers; no kernel ever does.
+// The current device's memory. Work is gathered into batches, each one launch on a stream of our
+// own. It is the host that waits, for that stream and then for its peers; no kernel ever does.
 #pragma once
 
 #include <cstddef>
@@ -27,7 +27,7 @@ class DeviceMemory final : public Memory {
   bool is_host() const override { return false; }
   std::byte* scratch(std::size_t index) override;
   std::size_t segment_bytes() const override { return segment_bytes_; }
-  const Areas& areas() const override { return areas_.get(); }
+  const Slots& slots() const override { return slots_.get(); }
 
   // These come before all work that is asked for later.
   void await(const Device::Event& event);
@@ -38,7 +38,8 @@ class DeviceMemory final : public Memory {
   bool close();
 
  private:
-  void add(const Recipe& recipe, std::span<const Source> sources, Sink sink, std::size_t bytes);
+  void add(const KernelParams& params, std::span<const Source> sources, Sink sink,
+           std::size_t bytes);
   Stream busy_stream();
 
   Device& device_;
@@ -47,7 +48,7 @@ class DeviceMemory final : public Memory {
   std::size_t segment_bytes_;
   std::shared_ptr<const Stream> stream_;
   Device::Mapping scratch_;
-  DeviceAreas areas_;
+  DeviceSlots slots_;
   Batch batch_{};
   bool busy_ = false;
 };

@@ -12,11 +12,11 @@
 namespace hvd {
 namespace {
 
-// How many of the host's segments make an area. A barrier can cost ranks that share a GPU a time
-// slice, so areas are far longer than the host's, which are made to fit a cache.
-constexpr std::size_t kSegmentsInArea = 192;
+// How many of the host's segments make a slot. A barrier can cost ranks that share a GPU a time
+// slice, so slots are far longer than the host's, which are made to fit a cache.
+constexpr std::size_t kSegmentsInSlot = 192;
 
-// The areas that this process has shared, for all process sets. Never destroyed: CUDA may be first.
+// The slots that this process has shared, for all process sets. Never destroyed: CUDA may be first.
 class Exports {
  public:
   static Exports& instance() {
@@ -24,32 +24,33 @@ class Exports {
     return *exports;
   }
 
-  // Allocates up to `bytes`, and says how much. It stays until all have left `board`.
-  std::byte* add(Device& device, const Board& board, std::size_t& bytes, Device::Ticket& ticket) {
+  // Allocates up to `bytes`, and says how much. It stays until all have left `shm`.
+  std::byte* add(Device& device, const ShmBuffer& shm, std::size_t& bytes,
+                 Device::IpcHandle& ipc_handle) {
     sweep();
     const std::scoped_lock lock(mutex_);
     std::size_t left = kBudget;
     for (const Export& held : held_) left -= held.bytes;
     bytes = std::min(round_up(bytes, kGranule), left / 2 / kGranule * kGranule);
     if (bytes == 0) throw Failure("other process sets hold all the GPU memory that hvd takes.");
-    held_.push_back({device.allocate_shared(bytes, ticket), bytes, board});
+    held_.push_back({device.allocate_shared(bytes, ipc_handle), bytes, shm});
     return held_.back().memory.get();
   }
 
   void sweep() {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(held_, [](const Export& held) { return held.board.all_have_left(); });
+    std::erase_if(held_, [](const Export& held) { return held.shm.all_have_left(); });
   }
 
  private:
   static constexpr std::size_t kBudget = std::size_t{96} << 20;
-  // A smaller allocation is part of a block this long, all of which its ticket would share.
+  // A smaller allocation is part of a block this long, all of which its IPC handle would share.
   static constexpr std::size_t kGranule = std::size_t{2} << 20;
 
   struct Export {
     Device::Mapping memory;
     std::size_t bytes;
-    Board board;
+    ShmBuffer shm;
   };
 
   std::mutex mutex_;
@@ -57,90 +58,90 @@ class Exports {
 };
 
 struct Report {
-  Device::Ticket ticket{};
+  Device::IpcHandle ipc_handle{};
   std::size_t bytes = 0;
-  std::array<char, 248> refusal{};
+  std::array<char, 248> error{};
 };
 
 // Every neighbour's report of how `attempt` went.
 template <class Attempt>
 std::vector<Report> try_together(Group& group, Attempt attempt) {
-  Board& board = *group.board();
-  std::vector<Report> reports(board.size());
-  Report& own = reports[board.rank()];
+  ShmBuffer& shm = *group.shm();
+  std::vector<Report> reports(shm.size());
+  Report& own = reports[shm.rank()];
   try {
     attempt(own);
   } catch (const std::runtime_error& error) {
-    std::string_view(error.what()).copy(own.refusal.data(), own.refusal.size() - 1);
+    std::string_view(error.what()).copy(own.error.data(), own.error.size() - 1);
   }
   Chunks chunks(reports.size());
   for (std::size_t i = 0; i < reports.size(); ++i) {
     auto* bytes = reinterpret_cast<std::byte*>(&reports[i]);
     chunks[i].append({bytes, bytes, sizeof(Report)});
   }
-  shared_allgather(board, group.host(), chunks);
+  shared_allgather(shm, group.host(), chunks);
   return reports;
 }
 
-std::string first_refusal(const std::vector<Report>& reports) {
+std::string first_error(const std::vector<Report>& reports) {
   for (const Report& report : reports) {
-    if (report.refusal[0] != 0) return report.refusal.data();
+    if (report.error[0] != 0) return report.error.data();
   }
   return {};
 }
 
 }  // namespace
 
-DeviceAreas::DeviceAreas(Group& group, Device& device) : board_(group.board()) {
-  if (board_ == nullptr) return;
-  const std::string refusal = share(group, device);
-  if (refusal.empty()) return;
+DeviceSlots::DeviceSlots(Group& group, Device& device) : shm_(group.shm()) {
+  if (shm_ == nullptr) return;
+  const std::string error = share(group, device);
+  if (error.empty()) return;
   close();
-  board_->leave();
-  board_->meet();
+  shm_->leave();
+  shm_->barrier();
   Exports::instance().sweep();
-  pin_host_areas(device);
-  if (board_->rank() == 0 && group.tuning().device_ipc) {
+  pin_host_slots(device);
+  if (shm_->rank() == 0 && group.tuning().device_ipc) {
     group.warn(
         "the ranks of this host cannot all share GPU memory, so their data goes through the "
         "host's, which is slower: " +
-        refusal + " HVD_GPU=no-ipc chooses this without a warning.");
+        error + " HVD_GPU=no-ipc chooses this without a warning.");
   }
 }
 
-std::string DeviceAreas::share(Group& group, Device& device) {
-  areas_.first.resize(board_->size());
-  areas_.bytes =
-      std::max(kSegmentsInArea * group.tuning().segment_bytes, board_->host_areas().bytes);
-  const std::vector<Report> offers = try_together(group, [&](Report& own) {
+std::string DeviceSlots::share(Group& group, Device& device) {
+  slots_.first.resize(shm_->size());
+  slots_.bytes = std::max(kSegmentsInSlot * group.tuning().segment_bytes, shm_->host_slots().bytes);
+  const std::vector<Report> reports = try_together(group, [&](Report& own) {
     if (!group.tuning().device_ipc) throw Failure("some rank has HVD_GPU=no-ipc.");
-    own.bytes = 2 * areas_.bytes;
-    areas_.first[board_->rank()] = Exports::instance().add(device, *board_, own.bytes, own.ticket);
+    own.bytes = 2 * slots_.bytes;
+    slots_.first[shm_->rank()] = Exports::instance().add(device, *shm_, own.bytes, own.ipc_handle);
   });
-  if (std::string refusal = first_refusal(offers); !refusal.empty()) return refusal;
+  if (std::string error = first_error(reports); !error.empty()) return error;
 
-  for (const Report& offer : offers) areas_.bytes = std::min(areas_.bytes, offer.bytes / 2);
-  return first_refusal(try_together(group, [&](Report&) {
-    for (int rank = 0; rank < board_->size(); ++rank) {
-      if (rank == board_->rank()) continue;
-      areas_.first[rank] = mappings_.emplace_back(device.open_shared(offers[rank].ticket)).get();
+  for (const Report& report : reports) slots_.bytes = std::min(slots_.bytes, report.bytes / 2);
+  return first_error(try_together(group, [&](Report&) {
+    for (int rank = 0; rank < shm_->size(); ++rank) {
+      if (rank == shm_->rank()) continue;
+      slots_.first[rank] =
+          mappings_.emplace_back(device.open_shared(reports[rank].ipc_handle)).get();
     }
   }));
 }
 
-void DeviceAreas::pin_host_areas(Device& device) {
-  const ByteSpan pages = board_->pages();
+void DeviceSlots::pin_host_slots(Device& device) {
+  const ByteSpan pages = shm_->pages();
   try {
     mappings_.push_back(device.pin(pages.data(), pages.size()));
   } catch (const std::runtime_error& error) {
     throw Failure(std::string(error.what()) + " Set HVD_ALGORITHM=ring, which shares no memory.");
   }
-  areas_ = board_->host_areas();
-  for (std::byte*& first : areas_.first) first = mappings_[0].get() + (first - pages.data());
+  slots_ = shm_->host_slots();
+  for (std::byte*& first : slots_.first) first = mappings_[0].get() + (first - pages.data());
 }
 
-void DeviceAreas::leave(Board& board) {
-  board.leave();
+void DeviceSlots::leave(ShmBuffer& shm) {
+  shm.leave();
   Exports::instance().sweep();
 }
 

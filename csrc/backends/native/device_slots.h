@@ -1,7 +1,7 @@
-// The areas through which the ranks of a host exchange device memory.
+// The slots through which the ranks of a host exchange device memory.
 //
 // Each rank allocates its own on its GPU, and opens the others'. If any of them cannot, all use the
-// host's areas instead, pinned. That is slower, but the algorithms and their results are the same.
+// host's slots instead, pinned. That is slower, but the algorithms and their results are the same.
 #pragma once
 
 #include <memory>
@@ -15,25 +15,25 @@ namespace hvd {
 
 class Group;
 
-class DeviceAreas {
+class DeviceSlots {
  public:
-  // Collective among the ranks of this host. There are no areas for a rank alone on it.
-  DeviceAreas(Group& group, Device& device);
+  // Collective among the ranks of this host. There are no slots for a rank alone on it.
+  DeviceSlots(Group& group, Device& device);
 
-  const Areas& get() const { return areas_; }
+  const Slots& get() const { return slots_; }
 
   // Lets go of the others' memory. The device must be done with it.
   void close() { mappings_.clear(); }
   // Says that this rank holds none of the others' memory. Its own goes when all have said so.
-  static void leave(Board& board);
+  static void leave(ShmBuffer& shm);
 
  private:
   // Returns the first rank's reason for refusing, or nothing.
   std::string share(Group& group, Device& device);
-  void pin_host_areas(Device& device);
+  void pin_host_slots(Device& device);
 
-  Board* board_;
-  Areas areas_;
+  ShmBuffer* shm_;
+  Slots slots_;
   std::vector<Device::Mapping> mappings_;
 };
 

@@ -17,9 +17,10 @@ namespace {
 // The length of dimension 0 on each rank; zero on one that has joined.
 std::vector<std::size_t> rows_by_rank(const Task& task, std::size_t tensor, int size) {
   std::vector<std::size_t> rows(
-      size, task.offers.empty() ? task.request->terms.tensors[tensor].rows() : 0);
-  for (const Offer& offer : task.offers) {
-    for (const int rank : offer.ranks.list()) rows[rank] = offer.terms.tensors[tensor].rows();
+      size, task.announcements.empty() ? task.request->signature.tensors[tensor].rows() : 0);
+  for (const Announcement& announcement : task.announcements) {
+    for (const int rank : announcement.ranks.list())
+      rows[rank] = announcement.signature.tensors[tensor].rows();
   }
   return rows;
 }
@@ -27,23 +28,23 @@ std::vector<std::size_t> rows_by_rank(const Task& task, std::size_t tensor, int 
 // Allocates the results, given each operand's `gathered_rows`. A GPU is often nearly full, so there
 // the ranks tell each other how it went: if one has no room, only this request fails, on all.
 void allocate_gathered(Group& group, std::span<const int> members, Request& request) {
-  std::string complaint;
+  std::string error;
   for (std::size_t i = 0; i < request.operands.size(); ++i) {
     Operand& operand = request.operands[i];
-    const std::size_t bytes = operand.gathered_rows * request.terms.tensors[i].row_bytes();
-    if (!request.terms.tensors[i].on_device) {
+    const std::size_t bytes = operand.gathered_rows * request.signature.tensors[i].row_bytes();
+    if (!request.signature.tensors[i].on_device) {
       operand.gathered = allocate(bytes);
       continue;
     }
     try {
       operand.gathered_on_device = group.device().allocate(bytes);
-    } catch (const std::runtime_error& error) {
-      complaint = explain(
-          name_of(request.terms.kind), members[group.rank()],
-          "there is no room for a result of " + std::to_string(bytes) + " bytes: " + error.what());
+    } catch (const std::runtime_error& failure) {
+      error = explain(
+          name_of(request.signature.kind), members[group.rank()],
+          "there is no room for a result of " + std::to_string(bytes) + " bytes: " + failure.what());
     }
   }
-  if (request.terms.uses_device()) request.error = first_complaint(group, complaint);
+  if (request.signature.uses_device()) request.error = first_error(group, error);
 }
 
 // Where each rank's rows go in the operand's result.
@@ -89,13 +90,15 @@ std::size_t exchange_splits(Group& group, Request& request) {
 
 void run_alltoall(Group& group, std::span<const int> members, const Task& task) {
   Request& request = *task.request;
-  const Layout& tensor = request.terms.tensors[0];
+  const Layout& tensor = request.signature.tensors[0];
   const std::int64_t size = group.size();
-  if (!request.terms.uneven) request.splits.assign(size, tensor.shape[0] / size);
+  if (!request.signature.uneven) request.splits.assign(size, tensor.shape[0] / size);
 
   std::size_t longest = 0;
-  const auto is_uneven = [](const Offer& offer) { return offer.terms.uneven; };
-  if (request.terms.uneven || std::ranges::any_of(task.offers, is_uneven)) {
+  const auto is_uneven = [](const Announcement& announcement) {
+    return announcement.signature.uneven;
+  };
+  if (request.signature.uneven || std::ranges::any_of(task.announcements, is_uneven)) {
     longest = exchange_splits(group, request);
   } else {
     for (const std::size_t rows : rows_by_rank(task, 0, group.size())) {
@@ -136,17 +139,17 @@ class Fusion {
   Fusion(Group& group, std::span<const int> members) : group_(group), members_(members) {}
 
   void add(const Task& task, std::size_t index) {
-    const Terms& terms = task.request->terms;
-    const Layout& tensor = terms.tensors[index];
+    const Signature& signature = task.request->signature;
+    const Layout& tensor = signature.tensors[index];
     const Operand& operand = task.request->operands[index];
     const Piece whole{operand.in, operand.out, tensor.bytes()};
-    const Reduction reduction = terms.reduction(tensor, group_.size());
-    switch (terms.kind) {
+    const Reduction reduction = signature.reduction(tensor, group_.size());
+    switch (signature.kind) {
       case Kind::kAllreduce: return allreduces_[reduction].push_back(whole);
       case Kind::kReducescatter: return add_scatter(reducescatters_[reduction], tensor, operand);
       case Kind::kAllgather:
         return add_gather(rows_by_rank(task, index, group_.size()), tensor, operand);
-      case Kind::kBroadcast: return broadcasts_[terms.root].append(whole);
+      case Kind::kBroadcast: return broadcasts_[signature.root].append(whole);
       case Kind::kAlltoall:
       case Kind::kBarrier:
       case Kind::kJoin: return;
@@ -206,12 +209,12 @@ void fill_with_zeros(Group& group, const Layout& tensor, Operand& operand) {
 
 }  // namespace
 
-RequestPtr stand_in(const Match& match) {
+RequestPtr zero_contribution(const Match& match) {
   auto request = std::make_shared<Request>();
   request->name = match.name;
-  request->terms = match.offers[0].terms;
-  request->operands.resize(request->terms.tensors.size());
-  request->stands_in = true;
+  request->signature = match.announcements[0].signature;
+  request->operands.resize(request->signature.tensors.size());
+  request->for_joined_rank = true;
   return request;
 }
 
@@ -221,18 +224,18 @@ void execute(Group& group, std::span<const int> members, std::span<const Task> t
   DeviceMemory* device = nullptr;
   for (const Task& task : tasks) {
     Request& request = *task.request;
-    if (request.terms.uses_device()) {
+    if (request.signature.uses_device()) {
       device = &group.device();  // at the same point on all ranks, since the first is collective
       for (const Device::Event& event : std::exchange(request.after, {})) device->await(event);
     }
-    if (request.terms.kind == Kind::kAlltoall) {
+    if (request.signature.kind == Kind::kAlltoall) {
       run_alltoall(group, members, task);
       continue;
     }
-    if (request.terms.kind == Kind::kAllgather) prepare_allgather(group, members, task);
+    if (request.signature.kind == Kind::kAllgather) prepare_allgather(group, members, task);
     for (std::size_t i = 0; i < request.operands.size() && request.error.empty(); ++i) {
-      const Layout& tensor = request.terms.tensors[i];
-      if (request.stands_in && request.terms.kind == Kind::kAllreduce) {
+      const Layout& tensor = request.signature.tensors[i];
+      if (request.for_joined_rank && request.signature.kind == Kind::kAllreduce) {
         fill_with_zeros(group, tensor, request.operands[i]);
       }
       (tensor.on_device ? on_device : on_host).add(task, i);

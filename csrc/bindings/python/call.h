@@ -15,7 +15,7 @@ namespace hvd {
 class Call {
  public:
   Call(const Engine& engine, Kind kind, pybind11::handle name) : engine_(engine) {
-    request->terms.kind = kind;
+    request->signature.kind = kind;
     if (name.is_none()) return;
     if (!PyUnicode_Check(name.ptr())) refuse("name", name, "a string, or None");
     PyObject* encoded = PyUnicode_AsEncodedString(name.ptr(), "utf-8", "backslashreplace");
@@ -24,13 +24,13 @@ class Call {
   }
 
   void set_reduction(int op, pybind11::handle prescale, pybind11::handle postscale) const {
-    request->terms.op = static_cast<Op>(op);
-    request->terms.prescale = number<double>("prescale_factor", prescale);
-    request->terms.postscale = number<double>("postscale_factor", postscale);
+    request->signature.op = static_cast<Op>(op);
+    request->signature.prescale = number<double>("prescale_factor", prescale);
+    request->signature.postscale = number<double>("postscale_factor", postscale);
   }
 
   void set_root(pybind11::handle root) const {
-    request->terms.root = number<int>("root_rank", root);
+    request->signature.root = number<int>("root_rank", root);
   }
 
   RequestPtr request = std::make_shared<Request>();
@@ -39,7 +39,7 @@ class Call {
   [[noreturn]] void refuse(const char* what, pybind11::handle value, const char* mend) const {
     const std::string problem =
         std::string(what) + " is " + std::string(pybind11::repr(value)) + ". Pass " + mend + ".";
-    throw pybind11::type_error(engine_.seat().explain(request->terms.kind, problem));
+    throw pybind11::type_error(engine_.rank_context().explain(request->signature.kind, problem));
   }
 
   template <class Number>

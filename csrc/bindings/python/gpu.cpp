@@ -58,22 +58,22 @@ void move_to(GpuMemory& memory, py::handle destination) {
 
 void add_gpu_operand(Request& request, py::handle input, py::handle output, Streams& streams) {
   const GpuBuffer buffer(input);
-  request.terms.tensors.push_back(buffer.layout());
+  request.signature.tensors.push_back(buffer.layout());
   request.operands.push_back({buffer.data(), output ? GpuBuffer(output).data() : nullptr});
   const Stream stream = buffer.stream();
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
 }
 
-void follow_streams(Request& request, const Streams& streams, const Seat& seat) {
+void follow_streams(Request& request, const Streams& streams, const RankContext& context) {
   try {
-    for (const Stream stream : streams) request.after.push_back(home_device().record(stream));
+    for (const Stream stream : streams) request.after.push_back(current_device().record(stream));
   } catch (const std::runtime_error& error) {
-    request.terms.refusal = seat.explain(request.terms.kind, error.what());
+    request.signature.error = context.explain(request.signature.kind, error.what());
   }
 }
 
 void bind_gpu(py::module_& module) {
-  module.def("open_home_device", open_home_device);
+  module.def("set_current_device", set_current_device);
   py::class_<GpuMemory>(module, "GpuMemory").def("move_to", move_to);
 }
 

@@ -1,4 +1,4 @@
-// Tensors on the home device, which Python describes with a hvd._gpu.Buffer.
+// Tensors on the current device, which Python describes with a hvd._gpu.Buffer.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -22,8 +22,8 @@ void add_gpu_operand(Request& request, pybind11::handle input, pybind11::handle 
                      Streams& streams);
 
 // Orders the request after all that is in the streams now. If the device will not, the request
-// becomes a refusal, so that the other ranks do not wait for it.
-void follow_streams(Request& request, const Streams& streams, const Seat& seat);
+// carries that error, so that the other ranks do not wait for it.
+void follow_streams(Request& request, const Streams& streams, const RankContext& context);
 
 // The result of an allgather or alltoall, on its way into an array of the caller's library.
 struct GpuMemory {

@@ -77,9 +77,9 @@ void bind_world(py::module_& module) {
            [](World& self) {
              if (!is_forked_child()) without_gil([&] { self.stop(); });
            })
-      .def("say_goodbye",
+      .def("leave",
            [](World& self) {
-             if (!is_forked_child()) without_gil([&] { self.say_goodbye(); });
+             if (!is_forked_child()) without_gil([&] { self.leave(); });
            })
       .def("all_have_left", release_if_all_have_left)
       .def("ended_cleanly", [](World& self) { return self.services().control.ended_cleanly(); })
@@ -104,11 +104,11 @@ void bind_process(py::module_& module) {
       [](bool finalize, bool alone) {
         end_mpi_at_exit(finalize, alone);
         // Otherwise mpi4py will finalise, in a hook of this kind that runs after ours.
-        if (!finalize) Py_AtExit(await_goodbyes);
+        if (!finalize) Py_AtExit(await_departures);
       },
       "finalize"_a, "alone"_a);
   module.def("is_forked_child", is_forked_child);
-  module.def("await_goodbyes", [] { without_gil(await_goodbyes); });
+  module.def("await_departures", [] { without_gil(await_departures); });
   module.def("abort_after", [](double grace, int status) { abort_after(Seconds(grace), status); });
   module.def("vector_paths", vector_paths);
   module.def("use_vector_path", use_vector_path);

@@ -18,7 +18,7 @@ namespace {
 
 void add_operand(Request& request, py::handle input, py::handle output, Streams& streams) {
   if (is_gpu_buffer(input)) return add_gpu_operand(request, input, output, streams);
-  std::byte* in = borrow(input, &request.terms.tensors.emplace_back());
+  std::byte* in = borrow(input, &request.signature.tensors.emplace_back());
   std::byte* out = output.is(input) ? in : nullptr;
   if (output && out == nullptr) out = borrow(output, nullptr);
   request.operands.push_back({in, out});
@@ -30,14 +30,14 @@ void add_operands(const Engine& engine, Request& request, py::handle inputs,
                   py::handle outputs = {}) {
   Streams streams;
   if (PyUnicode_Check(inputs.ptr())) {
-    request.terms.refusal = inputs.cast<std::string>();
+    request.signature.error = inputs.cast<std::string>();
     return;
   }
   for (py::ssize_t i = 0; i < PyList_Size(inputs.ptr()); ++i) {
     add_operand(request, PyList_GetItem(inputs.ptr(), i),
                 outputs ? PyList_GetItem(outputs.ptr(), i) : nullptr, streams);
   }
-  if (!streams.empty()) follow_streams(request, streams, engine.seat());
+  if (!streams.empty()) follow_streams(request, streams, engine.rank_context());
 }
 
 template <Kind kKind>
@@ -55,7 +55,7 @@ Submission allgather(Engine& engine, py::handle inputs, py::handle name, bool jo
   const Call call(engine, Kind::kAllgather, name);
   add_operands(engine, *call.request, inputs);
   call.request->grouped = grouped;
-  call.request->terms.joinable = joinable;
+  call.request->signature.joinable = joinable;
   return {engine, call.request, {inputs}, blocking};
 }
 
@@ -75,9 +75,9 @@ Submission alltoall(Engine& engine, py::handle inputs, py::handle name,
   return {engine, call.request, {inputs}, blocking};
 }
 
-RequestPtr meet(Engine& engine, Kind kind) {
+RequestPtr barrier(Engine& engine, Kind kind) {
   auto request = std::make_shared<Request>();
-  request->terms.kind = kind;
+  request->signature.kind = kind;
   Submission(engine, request, {}, true).wait();
   return request;
 }
@@ -87,8 +87,8 @@ py::list take_gathered(const Submission& submission) {
   py::list results;
   for (std::size_t i = 0; i < request.operands.size(); ++i) {
     Operand& operand = request.operands[i];
-    const auto bytes = operand.gathered_rows * request.terms.tensors[i].row_bytes();
-    if (request.done && request.terms.tensors[i].on_device) {
+    const auto bytes = operand.gathered_rows * request.signature.tensors[i].row_bytes();
+    if (request.done && request.signature.tensors[i].on_device) {
       GpuMemory memory{std::move(operand.gathered_on_device), bytes};
       results.append(py::make_tuple(std::move(memory), operand.gathered_rows));
       continue;
@@ -103,8 +103,8 @@ py::list take_gathered(const Submission& submission) {
 // The engine's own rules, for use before there is a tensor.
 void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
   Request request;
-  request.terms.kind = Kind::kAllreduce;
-  request.terms.op = Op::kAdasum;
+  request.signature.kind = Kind::kAllreduce;
+  request.signature.op = Op::kAdasum;
   check_arguments(request, {members, rank, is_global});
 }
 
@@ -134,8 +134,8 @@ void bind_requests(py::module_& module) {
       .def("allgather", allgather)
       .def("broadcast", broadcast)
       .def("alltoall", alltoall)
-      .def("barrier", [](Engine& self) { meet(self, Kind::kBarrier); })
-      .def("join", [](Engine& self) { return meet(self, Kind::kJoin)->last_to_join; });
+      .def("barrier", [](Engine& self) { barrier(self, Kind::kBarrier); })
+      .def("join", [](Engine& self) { return barrier(self, Kind::kJoin)->last_to_join; });
 
   module.def("check_adasum", check_adasum);
 }

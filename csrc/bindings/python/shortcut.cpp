@@ -81,7 +81,7 @@ class Started {
 
  private:
   Buffers add_operand(Request& request, Plain& plain) const {
-    request.terms.tensors.push_back(std::move(plain.layout));
+    request.signature.tensors.push_back(std::move(plain.layout));
     request.operands.push_back(
         {plain.data, written_type_ != nullptr ? plain.data : borrow(output_, nullptr)});
     return {plain.holder, output_};
@@ -135,7 +135,7 @@ py::object gather(py::handle tensor, py::handle name, py::handle process_set) {
   std::optional<Plain> plain = find_plain(process_set, tensor, false);
   if (!plain || plain->layout.shape.empty()) return py::none();
   const Call call(*plain->engine, kKind, name);
-  call.request->terms.tensors.push_back(plain->layout);
+  call.request->signature.tensors.push_back(plain->layout);
   Operand& operand = call.request->operands.emplace_back(Operand{plain->data});
   Submission(*plain->engine, call.request, {plain->holder}, true).wait();
   const std::size_t bytes = operand.gathered_rows * plain->layout.row_bytes();

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "bindings/tensorflow/interrupts.h"
-#include "bindings/tensorflow/job.h"
 #include "bindings/tensorflow/kernels.h"
+#include "bindings/tensorflow/world_view.h"
 
 namespace hvd {
 namespace {
@@ -16,13 +16,13 @@ namespace {
 // For each id, the set's size and, on its members, its engine.
 using ProcessSets = std::map<int, std::pair<int, std::shared_ptr<Engine>>>;
 
-void publish_job(int rank, int local_rank, int local_size, const ProcessSets& process_sets) {
-  tf::Job job{rank, local_rank, local_size, {}};
+void publish_world(int rank, int local_rank, int local_size, const ProcessSets& process_sets) {
+  tf::WorldView world{rank, local_rank, local_size, {}};
   for (const auto& [id, set] : process_sets) {
     const auto& [size, engine] = set;
-    job.process_sets[id] = {size, engine ? std::make_shared<tf::Courier>(engine) : nullptr};
+    world.process_sets[id] = {size, engine ? std::make_shared<tf::Courier>(engine) : nullptr};
   }
-  tf::publish(std::make_shared<const tf::Job>(std::move(job)));
+  tf::publish(std::make_shared<const tf::WorldView>(std::move(world)));
 }
 
 }  // namespace
@@ -31,8 +31,8 @@ void bind_tensorflow(pybind11::module_& core) {
   core.def_submodule("tensorflow")
       .def("register_kernels", tf::register_kernels)
       .def("watch_interrupts", tf::watch_interrupts)
-      .def("publish_job", publish_job)
-      .def("withdraw_job", [] { tf::publish(nullptr); });
+      .def("publish_world", publish_world)
+      .def("withdraw_world", [] { tf::publish(nullptr); });
 }
 
 }  // namespace hvd

@@ -45,18 +45,18 @@ Attributes::Attributes(Construction* node, Kind kind)
       by_frame(bool_attribute(node, "by_frame")),
       name(eager ? "" : pairing_name(node)),
       advice(string_attribute(node, "advice")) {
-  terms.kind = kind;
+  signature.kind = kind;
   if (kind == Kind::kAllreduce || kind == Kind::kReducescatter) {
     const int op = int_attribute(node, "reduce_op");
     if (op > static_cast<int>(Op::kProduct)) {
       throw Error(Code::kInvalidArgument, "there is no reduce_op " + std::to_string(op));
     }
-    terms.op = static_cast<Op>(op);
-    terms.prescale = float_attribute(node, "prescale_factor");
-    terms.postscale = float_attribute(node, "postscale_factor");
+    signature.op = static_cast<Op>(op);
+    signature.prescale = float_attribute(node, "prescale_factor");
+    signature.postscale = float_attribute(node, "postscale_factor");
   }
-  if (kind == Kind::kAllgather) terms.joinable = bool_attribute(node, "joinable");
-  if (kind == Kind::kBroadcast) terms.root = int_attribute(node, "root_rank");
+  if (kind == Kind::kAllgather) signature.joinable = bool_attribute(node, "joinable");
+  if (kind == Kind::kBroadcast) signature.root = int_attribute(node, "root_rank");
 }
 
 int int_attribute(Construction* node, const char* name) {

@@ -12,7 +12,7 @@ struct Attributes {
   // Throws Error.
   Attributes(Construction* node, Kind kind);
 
-  Terms terms;  // but for the tensors
+  Signature signature;  // but for the tensors
   int process_set = 0;
   bool eager = false;     // the caller blocks, and calls are paired by their order
   bool by_frame = false;  // the iterations of an outer loop may overlap

@@ -29,7 +29,7 @@ std::string place_in_loops(const Attributes& attributes, Context* context) {
 }
 
 // The exception that is being handled, in the class that Horovod gives it.
-Error current_error(const Terms& terms) {
+Error current_error(const Signature& signature) {
   try {
     throw;
   } catch (const Error& error) {
@@ -39,10 +39,10 @@ Error current_error(const Terms& terms) {
   } catch (const std::invalid_argument& error) {
     return {Code::kInvalidArgument, error.what()};
   } catch (const std::bad_alloc&) {
-    return {Code::kResourceExhausted, std::string(name_of(terms.kind)) + ": out of memory."};
+    return {Code::kResourceExhausted, std::string(name_of(signature.kind)) + ": out of memory."};
   } catch (const std::exception& error) {
-    const bool is_bad_op = terms.kind == Kind::kReducescatter && terms.op == Op::kAdasum;
-    return is_bad_op ? Error(Code::kAborted, error.what()) : lost(terms.kind, error.what());
+    const bool is_bad_op = signature.kind == Kind::kReducescatter && signature.op == Op::kAdasum;
+    return is_bad_op ? Error(Code::kAborted, error.what()) : lost(signature.kind, error.what());
   }
 }
 
@@ -50,13 +50,13 @@ Error current_error(const Terms& terms) {
 
 Call::Call(const Attributes& attributes, Context* context, std::function<void()> done)
     : attributes_(attributes), context_(context), done_(std::move(done)) {
-  request_->terms = attributes.terms;
+  request_->signature = attributes.signature;
 }
 
 void Call::submit(Engine& engine) {
   if (!attributes_.eager) request_->name = attributes_.name + place_in_loops(attributes_, context_);
   int operands = api().NumInputs(context_);
-  if (request_->terms.kind == Kind::kAlltoall) {
+  if (request_->signature.kind == Kind::kAlltoall) {
     request_->splits = integers_of(input(context_, --operands));
   }
   for (int i = 0; i < operands; ++i) add_operand(i, engine);
@@ -71,12 +71,13 @@ void Call::submit(Engine& engine) {
 }
 
 void Call::add_operand(int index, const Engine& engine) {
-  const Layout& layout = request_->terms.tensors.emplace_back(layout_of(input(context_, index)));
+  const Layout& layout =
+      request_->signature.tensors.emplace_back(layout_of(input(context_, index)));
   Operand& operand = request_->operands.emplace_back();
   const auto hold = [&](Tensor tensor) {
     return data_of(tensors_.emplace_back(std::move(tensor)));
   };
-  const Kind kind = request_->terms.kind;
+  const Kind kind = request_->signature.kind;
   if (kind == Kind::kAllreduce || kind == Kind::kBroadcast) {
     operand.out = hold(forward_or_allocate_output(context_, index, layout));
   } else if (kind == Kind::kReducescatter && !layout.shape.empty()) {  // the engine refuses 0-d
@@ -98,7 +99,7 @@ void Call::wait(Engine& engine) {
 }
 
 void Call::fail() {
-  if (!answered_.exchange(true)) answer_with(current_error(request_->terms));
+  if (!answered_.exchange(true)) answer_with(current_error(request_->signature));
 }
 
 void Call::complete() {
@@ -111,7 +112,7 @@ void Call::complete() {
     check_outcome();
     set_outputs();
   } catch (const std::exception&) {
-    return answer_with(current_error(request_->terms));
+    return answer_with(current_error(request_->signature));
   }
   done_();
 }
@@ -122,17 +123,17 @@ void Call::check_outcome() const {
   if (request_->objected) {
     throw Error(Code::kFailedPrecondition, error + attributes_.advice);
   }
-  throw lost(request_->terms.kind, error);
+  throw lost(request_->signature.kind, error);
 }
 
 void Call::set_outputs() {
-  const Kind kind = request_->terms.kind;
+  const Kind kind = request_->signature.kind;
   if (kind == Kind::kJoin) set_output(context_, 0, request_->last_to_join);
   if (kind == Kind::kAlltoall) set_output(context_, 1, request_->received_splits);
   if (kind != Kind::kAllgather && kind != Kind::kAlltoall) return;
   for (int i = 0; i < std::ssize(request_->operands); ++i) {
     Operand& operand = request_->operands[i];
-    Layout layout = request_->terms.tensors[i];
+    Layout layout = request_->signature.tensors[i];
     layout.shape[0] = static_cast<std::int64_t>(operand.gathered_rows);
     adopt_output(context_, i, layout, std::move(operand.gathered));
   }

@@ -1,6 +1,6 @@
 // Waits on behalf of the kernels of graphs, which must not block TensorFlow's threads.
 //
-// The engine's own progress thread lets a backlog build up and polls gently, to hide behind a
+// The engine's own progress thread lets a unsent build up and polls gently, to hide behind a
 // computation. A graph soon has nothing to do but wait, so a thread waits for it as a caller.
 #pragma once
 

@@ -5,9 +5,9 @@
 #include "bindings/tensorflow/attributes.h"
 #include "bindings/tensorflow/call.h"
 #include "bindings/tensorflow/done.h"
-#include "bindings/tensorflow/job.h"
 #include "bindings/tensorflow/ops.h"
 #include "bindings/tensorflow/tensors.h"
+#include "bindings/tensorflow/world_view.h"
 
 namespace hvd::tf {
 namespace {
@@ -32,9 +32,9 @@ void run_collective(void* state, Context* context, DoneCallback* done) {
   const bool eager = attributes.eager;  // the answer, and the kernel's end, may come at any time
   const auto call = std::make_shared<Call>(attributes, context, keep(done));
   try {
-    const std::string_view operation = name_of(attributes.terms.kind);
-    const auto job = current_job(operation);
-    Courier& courier = job->courier(attributes.process_set, operation);
+    const std::string_view operation = name_of(attributes.signature.kind);
+    const auto world = current_world(operation);
+    Courier& courier = world->courier(attributes.process_set, operation);
     call->submit(courier.engine());
     if (eager) {
       call->wait(courier.engine());
@@ -74,11 +74,11 @@ class Query {
 
   int answer() const {
     const std::string operation = question_ + "_op";
-    const auto job = current_job(operation);
-    if (question_ == "rank") return job->rank;
-    if (question_ == "local_rank") return job->local_rank;
-    if (question_ == "local_size") return job->local_size;
-    const ProcessSet& set = job->process_set(process_set_, operation);
+    const auto world = current_world(operation);
+    if (question_ == "rank") return world->rank;
+    if (question_ == "local_rank") return world->local_rank;
+    if (question_ == "local_size") return world->local_size;
+    const ProcessSet& set = world->process_set(process_set_, operation);
     return question_ == "size" ? set.size : static_cast<int>(set.courier != nullptr);
   }
 

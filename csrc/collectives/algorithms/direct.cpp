@@ -9,7 +9,7 @@ namespace hvd {
 namespace {
 
 // Below, the system call costs more than the second copy. Above, the pieces come from main memory
-// either way, and the board's copies stay in cache.
+// either way, and the shared-memory buffer's copies stay in cache.
 constexpr std::size_t kShortest = std::size_t{64} << 10;
 constexpr std::size_t kLongest = std::size_t{2} << 20;
 
@@ -17,38 +17,38 @@ static_assert(sizeof(PeerMemory) <= kCacheLine);
 
 }  // namespace
 
-bool direct_alltoall(Board& board, Memory& memory, std::span<const Piece> outgoing,
+bool direct_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outgoing,
                      std::span<const Piece> incoming, std::size_t longest) {
-  if (!memory.is_host() || !board.may_read_peers() || longest < kShortest || longest > kLongest) {
+  if (!memory.is_host() || !shm.may_read_peers() || longest < kShortest || longest > kLongest) {
     return false;
   }
-  const int me = board.rank();
-  // Line j of rank i's area says where its piece for j lies. Line i says whether i could read.
+  const int me = shm.rank();
+  // Line j of rank i's slot says where its piece for j lies. Line i says whether i could read.
   const auto line = [&](int from, int to) {
-    return board.host_areas().at(from, board.side()) + (to * kCacheLine);
+    return shm.host_slots().at(from, shm.side()) + (to * kCacheLine);
   };
-  const auto offer = [&](int from, int to) {
+  const auto source = [&](int from, int to) {
     return reinterpret_cast<PeerMemory*>(line(from, to));
   };
 
-  board.turn();
-  for (int rank = 0; rank < board.size(); ++rank) {
-    if (rank != me) std::construct_at(offer(me, rank), outgoing[rank].in);
+  shm.next_step();
+  for (int rank = 0; rank < shm.size(); ++rank) {
+    if (rank != me) std::construct_at(source(me, rank), outgoing[rank].in);
   }
   memory.copy(outgoing[me].in, outgoing[me].bytes, incoming[me].out);
-  board.meet();
+  shm.barrier();
   bool all_read = true;
-  for (int distance = 1; distance < board.size() && all_read; ++distance) {
-    const int from = (me + distance) % board.size();  // so that no sender is read by all at once
-    all_read = offer(from, me)->read({incoming[from].out, incoming[from].bytes});
-    if (board.has_withdrawn(from)) throw Failure("another rank gave up in mid-transfer.");
+  for (int distance = 1; distance < shm.size() && all_read; ++distance) {
+    const int from = (me + distance) % shm.size();  // so that no sender is read by all at once
+    all_read = source(from, me)->read({incoming[from].out, incoming[from].bytes});
+    if (shm.has_withdrawn(from)) throw Failure("another rank gave up in mid-transfer.");
   }
   *line(me, me) = static_cast<std::byte>(all_read);
-  board.meet();
-  for (int rank = 0; rank < board.size(); ++rank) {
-    if (*line(rank, rank) == std::byte{0}) board.stop_reading_peers();
+  shm.barrier();
+  for (int rank = 0; rank < shm.size(); ++rank) {
+    if (*line(rank, rank) == std::byte{0}) shm.stop_reading_peers();
   }
-  return board.may_read_peers();
+  return shm.may_read_peers();
 }
 
 }  // namespace hvd

@@ -10,16 +10,16 @@ namespace {
 // through the steps; while one track waits or reduces, the transfers of the others are in flight.
 class Ring {
  public:
-  Ring(Group& group, Memory& memory, const Team& team, std::span<const Pieces> chunks,
+  Ring(Group& group, Memory& memory, const RingOrder& order, std::span<const Pieces> chunks,
        const Reduction& reduction, Form inputs)
       : group_(group),
         memory_(memory),
-        team_(team),
+        order_(order),
         chunks_(chunks),
         reduction_(reduction),
         inputs_(inputs) {}
 
-  int lap() const { return team_.size() - 1; }
+  int lap() const { return order_.size() - 1; }
 
   void run(int first_step, int end_step) {
     std::array<Track, Memory::kWindow> tracks;
@@ -53,13 +53,13 @@ class Ring {
   void start(Track& track, std::size_t segment, int step, bool sets_out) {
     const ByteView outgoing = sets_out ? own_segment(segment, step, track.busy) : track.received;
     track.step = step;
-    track.chunk = &chunks_[team_.around(-2 - step)];
+    track.chunk = &chunks_[order_.around(-2 - step)];
     track.range = track.chunk->segment(segment, memory_.segment_bytes());
     std::byte* direct = step >= lap() ? track.chunk->direct(memory_, track.range).out : nullptr;
     track.received = {direct != nullptr ? direct : track.free, track.range.size()};
     memory_.finish();  // with what is to be sent, and with the buffer that is to receive
-    track.receiving = group_.channel().receive(team_.ranks[team_.around(-1)], track.received);
-    track.sending = group_.channel().send(team_.ranks[team_.around(1)], outgoing);
+    track.receiving = group_.channel().receive(order_.ranks[order_.around(-1)], track.received);
+    track.sending = group_.channel().send(order_.ranks[order_.around(1)], outgoing);
   }
 
   void finish(Track& track) {
@@ -77,7 +77,7 @@ class Ring {
   }
 
   ByteView own_segment(std::size_t segment, int step, std::byte* spare) const {
-    const Pieces& chunk = chunks_[team_.around(-1 - step)];
+    const Pieces& chunk = chunks_[order_.around(-1 - step)];
     const Range range = chunk.segment(segment, memory_.segment_bytes());
     if (step >= lap() || inputs_ == Form::kPartial || input_is_partial(reduction_)) {
       return chunk.view(memory_, range, spare);
@@ -104,7 +104,7 @@ class Ring {
 
   Group& group_;
   Memory& memory_;
-  const Team& team_;
+  const RingOrder& order_;
   std::span<const Pieces> chunks_;
   Reduction reduction_;
   Form inputs_;
@@ -112,21 +112,21 @@ class Ring {
 
 }  // namespace
 
-void ring_allreduce(Group& group, Memory& memory, const Team& team, std::span<const Pieces> chunks,
-                    const Reduction& reduction, Form inputs) {
-  Ring ring(group, memory, team, chunks, reduction, inputs);
+void ring_allreduce(Group& group, Memory& memory, const RingOrder& order,
+                    std::span<const Pieces> chunks, const Reduction& reduction, Form inputs) {
+  Ring ring(group, memory, order, chunks, reduction, inputs);
   ring.run(0, 2 * ring.lap());
 }
 
-void ring_reducescatter(Group& group, Memory& memory, const Team& team,
+void ring_reducescatter(Group& group, Memory& memory, const RingOrder& order,
                         std::span<const Pieces> chunks, const Reduction& reduction) {
-  Ring ring(group, memory, team, chunks, reduction, Form::kTensor);
+  Ring ring(group, memory, order, chunks, reduction, Form::kTensor);
   ring.run(0, ring.lap());
 }
 
-void ring_allgather(Group& group, Memory& memory, const Team& team,
+void ring_allgather(Group& group, Memory& memory, const RingOrder& order,
                     std::span<const Pieces> chunks) {
-  Ring ring(group, memory, team, chunks, {}, Form::kTensor);
+  Ring ring(group, memory, order, chunks, {}, Form::kTensor);
   ring.run(ring.lap(), 2 * ring.lap());
 }
 

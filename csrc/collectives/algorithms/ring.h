@@ -1,6 +1,6 @@
 // The pipelined ring over MPI, which sends the fewest bytes that any algorithm can.
 //
-// Chunk i belongs to the team's member i. To be reduced, a chunk sets out from its owner's
+// Chunk i belongs to the ring's member i. To be reduced, a chunk sets out from its owner's
 // successor and goes round, each member adding its own input, until it reaches the owner complete.
 // To be gathered, it sets out from the owner. Allreduce is both laps, which a segment runs back to
 // back while it is in cache. A device reads and writes the segments where MPI does, in pinned
@@ -17,15 +17,16 @@
 
 namespace hvd {
 
-// `inputs` is the form of this member's. The team has at least two members.
-void ring_allreduce(Group& group, Memory& memory, const Team& team, std::span<const Pieces> chunks,
-                    const Reduction& reduction, Form inputs);
+// `inputs` is the form of this member's. The ring has at least two members.
+void ring_allreduce(Group& group, Memory& memory, const RingOrder& order,
+                    std::span<const Pieces> chunks, const Reduction& reduction, Form inputs);
 
 // Writes only this member's own chunk.
-void ring_reducescatter(Group& group, Memory& memory, const Team& team,
+void ring_reducescatter(Group& group, Memory& memory, const RingOrder& order,
                         std::span<const Pieces> chunks, const Reduction& reduction);
 
 // Reads only this member's own chunk, and writes only the others.
-void ring_allgather(Group& group, Memory& memory, const Team& team, std::span<const Pieces> chunks);
+void ring_allgather(Group& group, Memory& memory, const RingOrder& order,
+                    std::span<const Pieces> chunks);
 
 }  // namespace hvd

@@ -7,47 +7,47 @@
 namespace hvd {
 namespace {
 
-void meet(Board& board, Memory& memory) {
+void barrier(ShmBuffer& shm, Memory& memory) {
   memory.finish();
-  board.meet();
+  shm.barrier();
 }
 
-// Slot j of rank i's area carries i's input for chunk j.
-void reduce_on_board(Board& board, Memory& memory, std::span<const Pieces> chunks,
+// Cell j of rank i's slot carries i's input for chunk j.
+void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks,
                      const Reduction& reduction, Form result, bool gathers) {
-  const int me = board.rank();
-  const Areas& areas = memory.areas();
+  const int me = shm.rank();
+  const Slots& slots = memory.slots();
   const int owners = static_cast<int>(chunks.size());
-  const std::size_t slot_bytes = areas.slot_bytes(owners);
-  const auto slot = [&](int rank, int chunk) {
-    if (!gathers && owners == board.size() && board.returning()) std::swap(rank, chunk);
-    return areas.at(rank, board.side()) + (chunk * slot_bytes);
+  const std::size_t cell_bytes = slots.cell_bytes(owners);
+  const auto cell = [&](int rank, int chunk) {
+    if (!gathers && owners == shm.size() && shm.returning()) std::swap(rank, chunk);
+    return slots.at(rank, shm.side()) + (chunk * cell_bytes);
   };
   // Writing where it has just read, the owner already holds the cache lines.
-  const auto sum_slot = [&](int chunk) { return slot((chunk + 1) % board.size(), chunk); };
-  std::vector<Source> sources(board.size(), {nullptr, Form::kTensor});
+  const auto sum_cell = [&](int chunk) { return cell((chunk + 1) % shm.size(), chunk); };
+  std::vector<Source> sources(shm.size(), {nullptr, Form::kTensor});
 
-  const std::size_t segments = segment_count(chunks, slot_bytes);
+  const std::size_t segments = segment_count(chunks, cell_bytes);
   for (std::size_t segment = 0; segment < segments; ++segment) {
-    const auto range = [&](int chunk) { return chunks[chunk].segment(segment, slot_bytes); };
-    board.turn();
+    const auto range = [&](int chunk) { return chunks[chunk].segment(segment, cell_bytes); };
+    shm.next_step();
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].gather(memory, range(chunk), slot(me, chunk));
+      if (chunk != me) chunks[chunk].gather(memory, range(chunk), cell(me, chunk));
     }
-    meet(board, memory);
+    barrier(shm, memory);
     if (me < owners) {
       chunks[me].for_each(range(me), [&](Piece piece, std::size_t at) {
-        for (int rank = 0; rank < board.size(); ++rank) sources[rank].data = slot(rank, me) + at;
+        for (int rank = 0; rank < shm.size(); ++rank) sources[rank].data = cell(rank, me) + at;
         sources[me].data = piece.in;
         memory.reduce(reduction, sources,
-                      {piece.out, result, gathers ? sum_slot(me) + at : nullptr},
+                      {piece.out, result, gathers ? sum_cell(me) + at : nullptr},
                       piece.bytes / size_of(reduction.dtype));
       });
     }
     if (!gathers) continue;
-    meet(board, memory);
+    barrier(shm, memory);
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), sum_slot(chunk));
+      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), sum_cell(chunk));
     }
   }
   memory.finish();
@@ -55,84 +55,84 @@ void reduce_on_board(Board& board, Memory& memory, std::span<const Pieces> chunk
 
 }  // namespace
 
-void shared_allreduce(Board& board, Memory& memory, std::span<const Pieces> chunks,
+void shared_allreduce(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks,
                       const Reduction& reduction) {
-  reduce_on_board(board, memory, chunks, reduction, Form::kTensor, true);
+  reduce_in_slots(shm, memory, chunks, reduction, Form::kTensor, true);
 }
 
-void shared_reducescatter(Board& board, Memory& memory, std::span<const Pieces> chunks,
+void shared_reducescatter(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks,
                           const Reduction& reduction, Form result) {
-  reduce_on_board(board, memory, chunks, reduction, result, false);
+  reduce_in_slots(shm, memory, chunks, reduction, result, false);
 }
 
-void shared_allgather(Board& board, Memory& memory, std::span<const Pieces> chunks) {
-  const int me = board.rank();
-  const Areas& areas = memory.areas();
+void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks) {
+  const int me = shm.rank();
+  const Slots& slots = memory.slots();
   const int owners = static_cast<int>(chunks.size());
-  const std::size_t segments = segment_count(chunks, areas.bytes);
-  const auto area = [&](int owner) {
-    return areas.at(board.returning() ? (owner + 1) % board.size() : owner, board.side());
+  const std::size_t segments = segment_count(chunks, slots.bytes);
+  const auto slot = [&](int owner) {
+    return slots.at(shm.returning() ? (owner + 1) % shm.size() : owner, shm.side());
   };
   for (std::size_t segment = 0; segment < segments; ++segment) {
-    const auto range = [&](int chunk) { return chunks[chunk].segment(segment, areas.bytes); };
-    board.turn();
+    const auto range = [&](int chunk) { return chunks[chunk].segment(segment, slots.bytes); };
+    shm.next_step();
     if (me < owners) {
-      chunks[me].gather(memory, range(me), area(me));
+      chunks[me].gather(memory, range(me), slot(me));
       chunks[me].keep(memory, range(me));
     }
-    meet(board, memory);
+    barrier(shm, memory);
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), area(chunk));
+      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), slot(chunk));
     }
   }
   memory.finish();
 }
 
-void shared_broadcast(Board& board, Memory& memory, const Pieces& data, int root) {
+void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int root) {
   // The first segment and the last are copied by one side alone, so a short message is cut finer.
-  // A device copies a whole area in less time than its barrier takes.
+  // A device copies a whole slot in less time than its barrier takes.
   constexpr std::size_t kStages = 8;
   constexpr std::size_t kWorthABarrier = std::size_t{16} << 10;
-  const Areas& areas = memory.areas();
-  const std::size_t least = memory.is_host() ? kWorthABarrier : areas.bytes;
+  const Slots& slots = memory.slots();
+  const std::size_t least = memory.is_host() ? kWorthABarrier : slots.bytes;
   const std::size_t bytes =
-      std::min(areas.bytes, std::max(least, round_up(data.size() / kStages, kCacheLine)));
+      std::min(slots.bytes, std::max(least, round_up(data.size() / kStages, kCacheLine)));
   for (std::size_t segment = 0; segment < ceil_div(data.size(), bytes); ++segment) {
     const Range range = data.segment(segment, bytes);
-    board.turn();
-    if (board.rank() == root) data.gather(memory, range, areas.at(root, board.side()));
-    meet(board, memory);
-    if (board.rank() == root) {
+    shm.next_step();
+    if (shm.rank() == root) data.gather(memory, range, slots.at(root, shm.side()));
+    barrier(shm, memory);
+    if (shm.rank() == root) {
       data.keep(memory, range);
     } else {
-      data.scatter(memory, range, areas.at(root, board.side()));
+      data.scatter(memory, range, slots.at(root, shm.side()));
     }
   }
   memory.finish();
 }
 
-void shared_alltoall(Board& board, Memory& memory, std::span<const Piece> outgoing,
+void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outgoing,
                      std::span<const Piece> incoming, std::size_t longest) {
-  const int me = board.rank();
-  const Areas& areas = memory.areas();
-  const std::size_t slot_bytes = areas.slot_bytes(board.size());
-  const auto slot = [&](int from, int to) {
-    if (board.returning()) std::swap(from, to);
-    return areas.at(from, board.side()) + (to * slot_bytes);
+  const int me = shm.rank();
+  const Slots& slots = memory.slots();
+  const std::size_t cell_bytes = slots.cell_bytes(shm.size());
+  const auto cell = [&](int from, int to) {
+    if (shm.returning()) std::swap(from, to);
+    return slots.at(from, shm.side()) + (to * cell_bytes);
   };
-  for (std::size_t at = 0; at < longest; at += slot_bytes) {
+  for (std::size_t at = 0; at < longest; at += cell_bytes) {
     const auto segment = [&](Piece piece) {
-      return piece.slice({std::min(at, piece.bytes), std::min(at + slot_bytes, piece.bytes)});
+      return piece.slice({std::min(at, piece.bytes), std::min(at + cell_bytes, piece.bytes)});
     };
-    board.turn();
-    for (int rank = 0; rank < board.size(); ++rank) {
+    shm.next_step();
+    for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(outgoing[rank]);
-      if (rank != me) memory.copy(piece.in, piece.bytes, slot(me, rank));
+      if (rank != me) memory.copy(piece.in, piece.bytes, cell(me, rank));
     }
-    meet(board, memory);
-    for (int rank = 0; rank < board.size(); ++rank) {
+    barrier(shm, memory);
+    for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(incoming[rank]);
-      if (rank != me) memory.copy(slot(rank, me), piece.bytes, piece.out);
+      if (rank != me) memory.copy(cell(rank, me), piece.bytes, piece.out);
     }
   }
   memory.finish();

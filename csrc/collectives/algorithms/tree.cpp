@@ -13,10 +13,10 @@ struct Node {
   std::vector<int> children;
 };
 
-Node node_of(const Team& team, int root, std::size_t segments) {
-  const auto size = static_cast<unsigned>(team.size());
-  const auto depth = static_cast<unsigned>(team.around(-root));  // numbered from the root
-  const auto rank_at = [&](unsigned number) { return team.ranks[(root + number) % size]; };
+Node node_of(const RingOrder& order, int root, std::size_t segments) {
+  const auto size = static_cast<unsigned>(order.size());
+  const auto depth = static_cast<unsigned>(order.around(-root));  // numbered from the root
+  const auto rank_at = [&](unsigned number) { return order.ranks[(root + number) % size]; };
   Node node;
   if (segments + size - 2 <= segments * std::bit_width(size - 1)) {
     if (depth > 0) node.parent = rank_at(depth - 1);
@@ -38,10 +38,11 @@ struct Stage {
 
 }  // namespace
 
-void tree_broadcast(Group& group, Memory& memory, const Team& team, const Pieces& data, int root) {
+void tree_broadcast(Group& group, Memory& memory, const RingOrder& order, const Pieces& data,
+                    int root) {
   const std::size_t segment_bytes = memory.segment_bytes();
   const std::size_t segments = ceil_div(data.size(), segment_bytes);
-  const Node node = node_of(team, root, segments);
+  const Node node = node_of(order, root, segments);
   std::array<Stage, 2 * Memory::kWindow> stages;  // a window being received, and one being sent
 
   const auto drain = [&](Stage& stage) {

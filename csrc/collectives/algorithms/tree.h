@@ -9,7 +9,8 @@
 
 namespace hvd {
 
-// `root` is a position in the team. It reads its inputs, and the others write their outputs.
-void tree_broadcast(Group& group, Memory& memory, const Team& team, const Pieces& data, int root);
+// `root` is a position in the ring order. It reads its inputs, and the others write their outputs.
+void tree_broadcast(Group& group, Memory& memory, const RingOrder& order, const Pieces& data,
+                    int root);
 
 }  // namespace hvd

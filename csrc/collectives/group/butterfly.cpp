@@ -8,11 +8,11 @@ namespace hvd {
 std::size_t Butterfly::link_count(int size) { return std::bit_width(static_cast<unsigned>(size)); }
 
 Butterfly::Butterfly(int rank, int size, const Connect& connect) {
-  // The doubling runs among a power of two of *seats*. The first `pairs` seats hold two ranks each,
-  // of which the second speaks for both.
-  const int seats = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
-  const int pairs = size - seats;
-  const auto first_rank = [&](int seat) { return seat + std::min(seat, pairs); };
+  // The doubling runs among a power of two of *positions*. The first `pairs` positions hold two
+  // ranks each, of which the second speaks for both.
+  const int positions = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
+  const int pairs = size - positions;
+  const auto first_rank = [&](int position) { return position + std::min(position, pairs); };
   const auto link_to = [&](int peer, std::size_t index) {
     return links_.emplace_back(connect(peer, index)).get();
   };
@@ -26,17 +26,17 @@ Butterfly::Butterfly(int rank, int size, const Connect& connect) {
       return;
     }
   }
-  const int seat = paired ? rank / 2 : rank - pairs;
+  const int position = paired ? rank / 2 : rank - pairs;
   std::size_t index = 1;
-  for (int width = 1; width < seats; width *= 2, ++index) {
+  for (int width = 1; width < positions; width *= 2, ++index) {
     const auto block_around = [&](int member) {
       const int start = member / width * width;
       return Block{first_rank(start), first_rank(start + width)};
     };
-    const int partner = seat ^ width;
+    const int partner = position ^ width;
     const int peer = first_rank(partner + 1) - 1;
     steps_.push_back(
-        {Role::kSwap, peer, link_to(peer, index), block_around(seat), block_around(partner)});
+        {Role::kSwap, peer, link_to(peer, index), block_around(position), block_around(partner)});
   }
   if (paired) steps_.push_back({Role::kGiveResult, twin, steps_[0].link});
 }

@@ -11,7 +11,7 @@ SharedLayout shared_layout(int size, std::size_t segment_bytes) {
 }
 
 Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter, Warn warn)
-    : placement_(membership.hosts, membership.rank),
+    : topology_(membership.hosts, membership.rank),
       tuning_(tuning),
       waiter_(waiter),
       warn_(std::move(warn)),
@@ -19,12 +19,12 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       layout_(shared_layout(size(), tuning.segment_bytes)),
       data_(membership.comm, membership.first_tag, membership.members),
       links_(membership.comm, membership.first_tag + 1, membership.members),
-      board_(placement_.neighbours().size() > 1
-                 ? std::make_optional<Board>(memory_, layout_, placement_.neighbours(),
-                                             placement_.local_rank(), waiter)
-                 : std::nullopt),
+      shm_(topology_.neighbours().size() > 1
+               ? std::make_optional<ShmBuffer>(memory_, layout_, topology_.neighbours(),
+                                               topology_.local_rank(), waiter)
+               : std::nullopt),
       butterfly_(rank(), size(), [this](int peer, std::size_t i) { return connect(peer, i); }),
-      host_(tuning.segment_bytes, board()) {}
+      host_(tuning.segment_bytes, shm()) {}
 
 DeviceMemory& Group::device() {
   if (device_ == nullptr) device_ = std::make_unique<DeviceMemory>(*this);
@@ -32,9 +32,9 @@ DeviceMemory& Group::device() {
 }
 
 std::unique_ptr<Link> Group::connect(int peer, std::size_t index) {
-  if (placement_.host_of[peer] != placement_.host()) return mpi_link(links_, peer);
-  return shared_link(memory_->data() + layout_.inbox(placement_.local_rank(), index),
-                     memory_->data() + layout_.inbox(placement_.local_rank_of[peer], index));
+  if (topology_.host_of[peer] != topology_.host()) return mpi_link(links_, peer);
+  return shared_link(memory_->data() + layout_.inbox(topology_.local_rank(), index),
+                     memory_->data() + layout_.inbox(topology_.local_rank_of[peer], index));
 }
 
 void Group::exchange(int to, ByteView outgoing, int from, ByteSpan incoming) {
@@ -59,9 +59,9 @@ ByteSpan Group::workspace(std::size_t bytes) {
 
 bool Group::close() {
   butterfly_.close();
-  if (board_) board_->withdraw();
+  if (shm_) shm_->withdraw();
   const bool device_is_quiet = device_ == nullptr || device_->close();
-  if (device_is_quiet && board_) DeviceAreas::leave(*board_);
+  if (device_is_quiet && shm_) DeviceSlots::leave(*shm_);
   return device_is_quiet && data_.quiet() && links_.quiet();
 }
 

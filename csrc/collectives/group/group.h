@@ -51,14 +51,14 @@ class Group {
 
   Group(const Membership& membership, const Tuning& tuning, Waiter& waiter, Warn warn);
 
-  int rank() const { return placement_.rank; }
-  int size() const { return placement_.size(); }
-  const Placement& placement() const { return placement_; }
+  int rank() const { return topology_.rank; }
+  int size() const { return topology_.size(); }
+  const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
 
   Channel& channel() { return data_; }
   Butterfly& butterfly() { return butterfly_; }
-  Board* board() { return board_ ? &*board_ : nullptr; }  // null for a rank alone on its host
+  ShmBuffer* shm() { return shm_ ? &*shm_ : nullptr; }  // null for a rank alone on its host
   Waiter& waiter() { return waiter_; }
   std::uint64_t data_bytes_sent() const { return data_.bytes_sent(); }
   Traffic butterfly_traffic() const { return butterfly_.traffic(); }
@@ -86,14 +86,14 @@ class Group {
  private:
   std::unique_ptr<Link> connect(int peer, std::size_t index);
 
-  Placement placement_;
+  Topology topology_;
   Tuning tuning_;
   Waiter& waiter_;
   Warn warn_;
   std::shared_ptr<SharedMemory> memory_;
   SharedLayout layout_;
   Channel data_, links_;
-  std::optional<Board> board_;
+  std::optional<ShmBuffer> shm_;
   Butterfly butterfly_;
   HostMemory host_;
   std::unique_ptr<DeviceMemory> device_;

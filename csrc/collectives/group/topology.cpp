@@ -6,8 +6,8 @@
 
 namespace hvd {
 
-Placement::Placement(std::span<const int> labels, int own_rank)
-    : rank(own_rank), lanes(labels.size()) {
+Topology::Topology(std::span<const int> labels, int own_rank)
+    : rank(own_rank), rails(labels.size()) {
   std::unordered_map<int, int> numbers;
   for (const int label : labels) {
     const auto [entry, is_new] = numbers.try_emplace(label, hosts.size());
@@ -18,14 +18,14 @@ Placement::Placement(std::span<const int> labels, int own_rank)
     host_of.push_back(entry->second);
   }
   for (const std::vector<int>& members : hosts) {
-    lanes = std::min(lanes, members.size());
+    rails = std::min(rails, members.size());
     by_host.ranks.insert(by_host.ranks.end(), members.begin(), members.end());
   }
   by_host.position =
       static_cast<int>(std::ranges::find(by_host.ranks, rank) - by_host.ranks.begin());
-  if (std::cmp_less(local_rank(), lanes)) {
-    for (const std::vector<int>& members : hosts) lane.ranks.push_back(members[local_rank()]);
-    lane.position = host();
+  if (std::cmp_less(local_rank(), rails)) {
+    for (const std::vector<int>& members : hosts) rail.ranks.push_back(members[local_rank()]);
+    rail.position = host();
   }
 }
 

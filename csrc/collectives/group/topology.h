@@ -8,7 +8,7 @@
 namespace hvd {
 
 // Some ranks in the order that an algorithm visits them.
-struct Team {
+struct RingOrder {
   std::vector<int> ranks;
   int position = -1;  // of this rank, if it is among them
 
@@ -17,9 +17,9 @@ struct Team {
   int around(int steps) const { return (((position + steps) % size()) + size()) % size(); }
 };
 
-struct Placement {
+struct Topology {
   // `labels` has an entry for each rank, equal for those on one host.
-  Placement(std::span<const int> labels, int own_rank);
+  Topology(std::span<const int> labels, int own_rank);
 
   int size() const { return static_cast<int>(host_of.size()); }
   bool one_host() const { return hosts.size() == 1; }
@@ -31,12 +31,12 @@ struct Placement {
   std::vector<std::vector<int>> hosts;  // each host's ranks
   std::vector<int> host_of, local_rank_of;
 
-  // A *lane* is the ranks of one local rank. Traffic between hosts is spread over as many lanes as
+  // A *rail* is the ranks of one local rank. Traffic between hosts is spread over as many rails as
   // the smallest host has ranks; a larger host's other ranks only take part within it.
-  std::size_t lanes;
-  Team lane;
+  std::size_t rails;
+  RingOrder rail;
 
-  Team by_host;  // all ranks, such that a ring enters each host once
+  RingOrder by_host;  // all ranks, such that a ring enters each host once
 };
 
 }  // namespace hvd

@@ -40,14 +40,14 @@ class Memory {
   virtual std::byte* scratch(std::size_t index) = 0;
   virtual std::size_t segment_bytes() const = 0;
 
-  // Where the board's data goes. Only for a rank with neighbours.
-  virtual const Areas& areas() const = 0;
+  // Where the shared-memory buffer's data goes. Only for a rank with neighbours.
+  virtual const Slots& slots() const = 0;
 };
 
 class HostMemory final : public Memory {
  public:
-  HostMemory(std::size_t segment_bytes, const Board* board)
-      : segment_bytes_(segment_bytes), board_(board) {}
+  HostMemory(std::size_t segment_bytes, const ShmBuffer* shm)
+      : segment_bytes_(segment_bytes), shm_(shm) {}
 
   void copy(const std::byte* from, std::size_t bytes, std::byte* to) override {
     copy_bytes(from, bytes, to);
@@ -63,11 +63,11 @@ class HostMemory final : public Memory {
     return scratch_.get() + (index * segment_bytes_);
   }
   std::size_t segment_bytes() const override { return segment_bytes_; }
-  const Areas& areas() const override { return board_->host_areas(); }
+  const Slots& slots() const override { return shm_->host_slots(); }
 
  private:
   std::size_t segment_bytes_;
-  const Board* board_;
+  const ShmBuffer* shm_;
   Allocation scratch_;
 };
 

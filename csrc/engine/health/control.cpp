@@ -9,7 +9,7 @@
 namespace hvd {
 namespace {
 
-// Holds a question with the longest name, and a goodbye from the most process sets.
+// Holds a question with the longest name, and a departure from the most process sets.
 constexpr std::size_t kLongestMessage = std::size_t{64} << 10;
 
 std::vector<int> everyone(int size) {
@@ -20,16 +20,16 @@ std::vector<int> everyone(int size) {
 
 }  // namespace
 
-Control::Control(mpi::Handle comm, int rank, int size, Answerer answerer)
+Control::Control(mpi::Handle comm, int rank, int size, Reporter reporter)
     : rank_(rank),
       size_(size),
-      answerer_(std::move(answerer)),
+      reporter_(std::move(reporter)),
       channel_(comm, kTag, everyone(size)),
       inbox_(kLongestMessage) {}
 
 void Control::poll() {
   const std::scoped_lock lock(mutex_);
-  while (std::ssize(goodbyes_) < size_ - 1) {
+  while (std::ssize(departures_) < size_ - 1) {
     if (!receiving_) receiving_ = channel_.receive_from_any(inbox_);
     if (!receiving_ || !receiving_->done()) break;
     receiving_.reset();
@@ -39,10 +39,10 @@ void Control::poll() {
       [](Outgoing& sent) { return std::ranges::all_of(sent.transfers, &Transfer::done); });
 }
 
-void Control::resign(Serial set, std::uint64_t rounds, std::span<const int> ranks,
-                     const std::string& why) {
+void Control::abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks,
+                    const std::string& why) {
   const std::scoped_lock lock(mutex_);
-  Bytes message = begin(Topic::kResignation);
+  Bytes message = begin(Topic::kAbort);
   Writer out(message);
   out.number(set);
   out.number(rounds);
@@ -50,9 +50,9 @@ void Control::resign(Serial set, std::uint64_t rounds, std::span<const int> rank
   send(std::move(message), ranks);
 }
 
-void Control::say_goodbye(const std::map<Serial, std::uint64_t>& rounds) {
+void Control::leave(const std::map<ContextId, std::uint64_t>& rounds) {
   const std::scoped_lock lock(mutex_);
-  Bytes message = begin(Topic::kGoodbye);
+  Bytes message = begin(Topic::kLeave);
   Writer out(message);
   out.number(loose_ends_ ? 1 : 0);
   out.number(rounds.size());
@@ -64,15 +64,15 @@ void Control::say_goodbye(const std::map<Serial, std::uint64_t>& rounds) {
   left_ = true;
 }
 
-std::optional<std::string> Control::obstacle(Serial set, std::uint64_t round,
-                                             std::span<const int> members) {
+std::optional<std::string> Control::abort_reason(ContextId set, std::uint64_t round,
+                                                 std::span<const int> members) {
   const std::scoped_lock lock(mutex_);
-  const auto resignation = resignations_.find(set);
-  if (resignation != resignations_.end() && resignation->second.rounds <= round) {
-    return resignation->second.why;
+  const auto aborted = aborts_.find(set);
+  if (aborted != aborts_.end() && aborted->second.rounds <= round) {
+    return aborted->second.why;
   }
   std::vector<int> gone;
-  for (auto& [rank, rounds] : goodbyes_) {
+  for (auto& [rank, rounds] : departures_) {
     if (std::ranges::binary_search(members, rank) && rounds[set] <= round) gone.push_back(rank);
   }
   if (gone.empty()) return std::nullopt;
@@ -84,15 +84,15 @@ std::optional<std::string> Control::obstacle(Serial set, std::uint64_t round,
 std::vector<int> Control::remaining() {
   const std::scoped_lock lock(mutex_);
   std::vector<int> ranks = everyone(size_);
-  std::erase_if(ranks, [&](int rank) { return goodbyes_.contains(rank); });
+  std::erase_if(ranks, [&](int rank) { return departures_.contains(rank); });
   return ranks;
 }
 
-void Control::ask(Serial set, std::string_view name, std::span<const int> ranks) {
+void Control::ask(ContextId set, std::string_view name, std::span<const int> ranks) {
   const std::scoped_lock lock(mutex_);
   Inquiry& inquiry = inquiries_[set];
-  inquiry = {inquiry.number + 1, {{rank_, answerer_(set, name)}}};
-  Bytes message = begin(Topic::kQuestion);
+  inquiry = {inquiry.number + 1, {{rank_, reporter_(set, name)}}};
+  Bytes message = begin(Topic::kQuery);
   Writer out(message);
   out.number(set);
   out.number(inquiry.number);
@@ -100,15 +100,15 @@ void Control::ask(Serial set, std::string_view name, std::span<const int> ranks)
   send(std::move(message), ranks);
 }
 
-bool Control::all_have_answered(Serial set, std::span<const int> ranks) {
+bool Control::all_have_answered(ContextId set, std::span<const int> ranks) {
   const std::scoped_lock lock(mutex_);
-  const Answers& answers = inquiries_[set].answers;
-  return std::ranges::all_of(ranks, [&](int rank) { return answers.contains(rank); });
+  const Statuses& statuses = inquiries_[set].statuses;
+  return std::ranges::all_of(ranks, [&](int rank) { return statuses.contains(rank); });
 }
 
-Answers Control::take_answers(Serial set) {
+Statuses Control::take_statuses(ContextId set) {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(inquiries_[set].answers, {});
+  return std::exchange(inquiries_[set].statuses, {});
 }
 
 bool Control::delivered() {
@@ -120,7 +120,7 @@ bool Control::delivered() {
 bool Control::all_have_left() {
   poll();
   const std::scoped_lock lock(mutex_);
-  return left_ && outgoing_.empty() && std::ssize(goodbyes_) == size_ - 1;
+  return left_ && outgoing_.empty() && std::ssize(departures_) == size_ - 1;
 }
 
 Bytes Control::begin(Topic topic) const {
@@ -140,44 +140,44 @@ void Control::send(Bytes message, std::span<const int> ranks) {
 }
 
 void Control::handle(Reader in) {
-  const Topic topic = in.choice(Topic::kAnswer);
+  const Topic topic = in.choice(Topic::kStatus);
   const int sender = in.index(size_ - 1);
   switch (topic) {
-    case Topic::kResignation: {
-      const Serial set = in.number();
+    case Topic::kAbort: {
+      const ContextId set = in.number();
       const std::uint64_t rounds = in.number();
-      resignations_.try_emplace(set, Resignation{rounds, std::string(in.text())});
+      aborts_.try_emplace(set, Abort{rounds, std::string(in.text())});
       return;
     }
-    case Topic::kGoodbye: {
+    case Topic::kLeave: {
       if (in.number(1) != 0) loose_ends_ = true;
-      auto& rounds = goodbyes_[sender];
+      auto& rounds = departures_[sender];
       for (std::size_t left = in.count(); left > 0; --left) {
-        const Serial set = in.number();
+        const ContextId set = in.number();
         rounds[set] = in.number();
       }
       return;
     }
-    case Topic::kQuestion: return answer(sender, in);
-    case Topic::kAnswer: return note_answer(sender, in);
+    case Topic::kQuery: return status(sender, in);
+    case Topic::kStatus: return note_status(sender, in);
   }
 }
 
-void Control::answer(int asker, Reader& in) {
-  const Serial set = in.number();
+void Control::status(int asker, Reader& in) {
+  const ContextId set = in.number();
   const std::uint64_t number = in.number();
-  const Answer answer = answerer_(set, in.text());
-  Bytes message = begin(Topic::kAnswer);
+  const Status status = reporter_(set, in.text());
+  Bytes message = begin(Topic::kStatus);
   Writer out(message);
   out.number(set);
   out.number(number);
-  answer.write(out);
+  status.write(out);
   send(std::move(message), {&asker, 1});
 }
 
-void Control::note_answer(int sender, Reader& in) {
+void Control::note_status(int sender, Reader& in) {
   Inquiry& inquiry = inquiries_[in.number()];
-  if (in.number() == inquiry.number) inquiry.answers[sender] = Answer::read(in);
+  if (in.number() == inquiry.number) inquiry.statuses[sender] = Status::read(in);
 }
 
 }  // namespace hvd

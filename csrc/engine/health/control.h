@@ -20,23 +20,24 @@
 namespace hvd {
 
 // A process set's number among all that a world has had.
-using Serial = std::uint64_t;
+using ContextId = std::uint64_t;
 
 class Control {
  public:
   static constexpr int kTag = 0;
 
   // Called from `poll`, on any thread.
-  using Answerer = std::function<Answer(Serial set, std::string_view name)>;
+  using Reporter = std::function<Status(ContextId set, std::string_view name)>;
 
-  Control(mpi::Handle comm, int rank, int size, Answerer answerer);
+  Control(mpi::Handle comm, int rank, int size, Reporter reporter);
 
   void poll();
 
   // Tells `ranks` that this one will take part in no round of the set after its first `rounds`.
-  void resign(Serial set, std::uint64_t rounds, std::span<const int> ranks, const std::string& why);
+  void abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks,
+             const std::string& why);
   // The same for every set. It is this rank's last message.
-  void say_goodbye(const std::map<Serial, std::uint64_t>& rounds);
+  void leave(const std::map<ContextId, std::uint64_t>& rounds);
 
   // This rank has broken off an exchange, so some message may never be received.
   void note_loose_end() { loose_ends_ = true; }
@@ -44,56 +45,56 @@ class Control {
   bool ended_cleanly() const { return !loose_ends_; }
 
   // Why the set's round of this number, counting from 0, can never finish, if a member has said so.
-  std::optional<std::string> obstacle(Serial set, std::uint64_t round,
-                                      std::span<const int> members);
+  std::optional<std::string> abort_reason(ContextId set, std::uint64_t round,
+                                          std::span<const int> members);
 
-  // The ranks that have not said goodbye, and this one.
+  // The ranks that have not left, and this one.
   std::vector<int> remaining();
 
   // Asks `ranks`, this one among them, about a request. Only those that are waiting will answer.
-  void ask(Serial set, std::string_view name, std::span<const int> ranks);
-  bool all_have_answered(Serial set, std::span<const int> ranks);
-  Answers take_answers(Serial set);
+  void ask(ContextId set, std::string_view name, std::span<const int> ranks);
+  bool all_have_answered(ContextId set, std::span<const int> ranks);
+  Statuses take_statuses(ContextId set);
 
-  // These poll first. Whether all that this rank has said is on its way, and whether all goodbyes
-  // are said and heard, after which MPI holds nothing of this channel's.
+  // These poll first. Whether all that this rank has said is on its way, and whether all ranks have
+  // left and been heard to, after which MPI holds nothing of this channel's.
   bool delivered();
   bool all_have_left();
 
  private:
-  enum class Topic : std::uint8_t { kResignation, kGoodbye, kQuestion, kAnswer };
+  enum class Topic : std::uint8_t { kAbort, kLeave, kQuery, kStatus };
 
   struct Outgoing {
     Bytes message;
     std::vector<Transfer> transfers;
   };
-  struct Resignation {
+  struct Abort {
     std::uint64_t rounds;
     std::string why;
   };
   struct Inquiry {
     std::uint64_t number = 0;
-    Answers answers;
+    Statuses statuses;
   };
 
   Bytes begin(Topic topic) const;
   void send(Bytes message, std::span<const int> ranks);
   void handle(Reader in);
-  void answer(int asker, Reader& in);
-  void note_answer(int sender, Reader& in);
+  void status(int asker, Reader& in);
+  void note_status(int sender, Reader& in);
 
   std::mutex mutex_;
   int rank_, size_;
-  Answerer answerer_;
+  Reporter reporter_;
   Channel channel_;
   Bytes inbox_;
   std::optional<Transfer> receiving_;
   bool left_ = false;
   std::atomic<bool> loose_ends_ = false;
   std::list<Outgoing> outgoing_;
-  std::map<int, std::map<Serial, std::uint64_t>> goodbyes_;
-  std::map<Serial, Resignation> resignations_;
-  std::map<Serial, Inquiry> inquiries_;
+  std::map<int, std::map<ContextId, std::uint64_t>> departures_;
+  std::map<ContextId, Abort> aborts_;
+  std::map<ContextId, Inquiry> inquiries_;
 };
 
 }  // namespace hvd

@@ -14,7 +14,7 @@ constexpr auto kQuiet = 3s;
 // Evidence older than this says nothing of the present.
 constexpr auto kFresh = 2s;
 // Keeps these questions apart from those about a process set.
-constexpr Serial kWholeJob = std::numeric_limits<Serial>::max();
+constexpr ContextId kWholeJob = std::numeric_limits<ContextId>::max();
 
 }  // namespace
 
@@ -31,14 +31,14 @@ std::optional<std::string> DeadlockWatch::check(Control& control, int rank, Seco
     if (now - *asked_ < kFresh / 2 || !control.all_have_answered(kWholeJob, ranks)) {
       return std::nullopt;
     }
-    const Answers answers = control.take_answers(kWholeJob);
-    const auto is_blocked = [&](int other) { return answers.at(other).blocked; };
+    const Statuses statuses = control.take_statuses(kWholeJob);
+    const auto is_blocked = [&](int other) { return statuses.at(other).blocked; };
     if (now - *asked_ < kFresh && std::ranges::all_of(ranks, is_blocked)) {
       reported_ = true;
       asked_.reset();
       return "This looks like a deadlock: every rank is blocked, and no request matches. Have all "
              "ranks make the same blocking calls in the same order." +
-             whereabouts(answers, ranks);
+             status_text(statuses, ranks);
     }
   }
   control.ask(kWholeJob, {}, ranks);

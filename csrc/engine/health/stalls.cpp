@@ -57,12 +57,12 @@ bool StallWatch::warning_is_due(Seconds waited) const {
 }
 
 void StallWatch::report(const Request& request, Seconds waited) {
-  const Answers answers = services_.control.take_answers(set_);
+  const Statuses statuses = services_.control.take_statuses(set_);
   std::vector<int> submitted, missing;
   bool left_to_another = false;
   for (const int rank : members_) {
-    const auto found = answers.find(rank);
-    const bool answered = found != answers.end();
+    const auto found = statuses.find(rank);
+    const bool answered = found != statuses.end();
     (answered && found->second.has_it ? submitted : missing).push_back(rank);
     left_to_another |= answered && found->second.stalled && rank < services_.rank;
   }
@@ -70,7 +70,7 @@ void StallWatch::report(const Request& request, Seconds waited) {
       missing.empty() ? "all ranks, but they cannot reach each other. Check the network."
                       : ranks_text(submitted) + " and not by " + ranks_text(missing) + ".";
   raise_alarm("Stalled for " + seconds_text(waited) + ": " + label(request) + " was submitted by " +
-                  verdict + whereabouts(answers, {members_.begin(), members_.end()}),
+                  verdict + status_text(statuses, {members_.begin(), members_.end()}),
               waited, !left_to_another);
 }
 

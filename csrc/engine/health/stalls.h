@@ -14,7 +14,7 @@ namespace hvd {
 
 class StallWatch {
  public:
-  StallWatch(Services& services, Serial set, std::span<const int> members)
+  StallWatch(Services& services, ContextId set, std::span<const int> members)
       : services_(services), set_(set), members_(members) {}
 
   // `request` is the one that has waited longest for its match. Throws Failure.
@@ -35,7 +35,7 @@ class StallWatch {
   void raise_alarm(const std::string& message, Seconds waited, bool warns);
 
   Services& services_;
-  Serial set_;
+  ContextId set_;
   std::span<const int> members_;
   Clock::time_point last_alarm_{};
   Clock::time_point asked_{};

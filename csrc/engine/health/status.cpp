@@ -16,17 +16,17 @@ std::string joined(const std::vector<std::string>& labels) {
   return text;
 }
 
-std::string state(const Answers& answers, int rank) {
-  const auto found = answers.find(rank);
-  if (found == answers.end()) return "no answer, so busy outside hvd, stopped or cut off";
-  const Answer& answer = found->second;
-  return (answer.pending.empty() ? "nothing pending" : "waiting for " + joined(answer.pending)) +
-         "; last finished " + (answer.finished.empty() ? "nothing" : joined(answer.finished));
+std::string state(const Statuses& statuses, int rank) {
+  const auto found = statuses.find(rank);
+  if (found == statuses.end()) return "no answer, so busy outside hvd, stopped or cut off";
+  const Status& status = found->second;
+  return (status.pending.empty() ? "nothing pending" : "waiting for " + joined(status.pending)) +
+         "; last finished " + (status.finished.empty() ? "nothing" : joined(status.finished));
 }
 
 }  // namespace
 
-void Answer::write(Writer& out) const {
+void Status::write(Writer& out) const {
   for (const bool flag : {has_it, stalled, blocked}) out.number(flag ? 1 : 0);
   for (const auto* labels : {&pending, &finished}) {
     out.number(labels->size());
@@ -34,19 +34,19 @@ void Answer::write(Writer& out) const {
   }
 }
 
-Answer Answer::read(Reader& in) {
-  Answer answer;
-  for (bool* flag : {&answer.has_it, &answer.stalled, &answer.blocked}) *flag = in.number(1) != 0;
-  for (auto* labels : {&answer.pending, &answer.finished}) {
+Status Status::read(Reader& in) {
+  Status status;
+  for (bool* flag : {&status.has_it, &status.stalled, &status.blocked}) *flag = in.number(1) != 0;
+  for (auto* labels : {&status.pending, &status.finished}) {
     labels->resize(in.count());
     for (std::string& label : *labels) label = in.text();
   }
-  return answer;
+  return status;
 }
 
-std::string whereabouts(const Answers& answers, const std::vector<int>& ranks) {
+std::string status_text(const Statuses& statuses, const std::vector<int>& ranks) {
   std::map<std::string, std::vector<int>> by_state;
-  for (const int rank : ranks) by_state[state(answers, rank)].push_back(rank);
+  for (const int rank : ranks) by_state[state(statuses, rank)].push_back(rank);
   std::map<std::vector<int>, std::string> lines;
   for (auto& [text, group] : by_state) lines.emplace(std::move(group), text);
 

@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-struct Answer {
+struct Status {
   bool has_it = false;   // the request that was asked about is pending
   bool stalled = false;  // it is well on the way to its own report on that process set
   bool blocked = false;  // a caller has been waiting for seconds, and nothing has matched
@@ -17,12 +17,12 @@ struct Answer {
   std::vector<std::string> pending, finished;
 
   void write(Writer& out) const;
-  static Answer read(Reader& in);
+  static Status read(Reader& in);
 };
 
-using Answers = std::map<int, Answer>;  // by global rank
+using Statuses = std::map<int, Status>;  // by global rank
 
 // A line for each group of `ranks` that are in the same state. Each line starts with a newline.
-std::string whereabouts(const Answers& answers, const std::vector<int>& ranks);
+std::string status_text(const Statuses& statuses, const std::vector<int>& ranks);
 
 }  // namespace hvd

@@ -5,36 +5,36 @@
 
 namespace hvd {
 
-std::vector<Match> Matcher::add(std::span<const Notice> notices) {
+std::vector<Match> Matcher::add(std::span<const EncodedAnnouncement> announcements) {
   std::vector<Match> matches;
-  std::vector<const Notice*> joins;
-  for (const Notice& notice : notices) {
-    Reader in(notice.terms);
-    Terms terms = Terms::read(in);
-    if (terms.kind == Kind::kJoin) {
+  std::vector<const EncodedAnnouncement*> joins;
+  for (const EncodedAnnouncement& encoded : announcements) {
+    Reader in(encoded.signature);
+    Signature signature = Signature::read(in);
+    if (signature.kind == Kind::kJoin) {
       // Left to the end, so that what a rank submitted before it joined counts.
-      joins.push_back(&notice);
-      join_.offers.assign(1, {std::move(terms), {}});
+      joins.push_back(&encoded);
+      join_.announcements.assign(1, {std::move(signature), {}});
       continue;
     }
-    const auto [position, is_new] = table_.try_emplace(std::string(notice.name));
+    const auto [position, is_new] = table_.try_emplace(std::string(encoded.name));
     Entry& entry = position->second;
     if (is_new) entry = {++entries_, {position->first, {}, {}}};
-    std::vector<Offer>& offers = entry.match.offers;
-    if (offers.empty() || offers[0].terms != terms) {
-      offers.push_back({std::move(terms), notice.ranks});
+    std::vector<Announcement>& known = entry.match.announcements;
+    if (known.empty() || known[0].signature != signature) {
+      known.push_back({std::move(signature), encoded.ranks});
     } else {
-      offers[0].ranks.add(notice.ranks);  // the usual case: the same terms, a round later
+      known[0].ranks.add(encoded.ranks);  // the usual case: the same signature, a round later
     }
-    entry.match.submitters.add(notice.ranks);
+    entry.match.submitters.add(encoded.ranks);
     if (complete(entry.match))
       matches.push_back(std::move(table_.extract(position).mapped().match));
   }
 
-  for (const Notice* notice : joins) {
-    join_.name = notice->name;
-    join_.submitters.add(notice->ranks);
-    join_.last_to_join = notice->ranks.last();
+  for (const EncodedAnnouncement* encoded : joins) {
+    join_.name = encoded->name;
+    join_.submitters.add(encoded->ranks);
+    join_.last_to_join = encoded->ranks.last();
   }
   if (!joins.empty()) take_completed_by_join(matches);
   if (join_.submitters.count() == size_) matches.push_back(std::exchange(join_, {}));

@@ -1,5 +1,5 @@
 // The table of requests that some members have submitted and others not yet. Every member feeds it
-// the same notices, and so draws the same matches from it in the same order: there is no
+// the same announcements, and so draws the same matches from it in the same order: there is no
 // coordinator.
 #pragma once
 
@@ -16,15 +16,15 @@
 namespace hvd {
 
 // What some ranks asked for under a name.
-struct Offer {
-  Terms terms;
+struct Announcement {
+  Signature signature;
   RankSet ranks;
 };
 
 // A name that every member has submitted, or is excused from by having joined.
 struct Match {
   std::string name;
-  std::vector<Offer> offers;
+  std::vector<Announcement> announcements;
   RankSet submitters;
   int last_to_join = 0;  // for a join
 };
@@ -33,8 +33,8 @@ class Matcher {
  public:
   explicit Matcher(int size) : size_(size) {}
 
-  // O(notices), but for the round in which a rank joins, which also looks through the table.
-  std::vector<Match> add(std::span<const Notice> notices);
+  // O(announcements), but for the round in which a rank joins, which also looks through the table.
+  std::vector<Match> add(std::span<const EncodedAnnouncement> announcements);
 
  private:
   struct Entry {

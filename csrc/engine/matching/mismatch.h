@@ -1,4 +1,4 @@
-// The rules that take all ranks' terms to check.
+// The rules that take all ranks' signatures to check.
 #pragma once
 
 #include <span>
@@ -10,9 +10,9 @@ namespace hvd {
 
 // Why the match cannot run, in the same words on every rank, or nothing if it can. `members` are
 // the process set's global ranks.
-std::string objection(const Match& match, std::span<const int> members);
+std::string mismatch(const Match& match, std::span<const int> members);
 
-// The same for terms on which all ranks agree.
-std::string objection(std::string_view name, const Terms& terms);
+// The same for a signature on which all ranks agree.
+std::string mismatch(std::string_view name, const Signature& signature);
 
 }  // namespace hvd

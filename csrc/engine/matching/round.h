@@ -1,9 +1,9 @@
 // A matching round, in which the members learn what each has newly submitted.
 //
 // A round is *unanimous* if all submitted the same requests in the same order, as they usually do.
-// Its message then stays one rank's list, and small allreduces *ride* in it, summed on the way, so
-// that they are finished when they are matched. Otherwise the sums are dropped, and the message
-// becomes a list of *notices*, each saying which ranks asked for what.
+// Its message then stays one rank's list, and small allreduces travel *inline* in it, summed on the
+// way, so that they are finished when they are matched. Otherwise the sums are dropped, and the
+// message becomes a list of *announcements*, each saying which ranks asked for what.
 //
 // Cost: one butterfly. The message grows with the number of distinct requests, not of ranks.
 #pragma once
@@ -20,9 +20,9 @@
 
 namespace hvd {
 
-struct Notice {
+struct EncodedAnnouncement {
   std::string_view name;
-  ByteView terms;  // encoded, so that equal bytes mean equal terms
+  ByteView signature;  // encoded, so that equal bytes mean equal signatures
   RankSet ranks;
 };
 
@@ -38,26 +38,26 @@ class Round {
 
   // These are for a round that is over, until the next opens.
   bool unanimous() const;
-  std::vector<Notice> notices() const;
-  // In a unanimous round: writes the riders' results, and returns how many of the news, counting
-  // from the first, were riders.
+  std::vector<EncodedAnnouncement> announcements() const;
+  // In a unanimous round: writes the inline results, and returns how many of the news, counting
+  // from the first, were inline.
   std::size_t deliver() const;
 
  private:
-  struct Rider {
+  struct InlinePayload {
     RunningSum sum;
     std::size_t offset;  // among the sums
   };
 
-  bool board(const Request& request);
+  bool try_inline(const Request& request);
   void merge(Block own, ByteView other, Block others);
 
   Group& group_;
   bool open_ = false;
-  Bytes message_, terms_;
+  Bytes message_, signature_;
   std::size_t sums_at_ = 0, sums_bytes_ = 0;  // within a unanimous message
-  std::vector<Rider> riders_;
-  std::size_t riding_requests_ = 0;
+  std::vector<InlinePayload> payloads_;
+  std::size_t inline_requests_ = 0;
 };
 
 }  // namespace hvd

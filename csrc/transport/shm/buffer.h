@@ -12,43 +12,44 @@
 
 namespace hvd {
 
-// Each rank's two areas, one after the other.
-struct Areas {
+// Each rank's two slots, one after the other.
+struct Slots {
   std::vector<std::byte*> first;
-  std::size_t bytes = 0;  // of one area
+  std::size_t bytes = 0;  // of one slot
 
   std::byte* at(int rank, std::size_t side) const { return first[rank] + (side * bytes); }
 
-  // An area divided among `count` receivers, in whole cache lines.
-  std::size_t slot_bytes(std::size_t count) const {
+  // A slot divided among `count` receivers, in whole cache lines.
+  std::size_t cell_bytes(std::size_t count) const {
     return bytes / count / kCacheLine * kCacheLine;
   }
 };
 
-// A step is: `turn`, write, `meet`, read. Each rank has an area on either side of the board, and
-// nobody can be two steps ahead, so a step needs no closing barrier. Ranks here are local ranks.
-class Board {
+// A step is: `next_step`, write, `barrier`, read. Each rank has a slot on either side of the
+// shared-memory buffer, and nobody can be two steps ahead, so a step needs no closing barrier.
+// Ranks here are local ranks.
+class ShmBuffer {
  public:
   // `members` are the ranks by which the waiter knows the local ones.
-  Board(std::shared_ptr<SharedMemory> memory, SharedLayout layout, std::vector<int> members,
-        int rank, Waiter& waiter);
+  ShmBuffer(std::shared_ptr<SharedMemory> memory, SharedLayout layout, std::vector<int> members,
+            int rank, Waiter& waiter);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
 
-  // The areas in the host's shared memory, and all of that memory. A device has areas of its own.
-  const Areas& host_areas() const { return host_areas_; }
+  // The slots in the host's shared memory, and all of that memory. A device has slots of its own.
+  const Slots& host_slots() const { return host_slots_; }
   ByteSpan pages() const { return {memory_->data(), memory_->size()}; }
 
-  void turn() { ++steps_; }
+  void next_step() { ++steps_; }
   std::size_t side() const { return steps_ % 2; }
 
   // Alternates between uses of a side. Writing is about twice as fast where the writer was the last
-  // to read, so data that goes one way through a slot does well to come back the other way.
+  // to read, so data that goes one way through a cell does well to come back the other way.
   bool returning() const { return steps_ / 2 % 2 != 0; }
 
   // A barrier, after which all that was written before it can be read.
-  void meet();
+  void barrier();
 
   // Whether to try PeerMemory. All ranks must stop at the same step.
   bool may_read_peers() const { return may_read_peers_; }
@@ -58,13 +59,13 @@ class Board {
   void withdraw() { counters(rank_).withdrawn = true; }
   bool has_withdrawn(int rank) const { return counters(rank).withdrawn; }
 
-  // Says that this rank has let go of the others' device areas.
+  // Says that this rank has let go of the others' device slots.
   void leave() { counters(rank_).left = true; }
   bool all_have_left() const;
 
  private:
   struct Counters {
-    std::atomic<std::uint64_t> meetings;
+    std::atomic<std::uint64_t> barriers;
     std::atomic<bool> withdrawn, left;
   };
 
@@ -75,11 +76,11 @@ class Board {
   std::shared_ptr<SharedMemory> memory_;
   std::byte* first_counter_;
   std::size_t stride_;
-  Areas host_areas_;
+  Slots host_slots_;
   std::vector<int> members_;
   int rank_;
   Waiter* waiter_;
-  std::uint64_t meetings_ = 0, steps_ = 0;
+  std::uint64_t barriers_ = 0, steps_ = 0;
   bool may_read_peers_ = true;
 };
 

@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kCounterBytes = 2 * kCacheLine;  // CPUs fetch lines in pairs
 constexpr std::size_t kPage = 4096;
 
-std::size_t areas_offset(const SharedLayout& layout) {
+std::size_t slots_offset(const SharedLayout& layout) {
   return round_up(kCounterBytes + (layout.inboxes * kMailboxBytes), kPage);
 }
 
@@ -29,13 +29,13 @@ SharedMemory::SharedMemory(int descriptor, std::size_t bytes) {
 SharedMemory::~SharedMemory() { munmap(bytes_.data(), bytes_.size()); }
 
 std::size_t SharedLayout::part_bytes() const {
-  return round_up(areas_offset(*this) + (2 * area_bytes), kPage);
+  return round_up(slots_offset(*this) + (2 * slot_bytes), kPage);
 }
 
 std::size_t SharedLayout::inbox(int rank, std::size_t index) const {
   return counter(rank) + kCounterBytes + (index * kMailboxBytes);
 }
 
-std::size_t SharedLayout::areas(int rank) const { return counter(rank) + areas_offset(*this); }
+std::size_t SharedLayout::slots(int rank) const { return counter(rank) + slots_offset(*this); }
 
 }  // namespace hvd

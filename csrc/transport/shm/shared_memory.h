@@ -23,15 +23,16 @@ class SharedMemory {
   ByteSpan bytes_;
 };
 
-// Each rank has one part: its barrier counter, its inboxes, and its two areas of the board.
+// Each rank has one part: its barrier counter, its inboxes, and its two slots of the shared-memory
+// buffer.
 struct SharedLayout {
   std::size_t inboxes;
-  std::size_t area_bytes;
+  std::size_t slot_bytes;
 
   std::size_t part_bytes() const;
   std::size_t counter(int rank) const { return rank * part_bytes(); }
   std::size_t inbox(int rank, std::size_t index) const;
-  std::size_t areas(int rank) const;
+  std::size_t slots(int rank) const;
 };
 
 }  // namespace hvd

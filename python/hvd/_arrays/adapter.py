@@ -10,7 +10,7 @@ import numpy.typing as npt
 class Adapter(Protocol):
     """Translates between a library's arrays and the *buffers* that the core reads and writes.
 
-    A buffer is a C-contiguous array of that library, in host memory or on the home GPU.
+    A buffer is a C-contiguous array of that library, in host memory or on the current GPU.
     """
 
     types: tuple[type, ...]  # the classes that it takes, with their subclasses

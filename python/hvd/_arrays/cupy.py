@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from hvd._arrays.gpu import Buffer, home_for
+from hvd._arrays.gpu import Buffer, device_for
 from hvd._arrays.numpy import NumPyAdapter
 from hvd._common import explain
 
@@ -28,7 +28,7 @@ class CuPyAdapter(NumPyAdapter):
                 raise ValueError(explain(operation, problem))
             with value.device:
                 value = value.copy(order="C")
-        return _moved(value, home_for(value.device.id))
+        return _moved(value, device_for(value.device.id))
 
     def exported(self, buffer: Any) -> object:
         if isinstance(buffer, np.ndarray):

@@ -1,4 +1,4 @@
-"""The CUDA module, and the *home* GPU, on which it runs all of this process's collectives."""
+"""The CUDA module, and the *current* GPU, on which all of this process's collectives run."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from hvd import _core
 
 _library = Path(_core.__file__).with_name("libhvd_cuda.so")
 _lock = threading.Lock()
-_home: int | None = None
+_current: int | None = None
 _warned = False
 
 enabled = True  # `init` sets it from HVD_GPU
@@ -21,7 +21,7 @@ in_use = False
 
 
 class Buffer(NamedTuple):
-    """A C-contiguous array on the home GPU, as the core imports it."""
+    """A C-contiguous array on the current GPU, as the core imports it."""
 
     owner: object
     address: int
@@ -35,22 +35,22 @@ def is_built() -> bool:
     return _library.exists()
 
 
-def home_for(index: int) -> int | None:
+def device_for(index: int) -> int | None:
     """The GPU that works on a tensor that lies on GPU `index`, or None if the host does.
 
-    The first GPU to be asked about becomes the home.
+    The first GPU to be asked about becomes the current one.
     """
     global in_use
     in_use = True
     if problem := _obstacle():
         note_staging("CUDA tensors", problem)
         return None
-    return _open(index) if _home is None else _home
+    return _open(index) if _current is None else _current
 
 
 def prepare_to_join(index: object) -> None:
-    """Give a home to a rank that may have to add zeros to the others' GPU tensors."""
-    if _home is not None or _obstacle():
+    """Choose the GPU of a rank that may have to add zeros to the others' GPU tensors."""
+    if _current is not None or _obstacle():
         return
     torch = sys.modules.get("torch")
     if isinstance(index, int) and index >= 0:
@@ -72,15 +72,15 @@ def note_staging(what: str, why: str) -> None:
 def _obstacle() -> str | None:
     if not enabled:
         return "HVD_GPU is off."
-    if _home is None and not is_built():
+    if _current is None and not is_built():
         return "it was built without its CUDA module. Reinstall it with nvcc on the PATH."
     return None
 
 
 def _open(index: int) -> int:
-    global _home
+    global _current
     with _lock:
-        if _home is None:
-            _core.open_home_device(str(_library), index)
-            _home = index
-        return _home
+        if _current is None:
+            _core.set_current_device(str(_library), index)
+            _current = index
+        return _current

@@ -96,14 +96,14 @@ ADAPTER = TorchAdapter()
 
 
 def _within_reach(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor from outside host memory, on the home GPU if it can be and otherwise on the host."""
+    """A tensor from outside host memory, on the current GPU if it can be, else on the host."""
     if not tensor.is_cuda or torch.version.hip:
         gpu.note_staging(f"tensors on {tensor.device}", "it has kernels for NVIDIA's GPUs only.")
         return tensor.cpu()
-    home = gpu.home_for(tensor.get_device())
-    if home is None:
+    current = gpu.device_for(tensor.get_device())
+    if current is None:
         return tensor.cpu()
-    return tensor if home == tensor.get_device() else tensor.cuda(home)
+    return tensor if current == tensor.get_device() else tensor.cuda(current)
 
 
 def _for_current_stream(buffer: torch.Tensor) -> torch.Tensor:

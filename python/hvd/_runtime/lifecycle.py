@@ -61,7 +61,7 @@ def shutdown() -> None:
     world = _world.current
     if world is not None:
         _stop()
-        world.core.say_goodbye()
+        world.core.leave()
 
 
 def restart() -> None:
@@ -135,7 +135,7 @@ def _open(settings: Settings, size: int, allgather: Allgather) -> None:
 
 def _before_finalize() -> None:
     shutdown()
-    _core.await_goodbyes()
+    _core.await_departures()
 
 
 def _communicator(mpi: Any, comm: Any, settings: Settings) -> "MPI.Comm | None":

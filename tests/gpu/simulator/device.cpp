@@ -161,12 +161,12 @@ class Device final : public hvd::Device {
     return {state.memory.add(index_, {pages, [](std::byte*) {}}, bytes), unmap};
   }
 
-  Mapping allocate_shared(std::size_t bytes, Ticket& ticket) override {
+  Mapping allocate_shared(std::size_t bytes, IpcHandle& ipc_handle) override {
     refuse_if(controls.refuses_sharing != 0, "shares no memory");
     std::byte* address = take(bytes, [&](std::size_t) {
       const Origin origin{getpid(), memfd_create("simulated GPU", MFD_CLOEXEC), bytes};
       if (ftruncate(origin.file, kPage + bytes) != 0) fault("the host is out of memory");
-      std::memcpy(ticket.data(), &origin, sizeof(origin));
+      std::memcpy(ipc_handle.data(), &origin, sizeof(origin));
       return map_file(origin.file, bytes);
     });
     return {address, [this](std::byte* data) {
@@ -175,12 +175,12 @@ class Device final : public hvd::Device {
             }};
   }
 
-  Mapping open_shared(const Ticket& ticket) override {
+  Mapping open_shared(const IpcHandle& ipc_handle) override {
     const std::scoped_lock lock(state.mutex);
     refuse_if(controls.refuses_opening != 0, "has no access to its peer");
     Origin origin{};
-    std::memcpy(&origin, ticket.data(), sizeof(origin));
-    if (origin.process == getpid()) fault("opened its own ticket");
+    std::memcpy(&origin, ipc_handle.data(), sizeof(origin));
+    if (origin.process == getpid()) fault("opened its own IPC handle");
     const std::string path =
         "/proc/" + std::to_string(origin.process) + "/fd/" + std::to_string(origin.file);
     const auto data = map_file(open(path.c_str(), O_RDWR | O_CLOEXEC), origin.bytes);

@@ -11,18 +11,18 @@ namespace simulator {
 struct Access {
   const std::byte* begin;
   std::size_t bytes;
-  int job;
+  int entry;
   bool writes;
 };
 
-// A job may write exactly where it reads, since each thread then keeps to its own bytes.
+// An entry may write exactly where it reads, since each thread then keeps to its own bytes.
 inline void check_races(const std::vector<Access>& accesses) {
   for (const Access& write : accesses) {
     if (!write.writes) continue;
     for (const Access& other : accesses) {
       const bool overlap =
           write.begin < other.begin + other.bytes && other.begin < write.begin + write.bytes;
-      if (overlap && (write.job != other.job || write.begin != other.begin)) {
+      if (overlap && (write.entry != other.entry || write.begin != other.begin)) {
         fault("two threads of a launch touched the same bytes");
       }
     }
@@ -35,19 +35,19 @@ void run(hvd::Batch batch, Resolve resolve) {
   if (batch.size == 0) fault("launched an empty grid");
   std::vector<Access> accesses;
   for (int index = 0; index < batch.size; ++index) {
-    hvd::Job& job = batch.jobs[index];
+    hvd::BatchEntry& entry = batch.entries[index];
     const auto translate = [&](auto*& address, bool writes) {
-      address = resolve(address, job.bytes);
-      accesses.push_back({address, job.bytes, index, writes});
+      address = resolve(address, entry.bytes);
+      accesses.push_back({address, entry.bytes, index, writes});
     };
-    translate(job.sink, true);
-    if (job.copy != nullptr) translate(job.copy, true);
-    for (int i = 0; i < batch.recipe.sources; ++i) {
-      translate(batch.sources[(index * batch.recipe.sources) + i], false);
+    translate(entry.sink, true);
+    if (entry.copy != nullptr) translate(entry.copy, true);
+    for (int i = 0; i < batch.params.sources; ++i) {
+      translate(batch.sources[(index * batch.params.sources) + i], false);
     }
   }
   check_races(accesses);
-  hvd::cuda::visit_kernel(batch.recipe, [&]<class Kernel>(Kernel) {
+  hvd::cuda::visit_kernel(batch.params, [&]<class Kernel>(Kernel) {
     for (std::uint32_t tile = batch.tiles(); tile-- > 0;) {  // a GPU keeps to no order either
       for (int thread = hvd::kTileThreads; thread-- > 0;) Kernel::run(batch, tile, thread);
     }

@@ -133,15 +133,15 @@ def _add_node(kind: str, name: str, **arguments: Any) -> list[Any]:
     return list(node.outputs)
 
 
-def _publish_job() -> None:
+def _publish_world() -> None:
     if not _runtime.is_initialized():
-        native.withdraw_job()
+        native.withdraw_world()
         return
     # With a handler of the program's own, Ctrl-C need not mean that the step should fail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         native.watch_interrupts()
     place = _runtime.rank(), _runtime.local_rank(), _runtime.local_size()
-    native.publish_job(*place, process_sets.sizes_and_engines())
+    native.publish_world(*place, process_sets.sizes_and_engines())
 
 
 def _load() -> None:
@@ -158,7 +158,7 @@ def _load() -> None:
         auto_control_deps.MUST_RUN_ORDER_INSENSITIVE_STATEFUL_OPS |= unordered
     # AutoGraph would spend seconds on rewriting this package, which has no branch on a tensor.
     autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("hvd"),)
-    process_sets.watch(_publish_job)
+    process_sets.watch(_publish_world)
 
 
 _load()

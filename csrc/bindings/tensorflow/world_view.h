@@ -1,4 +1,4 @@
-// The job as kernels see it. A graph holds only the ids of process sets, and looks them up each
+// The world as kernels see it. A graph holds only the ids of process sets, and looks them up each
 // time that it runs, so it survives a shutdown and a resize.
 #pragma once
 
@@ -16,7 +16,7 @@ struct ProcessSet {
   std::shared_ptr<Courier> courier;  // null on ranks outside the set
 };
 
-struct Job {
+struct WorldView {
   int rank = 0, local_rank = 0, local_size = 0;
   std::map<int, ProcessSet> process_sets;
 
@@ -25,8 +25,8 @@ struct Job {
   Courier& courier(int id, std::string_view operation) const;
 };
 
-// Null stands for the time outside `init` and `shutdown`, when `current_job` throws Error.
-void publish(std::shared_ptr<const Job> job);
-std::shared_ptr<const Job> current_job(std::string_view operation);
+// Null stands for the time outside `init` and `shutdown`, when `current_world` throws Error.
+void publish(std::shared_ptr<const WorldView> world);
+std::shared_ptr<const WorldView> current_world(std::string_view operation);
 
 }  // namespace hvd::tf

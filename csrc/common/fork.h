@@ -4,8 +4,8 @@
 
 namespace hvd {
 
-// A forked child has copies of its parent's engines, but not their threads or their place in MPI,
-// so it must neither use them nor stop them. Sees only the forks after the first call.
+// A forked child has copies of its parent's engines, but not their threads or their place in the
+// job, so it must neither use them nor stop them. Sees only the forks after the first call.
 inline bool is_forked_child() {
   static bool forked = false;
   [[maybe_unused]] static const int watching =

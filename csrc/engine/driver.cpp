@@ -19,7 +19,7 @@ constexpr auto kStuck = 500ms;
 // A failure that the other members need not be told of: they have heard, or are about to.
 class CommonFailure : public Failure {
  public:
-  using Failure::Failure;
+  explicit CommonFailure(const Failure& failure) : Failure(failure) {}
 };
 
 bool is_crowded(const Membership& membership) {
@@ -39,10 +39,10 @@ Driver::Driver(ContextId context_id, const Membership& membership, Services& ser
       demands_(demands),
       protocol_(
           std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
-      stalls_(services, context_id, members_) {}
+      stalls_(services.health, context_id, members_) {}
 
 Driver::~Driver() {
-  if (held_by_mpi_) std::ignore = protocol_.release();  // a send cannot be taken back
+  if (held_by_transport_) std::ignore = protocol_.release();  // a send cannot be taken back
 }
 
 bool Driver::advance(bool may_open, const Interrupt* interrupt) {
@@ -72,20 +72,19 @@ void Driver::look_for_trouble() {
 template <class Work>
 bool Driver::guarded(Work work) {
   if (closed_) return false;
-  const auto abort = [&](const std::string& reason) {
-    const std::string told = "rank " + std::to_string(services_.rank) + " gave up: " + reason;
-    services_.control.abort(context_id_, protocol_->finished_rounds(), members_, told);
-    close(reason);
-  };
   try {
-    if (demands_.stopping) throw CommonFailure(demands_.stop_reason);
+    if (demands_.stopping) throw CommonFailure({ErrorKind::kShutDown, demands_.stop_reason});
     return work();
   } catch (const CommonFailure& failure) {
-    close(failure.what());
+    close(failure);
   } catch (const std::bad_alloc&) {
-    abort("there is not enough memory for the result. Gather less at a time.");
+    abort(ErrorKind::kShutDown,
+          "there is not enough memory for the result. Gather less at a time.");
+  } catch (const Failure& failure) {
+    abort(failure.kind() == ErrorKind::kOther ? ErrorKind::kShutDown : failure.kind(),
+          failure.what());
   } catch (const std::exception& error) {
-    abort(error.what());
+    abort(ErrorKind::kShutDown, error.what());
   }
   return true;
 }
@@ -93,7 +92,8 @@ bool Driver::guarded(Work work) {
 void Driver::look_for_trouble(int peer, Clock::duration waited) {
   check_members();
   stalls_.check_transfer(peer, waited);
-  if (waited >= kStuck && demands_.stopping) throw CommonFailure(demands_.stop_reason);
+  if (waited >= kStuck && demands_.stopping)
+    throw CommonFailure({ErrorKind::kShutDown, demands_.stop_reason});
   keep_responsive();
 }
 
@@ -115,10 +115,10 @@ void Driver::keep_responsive() {
 }
 
 void Driver::check_members() {
-  services_.control.poll();
-  if (auto abort_reason =
-          services_.control.abort_reason(context_id_, protocol_->finished_rounds(), members_)) {
-    throw CommonFailure(*abort_reason);
+  services_.health.control.poll();
+  if (auto reason = services_.health.control.abort_reason(context_id_, protocol_->finished_rounds(),
+                                                          members_)) {
+    throw CommonFailure(*reason);
   }
 }
 
@@ -137,10 +137,18 @@ void Driver::check_oldest_request() {
   }
 }
 
-void Driver::close(const std::string& reason) {
+// Closes the set, and tells the other members why.
+void Driver::abort(ErrorKind kind, const std::string& reason) {
+  const Failure told(kind == ErrorKind::kTimeout ? kind : ErrorKind::kPeerLost,
+                     "rank " + std::to_string(services_.health.rank) + " gave up: " + reason);
+  services_.health.control.abort(context_id_, protocol_->finished_rounds(), members_, told);
+  close({kind, reason});
+}
+
+void Driver::close(const Failure& reason) {
   closed_ = true;
-  if (!demands_.stopping || protocol_->in_exchange()) services_.control.note_loose_end();
-  held_by_mpi_ = !protocol_->close(reason);
+  if (!demands_.stopping || protocol_->in_exchange()) services_.health.control.note_loose_end();
+  held_by_transport_ = !protocol_->close(reason);
 }
 
 }  // namespace hvd

@@ -50,7 +50,8 @@ class Driver final : private Waiter {
   void keep_responsive() override;
   void check_members();
   void check_oldest_request();
-  void close(const std::string& reason);
+  void abort(ErrorKind kind, const std::string& reason);
+  void close(const Failure& reason);
 
   ContextId context_id_;
   std::vector<int> members_;
@@ -65,7 +66,7 @@ class Driver final : private Waiter {
   std::exception_ptr interruption_;
   Clock::time_point last_interrupt_{}, last_stall_check_{}, last_round_seen_{};
   std::uint64_t rounds_seen_ = 0;
-  bool closed_ = false, held_by_mpi_ = false;
+  bool closed_ = false, held_by_transport_ = false;
 };
 
 }  // namespace hvd

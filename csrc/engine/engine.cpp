@@ -112,8 +112,22 @@ void Engine::progress_in_background() {
   if (is_forked_child()) return;
   const std::scoped_lock lock(mutex_);
   if (demands_.stopping) return;
-  if (!progress_.joinable()) progress_ = std::thread([this] { serve(); });
+  start_progress_thread();
   if (!progress_has_timer_ || unsent_due() == Clock::time_point::min()) for_progress_.notify_one();
+}
+
+void Engine::wait_in_background(RequestPtr request, Interrupt interrupt) {
+  const std::scoped_lock lock(mutex_);
+  if (demands_.stopping) return;
+  delegated_.emplace_back(std::move(request), std::move(interrupt));
+  start_progress_thread();
+  for_progress_.notify_one();
+}
+
+// The thread keeps the engine, since a request's callback may stop it and let go of it.
+void Engine::start_progress_thread() {
+  if (!progress_.joinable())
+    progress_ = std::thread([self = shared_from_this()] { self->serve(); });
 }
 
 void Engine::hurry() {
@@ -160,6 +174,10 @@ void Engine::serve() {
   bool look_for_trouble = false;
   bool dozed = false;
   while (!demands_.stopping) {
+    if (!delegated_.empty()) {
+      wait_for_delegated(lock);
+      continue;
+    }
     if (demands_.callers > 0 || !turn_is_free() || queue_.empty()) {
       for_progress_.wait(lock);
       backoff = {};
@@ -189,6 +207,18 @@ void Engine::serve() {
   }
 }
 
+// Waiting for the oldest completes whichever others are ready meanwhile.
+void Engine::wait_for_delegated(std::unique_lock<std::mutex>& lock) {
+  const auto [request, interrupt] = std::move(delegated_.front());
+  delegated_.pop_front();
+  lock.unlock();
+  try {
+    wait(*request, interrupt);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `interrupt` has told its owner
+  }
+  lock.lock();
+}
+
 Clock::time_point Engine::unsent_due() const {
   const auto unsent = queue_.unsent();
   if (!unsent) return Clock::now() + kUnsentDelay;
@@ -208,13 +238,17 @@ void Engine::stop(const std::string& reason) {
   if (!demands_.stopping) demands_.stop_reason = reason;
   demands_.stopping = true;
   for_progress_.notify_one();
+  delegated_.clear();
+  const std::thread::id self = std::this_thread::get_id();
+  // That thread may be this one, or be waiting for this one's turn.
+  if (progress_.joinable() && (progress_.get_id() == self || turn_ == self)) progress_.detach();
   if (std::thread progress = std::move(progress_); progress.joinable()) {
     lock.unlock();
     progress.join();
     lock.lock();
   }
-  // In a signal handler that interrupted a transfer, which will see to the rest.
-  if (turn_ == std::this_thread::get_id()) return;
+  // In a callback, or a signal handler that interrupted a transfer, which will see to the rest.
+  if (turn_ == self) return;
   for_callers_.wait(lock, [&] { return turn_is_free(); });
   const Turn turn(*this, lock);
   driver_.advance(false, nullptr);

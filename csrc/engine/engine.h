@@ -6,10 +6,12 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "engine/driver.h"
@@ -29,7 +31,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
   ContextId context_id() const { return context_id_; }
-  RankContext rank_context() const { return {members_, services_->rank, context_id_ == 0}; }
+  RankContext rank_context() const { return {members_, services_->health.rank, context_id_ == 0}; }
   // Of a reducescatter's.
   std::size_t own_rows(std::size_t rows) const {
     return scattered_rows(rows, size(), rank_).size();
@@ -48,6 +50,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // If `interrupt` throws, the request stays with the engine.
   void wait(const Request& request, const Interrupt& interrupt);
 
+  // Has the progress thread `wait` at once, for a caller that cannot block and will soon have
+  // nothing else to do. If `interrupt` throws, that thread stops waiting.
+  void wait_in_background(RequestPtr request, Interrupt interrupt);
+
   // Fails what is pending and what comes later, but first lets a moving transfer finish.
   void stop(const std::string& reason);
 
@@ -56,7 +62,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   class Turn;
 
   void drive(const Request& request, const Interrupt& interrupt, Backoff& backoff);
+  void start_progress_thread();
   void serve();
+  void wait_for_delegated(std::unique_lock<std::mutex>& lock);
   Clock::time_point unsent_due() const;
   void doze(std::unique_lock<std::mutex>& lock, Clock::time_point due);
   bool turn_is_free() const { return turn_ == std::thread::id(); }
@@ -73,7 +81,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   std::mutex mutex_;
   std::condition_variable for_callers_, for_progress_;
-  std::thread::id turn_;  // of the thread that may use the driver
+  std::thread::id turn_;                                    // of the thread that may use the driver
+  std::deque<std::pair<RequestPtr, Interrupt>> delegated_;  // by `wait_in_background`
   bool progress_has_timer_ = false;
   Idleness idleness_;
   std::thread progress_;

@@ -17,8 +17,7 @@ using namespace std::chrono_literals;
 
 struct Process {
   std::vector<std::shared_ptr<World>> worlds;
-  bool finalizes = false;
-  bool alone = true;
+  std::shared_ptr<Transport> job;
   std::atomic<int> failure = 0;
 };
 
@@ -31,14 +30,14 @@ Process& process() {
 [[noreturn]] void abort_job(int status) {
   std::fflush(nullptr);
   std::this_thread::sleep_for(100ms);  // for the launcher to forward the traceback
-  mpi::abort(status);
+  process().job->abort(status);
+  std::_Exit(status);
 }
 
 void at_exit(int status, void* /*unused*/) {
-  if (is_forked_child() || !mpi::running()) return;
-  if (status != 0 && !process().alone) abort_job(status);
+  if (is_forked_child() || !process().job->is_open()) return;
+  if (status != 0 && process().job->size() > 1) abort_job(status);
   await_departures();
-  if (process().finalizes) mpi::finalize();
 }
 
 }  // namespace
@@ -48,26 +47,25 @@ void keep_until_all_have_left(std::shared_ptr<World> world) {
 }
 
 bool release_if_all_have_left(World& world) {
-  if (!world.services().control.all_have_left()) return false;
+  if (!world.health().control.all_have_left()) return false;
   std::erase_if(process().worlds, [&](const auto& kept) { return kept.get() == &world; });
   return true;
 }
 
 void await_departures() {
-  if (is_forked_child() || !mpi::running()) return;
+  if (is_forked_child() || !process().job->is_open()) return;
   if (process().failure != 0) abort_job(process().failure);
   for (const auto& world : process().worlds) {
     world->stop();
     world->leave();
   }
   for (const auto& world : process().worlds) {
-    for (Backoff backoff; !world->services().control.all_have_left();) backoff.pause({});
+    for (Backoff backoff; !world->health().control.all_have_left();) backoff.pause({});
   }
 }
 
-void end_mpi_at_exit(bool finalize, bool alone) {
-  process().finalizes = finalize;
-  process().alone = alone;
+void guard_exit(std::shared_ptr<Transport> job) {
+  process().job = std::move(job);
   // Only glibc's on_exit is given the status. No hook of Python's sees that of `sys.exit(3)`.
   using OnExit = int (*)(void (*)(int, void*), void*);
   if (const auto on_exit = reinterpret_cast<OnExit>(dlsym(RTLD_DEFAULT, "on_exit"))) {

@@ -7,16 +7,17 @@
 
 namespace hvd {
 
-// Keeps a world until every rank has left it, since only then is MPI done with its buffers.
+// Keeps a world until every rank has left it, since only then is its transport done with its
+// buffers.
 void keep_until_all_have_left(std::shared_ptr<World> world);
 bool release_if_all_have_left(World& world);
 
-// Says any goodbye that is still unsaid, and waits, mostly asleep, for everyone else's.
-void await_departures();
+// At exit, aborts the job if the status is not zero, and otherwise awaits the departures. `job`
+// spans every process that the launcher started. Once for the process, before the two below.
+void guard_exit(std::shared_ptr<Transport> job);
 
-// At exit, aborts the job if the status is not zero and this process is not `alone` in it.
-// Otherwise finalises MPI, if `finalize`.
-void end_mpi_at_exit(bool finalize, bool alone);
+// Leaves every world, and waits, mostly asleep, until all other ranks have.
+void await_departures();
 
 // This process has failed. Aborts the job after `grace`, unless the exit has done so by then.
 void abort_after(Seconds grace, int status);

@@ -6,6 +6,20 @@
 #include "engine/matching/mismatch.h"
 
 namespace hvd {
+namespace {
+
+// A joined rank's part in the others' request: zeros for an allreduce, no rows for an allgather.
+RequestPtr zero_contribution(const Match& match) {
+  auto request = std::make_shared<Request>();
+  request->name = match.name;
+  request->signature = match.announcements[0].signature;
+  request->signature.output_rows.clear();
+  request->operands.resize(request->signature.tensors.size());
+  request->for_joined_rank = true;
+  return request;
+}
+
+}  // namespace
 
 Protocol::Protocol(const Membership& membership, Services& services, RequestQueue& queue,
                    Waiter& waiter)
@@ -13,9 +27,11 @@ Protocol::Protocol(const Membership& membership, Services& services, RequestQueu
       services_(services),
       queue_(queue),
       group_(membership, services.settings.tuning, waiter,
-             [&services](const std::string& message) { services.warn(message); }),
+             [&services](const std::string& message) { services.health.warn(message); }),
       round_(group_),
-      matcher_(group_.size()) {}
+      matcher_(group_.size()) {
+  for (const auto& backend : services.backends) communicators_.push_back(backend->open(group_));
+}
 
 bool Protocol::advance(bool may_open) {
   if (!round_.is_open()) {
@@ -49,8 +65,8 @@ void Protocol::accept_unanimous() {
     if (i < inlined) {
       if (services_.timeline.recording()) services_.timeline.started(request);
       finish(request);
-    } else if (request.error = mismatch(request.name, request.signature); !request.error.empty()) {
-      request.objected = true;
+    } else if (request.error = check_match(request.name, request.signature, members_);
+               request.error) {
       finish(request);
     } else {
       tasks_.push_back({news_[i], {}});
@@ -69,9 +85,9 @@ void Protocol::accept_announcements() {
     }
   }
   for (Match& match : matcher_.add(announcements)) {
-    std::string error = mismatch(match, members_);
+    std::optional<Failure> error = check_match(match, members_);
     const bool submitted = match.submitters.contains(group_.rank());
-    if (!submitted && !error.empty()) continue;
+    if (!submitted && error) continue;
     const RequestPtr request = submitted ? queue_.find(match.name) : zero_contribution(match);
     Reader::expect(request != nullptr);
     request->last_to_join = members_[match.last_to_join];
@@ -79,10 +95,9 @@ void Protocol::accept_announcements() {
         match.announcements,
         [](const Announcement& announcement) { return announcement.signature.may_overflow; });
     request->error = std::move(error);
-    if (request->error.empty()) {
+    if (!request->error) {
       tasks_.push_back({request, std::move(match.announcements)});
     } else {
-      request->objected = true;
       finish(*request);
     }
   }
@@ -90,37 +105,53 @@ void Protocol::accept_announcements() {
 
 // Fuses tasks up to a limit, so that the first of a long list need not wait for the last.
 void Protocol::run_tasks() {
+  std::vector<std::pair<Completion, std::span<const Task>>> running;
   for (std::span<const Task> rest = tasks_; !rest.empty();) {
+    Communicator& communicator = communicator_for(rest[0]);
     std::size_t count = 1;
-    for (std::size_t bytes = rest[0].bytes(); count < rest.size(); ++count) {
-      bytes += rest[count].bytes();
+    for (std::size_t bytes = rest[0].common().bytes(); count < rest.size(); ++count) {
+      bytes += rest[count].common().bytes();
       if (bytes > services_.settings.fusion_bytes) break;
+      if (&communicator_for(rest[count]) != &communicator) break;
     }
     const std::span<const Task> fused = rest.first(count);
+    rest = rest.subspan(count);
     for (const Task& task : fused) {
       task.request->executing = true;
       if (services_.timeline.recording()) services_.timeline.started(*task.request);
     }
-    execute(group_, members_, fused);
+    if (Completion completion = communicator.run(fused)) {
+      running.emplace_back(std::move(completion), fused);
+    } else {
+      for (const Task& task : fused) finish(*task.request);
+    }
+  }
+  for (const auto& [completion, fused] : running) {
+    group_.waiter().until(completion, group_.rank());
     for (const Task& task : fused) finish(*task.request);
-    rest = rest.subspan(count);
   }
   tasks_.clear();
+}
+
+Communicator& Protocol::communicator_for(const Task& task) const {
+  std::size_t index = 0;
+  while (!services_.backends[index]->supports(task.common())) ++index;
+  return *communicators_[index];
 }
 
 void Protocol::finish(Request& request) {
   if (request.signature.kind == Kind::kJoin) queue_.restart_numbering();
   if (services_.timeline.recording()) services_.timeline.finished(request);
   queue_.remove(request);
-  request.done.store(true, std::memory_order_release);
-  if (request.on_done) std::exchange(request.on_done, {})();
+  request.complete();
 }
 
-bool Protocol::close(const std::string& reason) {
-  const bool quiet = group_.close();
+bool Protocol::close(const Failure& reason) {
+  bool quiet = group_.close();
+  for (const auto& communicator : communicators_) quiet &= communicator->abort();
+  const std::string failed = " failed on rank " + std::to_string(services_.health.rank) + ": ";
   for (const RequestPtr& request : queue_.close(reason)) {
-    request->error =
-        label(*request) + " failed on rank " + std::to_string(services_.rank) + ": " + reason;
+    request->error.emplace(reason.kind(), label(*request) + failed + reason.what());
     request->abandoned = request->executing && !quiet;
     finish(*request);
   }

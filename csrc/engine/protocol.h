@@ -3,11 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backends/native/native.h"
+#include "backends/backend.h"
 #include "collectives/group/group.h"
 #include "engine/matching/matcher.h"
 #include "engine/matching/round.h"
@@ -33,22 +34,23 @@ class Protocol {
 
   // Those whose collectives have finished too.
   std::uint64_t finished_rounds() const { return finished_rounds_; }
-  std::uint64_t data_bytes_sent() const { return group_.data_bytes_sent(); }
-  Traffic butterfly_traffic() const { return group_.butterfly_traffic(); }
+  Counters counters() const { return group_.counters(); }
 
-  // Ends all traffic and fails every request. False if MPI may still touch this object.
-  bool close(const std::string& reason);
+  // Ends all traffic and fails every request. False if this object's memory may still be touched.
+  bool close(const Failure& reason);
 
  private:
   void accept_unanimous();
   void accept_announcements();
   void run_tasks();
+  Communicator& communicator_for(const Task& task) const;
   void finish(Request& request);
 
   std::vector<int> members_;
   Services& services_;
   RequestQueue& queue_;
   Group group_;
+  std::vector<std::unique_ptr<Communicator>> communicators_;  // one for each back end
   Round round_;
   Matcher matcher_;
   std::vector<RequestPtr> news_;

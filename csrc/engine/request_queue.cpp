@@ -7,7 +7,7 @@ namespace hvd {
 void RequestQueue::add(const RequestPtr& request, const RankContext& context, Timeline& timeline) {
   const Kind kind = request->signature.kind;
   const std::scoped_lock lock(mutex_);
-  if (closed_) throw Failure(context.explain(kind, *closed_));
+  if (closed_) throw Failure(closed_->kind(), context.explain(kind, closed_->what()));
   if (pending_.size() >= kMostPending) {
     throw std::invalid_argument(context.explain(
         kind, std::to_string(pending_.size()) + " requests are pending. Synchronize some first."));
@@ -108,7 +108,7 @@ void RequestQueue::restart_numbering() {
   unnamed_ = barriers_ = 0;
 }
 
-std::vector<RequestPtr> RequestQueue::close(const std::string& reason) {
+std::vector<RequestPtr> RequestQueue::close(const Failure& reason) {
   const std::scoped_lock lock(mutex_);
   if (!closed_) closed_ = reason;
   std::vector<RequestPtr> requests = all();

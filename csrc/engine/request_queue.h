@@ -59,7 +59,7 @@ class RequestQueue {
   void restart_numbering();
 
   // Refuses all further requests for this reason, and hands over those that it has.
-  std::vector<RequestPtr> close(const std::string& reason);
+  std::vector<RequestPtr> close(const Failure& reason);
 
  private:
   // These expect the mutex to be held.
@@ -74,7 +74,7 @@ class RequestQueue {
   std::uint64_t unnamed_ = 0, barriers_ = 0;
   std::array<Trace, kRemembered> finished_{};
   std::size_t finished_count_ = 0;
-  std::optional<std::string> closed_;
+  std::optional<Failure> closed_;
 };
 
 }  // namespace hvd

@@ -1,26 +1,30 @@
-// What all the engines of a process share.
+// What all the engines of a world share.
 #pragma once
 
-#include <cstdio>
-#include <string>
+#include <cstddef>
+#include <memory>
+#include <vector>
 
-#include "engine/health/control.h"
-#include "engine/health/deadlock.h"
-#include "engine/settings.h"
+#include "backends/backend.h"
+#include "engine/health/health.h"
 #include "trace/timeline.h"
+#include "transport/transport.h"
 
 namespace hvd {
 
+// Python reads and checks these; see docs/settings.md.
+struct Settings {
+  Tuning tuning;
+  std::size_t fusion_bytes = 0;
+  Alarms alarms;
+};
+
 struct Services {
   const Settings settings;
-  const int rank;
-  Control control;
-  DeadlockWatch deadlock{};
+  const std::shared_ptr<Transport> transport;
+  const std::vector<std::shared_ptr<Backend>> backends;  // the last supports every request
+  Health health;
   Timeline timeline{};
-
-  void warn(const std::string& message) const {
-    if (settings.warnings) std::fprintf(stderr, "[hvd] rank %d: %s\n", rank, message.c_str());
-  }
 };
 
 }  // namespace hvd

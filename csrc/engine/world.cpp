@@ -12,13 +12,15 @@ namespace hvd {
 
 using namespace std::chrono_literals;
 
-World::World(mpi::Handle comm, int rank, int size, const Settings& settings)
-    : comm_(comm),
-      // NOLINTNEXTLINE(modernize-make-shared): an aggregate whose members cannot be moved
-      services_(new Services{
-          settings, rank, Control(comm, rank, size, [this](ContextId set, std::string_view name) {
-            return status(set, name);
-          })}) {
+World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<Backend>> backends,
+             const Settings& settings) {
+  Transport& network = *transport;
+  const auto report = [this](ContextId set, std::string_view name) { return status(set, name); };
+  // NOLINTNEXTLINE(modernize-make-shared): an aggregate whose members cannot be moved
+  services_.reset(new Services{settings,
+                               std::move(transport),
+                               std::move(backends),
+                               {settings.alarms, network.rank(), Control(network, report)}});
   is_forked_child();  // starts watching
 }
 
@@ -26,21 +28,20 @@ std::shared_ptr<Engine> World::add_engine(ContextId context_id, std::vector<int>
                                           std::vector<int> hosts,
                                           std::shared_ptr<SharedMemory> memory) {
   const std::scoped_lock lock(mutex_);
-  const ContextId first_tag = Control::kTag + 1 + (context_id * Membership::kTags);
+  const ContextId first_channel = Control::kChannel + 1 + (context_id * Membership::kChannels);
   if (engines_.size() >= kMostProcessSets ||
-      std::cmp_greater(first_tag + Membership::kTags, mpi::highest_tag())) {
-    throw std::invalid_argument(explain("add_process_set", services_->rank,
+      std::cmp_greater(first_channel + Membership::kChannels,
+                       services_->transport->highest_channel())) {
+    throw std::invalid_argument(explain("add_process_set", services_->health.rank,
                                         std::to_string(engines_.size()) + " sets exist and " +
                                             std::to_string(context_id) +
                                             " have existed. Reuse them."));
   }
-  const auto rank = static_cast<int>(std::ranges::find(members, services_->rank) - members.begin());
-  const Membership membership{comm_,
-                              static_cast<int>(first_tag),
-                              std::move(members),
-                              rank,
-                              std::move(hosts),
-                              std::move(memory)};
+  const auto rank =
+      static_cast<int>(std::ranges::find(members, services_->health.rank) - members.begin());
+  const Membership membership{*services_->transport, static_cast<int>(first_channel),
+                              std::move(members),    rank,
+                              std::move(hosts),      std::move(memory)};
   return engines_[context_id] = std::make_shared<Engine>(context_id, membership, services_);
 }
 
@@ -61,10 +62,10 @@ void World::stop() {
 }
 
 void World::leave() {
-  Control& control = services_->control;
+  Control& control = services_->health.control;
   control.leave(finished_rounds_);
-  // A message may need its sender to call MPI again, and this rank may not for a long time. But
-  // it may also need a receiver that is busy, and that one will hear at our exit.
+  // A message may need its sender to call the transport again, and this rank may not for a long
+  // time. But it may also need a receiver that is busy, and that one will hear at our exit.
   for (Backoff backoff; !control.delivered() && backoff.waited() < 1s;) backoff.pause({});
 }
 
@@ -80,7 +81,7 @@ Status World::status(ContextId set, std::string_view name) {
   constexpr std::size_t kShown = RequestQueue::kRemembered;
   constexpr std::size_t kLongestLabel = 1000;
   Status status;
-  status.blocked = services_->deadlock.blocked();
+  status.blocked = services_->health.deadlock.blocked();
   std::multimap<Clock::time_point, std::string> pending, finished;
   for (const auto& engine : engines()) {
     const RequestQueue& queue = engine->queue();

@@ -16,13 +16,14 @@ class World {
  public:
   static constexpr std::size_t kMostProcessSets = 2048;
 
-  // All of hvd's messages travel on `comm`, told apart by tag. A process set therefore costs no
-  // blocking MPI call to create, and none of MPI's limited supply of communicators.
-  World(mpi::Handle comm, int rank, int size, const Settings& settings);
+  // The last of `backends` must support every request.
+  World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<Backend>> backends,
+        const Settings& settings);
   World(const World&) = delete;
   World& operator=(const World&) = delete;
 
-  Services& services() { return *services_; }
+  Health& health() { return services_->health; }
+  Timeline& timeline() { return services_->timeline; }
 
   // `members` are ascending global ranks, and `hosts` and `memory` are as in Membership.
   std::shared_ptr<Engine> add_engine(ContextId context_id, std::vector<int> members,
@@ -37,7 +38,6 @@ class World {
   std::vector<std::shared_ptr<Engine>> engines();
   Status status(ContextId set, std::string_view name);
 
-  mpi::Handle comm_;
   std::shared_ptr<Services> services_;
   std::mutex mutex_;
   std::map<ContextId, std::shared_ptr<Engine>> engines_;

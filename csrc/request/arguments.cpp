@@ -159,6 +159,15 @@ void check_arguments(const Request& request, const RankContext& context) {
   Checker(request, context).run();
 }
 
+std::string output_misfit(const Signature& signature, std::size_t index, std::size_t rows,
+                          int rank) {
+  if (!signature.has_outputs() || signature.output_rows[index] == rows) return {};
+  return explain(name_of(signature.kind), rank,
+                 "out has " + std::to_string(signature.output_rows[index]) +
+                     " rows, and the result " + std::to_string(rows) +
+                     ". Pass one that fits, or none.");
+}
+
 Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank) {
   const auto edge = [&](std::size_t i) { return (i * (rows / size)) + std::min(i, rows % size); };
   return {edge(rank), edge(rank + 1)};

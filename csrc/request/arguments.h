@@ -29,6 +29,10 @@ struct RankContext {
 // Throws what Horovod does: std::invalid_argument (ValueError), Unsupported or Failure.
 void check_arguments(const Request& request, const RankContext& context);
 
+// Why `rank`'s output of that index cannot take a result of `rows`, or nothing if it can.
+std::string output_misfit(const Signature& signature, std::size_t index, std::size_t rows,
+                          int rank);
+
 // The rows that a reducescatter gives to `rank`: the first ranks get one more.
 Range scattered_rows(std::size_t rows, std::size_t size, std::size_t rank);
 

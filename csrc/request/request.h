@@ -6,11 +6,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/bytes.h"
+#include "common/errors.h"
 #include "common/waiter.h"
 #include "device/current.h"
 #include "request/signature.h"
@@ -20,15 +23,17 @@ namespace hvd {
 // One tensor's memory. The caller keeps it alive, and leaves it alone, until the request is done.
 struct Operand {
   const std::byte* in = nullptr;
-  std::byte* out = nullptr;  // may be `in`; null for allgather and alltoall
+  // May be `in`. An allgather or alltoall may leave it null, and finds its result in `owned`.
+  std::byte* out = nullptr;
+  std::size_t gathered_rows = 0;  // of those two, once they are matched
 
-  // The result of those two, whose length is not known when they are submitted.
-  Allocation gathered{};
-  std::size_t gathered_rows = 0;
-  DeviceAllocation gathered_on_device{};  // in place of `gathered`
+  // What the back end has allocated: such a result, a joined rank's zeros, or a copy of the input.
+  Allocation owned{};
+  DeviceAllocation owned_on_device{};
 };
 
-struct Request {
+class Request {
+ public:
   // Filled in by the caller.
   std::string name;  // empty to be matched by position; the engine makes it the key for matching
   bool grouped = false;
@@ -38,14 +43,12 @@ struct Request {
   std::vector<std::int64_t> splits;  // the rows that an alltoall sends to each rank, if uneven
   // The device's work that must end before the operands are touched. Ours ends before `done`.
   std::vector<Device::Event> after;
-  // Called once the request is done, on whichever thread did it. It may submit, but not wait.
-  std::function<void()> on_done;
 
   // The outcome, to be read once `done`.
   std::atomic<bool> done = false;
-  std::string error;       // empty on success
-  bool objected = false;   // the error is in what the ranks asked for, and no rank is lost
-  bool abandoned = false;  // it failed in mid-transfer, and MPI or a GPU may yet touch its memory
+  std::optional<Failure> error;
+  bool abandoned =
+      false;  // it failed in mid-transfer, and the transport or a GPU may yet touch its memory
   std::vector<std::int64_t> received_splits;
   int last_to_join = 0;
 
@@ -53,6 +56,15 @@ struct Request {
   Clock::time_point submitted;
   bool executing = false;
   bool for_joined_rank = false;  // a zero contribution, which no caller submitted
+
+  // Calls `callback` on the thread that completes the request, or at once if one has. It may
+  // submit, but not wait.
+  void when_done(std::function<void()> callback);
+  void complete();
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::function<void()>> callbacks_;
 };
 
 using RequestPtr = std::shared_ptr<Request>;

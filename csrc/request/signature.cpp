@@ -18,6 +18,11 @@ std::string Layout::dtype_text() const {
   return "a " + std::to_string(item_bytes) + "-byte type" + named;
 }
 
+std::string Layout::shape_text(bool any_rows) const {
+  if (!any_rows || shape.empty()) return list_text(shape);
+  return (shape.size() > 1 ? "[*, " : "[*") + list_text(std::span(shape).subspan(1)).substr(1);
+}
+
 std::size_t Signature::bytes() const {
   std::size_t total = 0;
   for (const Layout& tensor : tensors) total += tensor.bytes();
@@ -31,8 +36,11 @@ void Signature::write(Writer& out) const {
   out.real(postscale);
   out.number(root);
   out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (error.empty() ? 0 : 4) |
-             (may_overflow ? 8 : 0));
-  if (!error.empty()) out.text(error);
+             (may_overflow ? 8 : 0) | (has_outputs() ? 16 : 0));
+  if (!error.empty()) {
+    out.text(error);
+    out.text(error_cause);
+  }
   out.number(tensors.size());
   for (const Layout& tensor : tensors) {
     out.number(static_cast<std::uint64_t>(tensor.dtype));
@@ -44,6 +52,7 @@ void Signature::write(Writer& out) const {
     out.number(tensor.shape.size());
     for (const std::int64_t length : tensor.shape) out.number(length);
   }
+  for (const std::size_t rows : output_rows) out.number(rows);
 }
 
 Signature Signature::read(Reader& in) {
@@ -53,11 +62,14 @@ Signature Signature::read(Reader& in) {
   signature.prescale = in.real();
   signature.postscale = in.real();
   signature.root = in.index(INT_MAX);
-  const int flags = in.index(15);
+  const int flags = in.index(31);
   signature.joinable = (flags & 1) != 0;
   signature.uneven = (flags & 2) != 0;
   signature.may_overflow = (flags & 8) != 0;
-  if ((flags & 4) != 0) signature.error = in.text();
+  if ((flags & 4) != 0) {
+    signature.error = in.text();
+    signature.error_cause = in.text();
+  }
   signature.tensors.resize(in.count());
   for (Layout& tensor : signature.tensors) {
     tensor.dtype = in.choice(DType::kOpaque);
@@ -71,6 +83,8 @@ Signature Signature::read(Reader& in) {
       Reader::expect(!__builtin_mul_overflow(bytes, length, &bytes));
     }
   }
+  if ((flags & 16) != 0) signature.output_rows.resize(signature.tensors.size());
+  for (std::size_t& rows : signature.output_rows) rows = in.number();
   return signature;
 }
 

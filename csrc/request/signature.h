@@ -31,6 +31,9 @@ constexpr std::string_view name_of(Kind kind) {
   return kNames[static_cast<std::size_t>(kind)];
 }
 
+// Whether the ranks' tensors may differ in their rows, so that the result's are known only later.
+constexpr bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+
 // A C-contiguous tensor, less its data.
 struct Layout {
   static constexpr std::size_t kMostDimensions = 64;
@@ -45,6 +48,7 @@ struct Layout {
   std::size_t row_bytes() const;
   std::size_t bytes() const { return rows() * row_bytes(); }
   std::string dtype_text() const;
+  std::string shape_text(bool any_rows) const;  // "[2, 3]", or "[*, 3]"
 
   bool operator==(const Layout&) const = default;
 };
@@ -59,13 +63,17 @@ struct Signature {
   // A float16 average whose sum might not fit. One rank's saying so decides it for all.
   bool may_overflow = false;
   std::vector<Layout> tensors;
+  // If the caller gave an allgather or alltoall its outputs, the rows of each.
+  std::vector<std::size_t> output_rows{};
   // Why this rank cannot do its part, if so. The request then fails on every rank, in these words.
   std::string error{};
+  std::string error_cause{};  // see Failure::cause
 
   Reduction reduction(const Layout& tensor, int ranks) const {
     return {tensor.dtype, op, ranks, prescale, postscale, may_overflow};
   }
   std::size_t bytes() const;
+  bool has_outputs() const { return !output_rows.empty(); }
   bool uses_device() const { return std::ranges::any_of(tensors, &Layout::on_device); }
 
   bool operator==(const Signature&) const = default;

@@ -4,29 +4,30 @@
 
 namespace hvd {
 
-Transfer::Transfer(Channel* channel, mpi::Handle request, int peer, bool receives)
-    : channel_(channel), request_(request), peer_(peer), receives_(receives) {
+Transfer::Transfer(Channel* channel, Transport::Token token, int peer, bool receives)
+    : channel_(channel), token_(token), peer_(peer), receives_(receives) {
   ++channel_->in_flight_;
 }
 
 Transfer& Transfer::operator=(Transfer&& other) noexcept {
   abandon();
   channel_ = std::exchange(other.channel_, nullptr);
-  request_ = other.request_;
+  token_ = other.token_;
   peer_ = other.peer_;
   receives_ = other.receives_;
   return *this;
 }
 
 bool Transfer::done() {
-  if (channel_ != nullptr && mpi::test(request_)) --std::exchange(channel_, nullptr)->in_flight_;
+  if (channel_ != nullptr && channel_->transport_.test(token_))
+    --std::exchange(channel_, nullptr)->in_flight_;
   return channel_ == nullptr;
 }
 
 void Transfer::abandon() noexcept {
   if (channel_ == nullptr) return;
   try {
-    if (receives_) mpi::cancel(request_);  // a send cannot be taken back
+    if (receives_) channel_->transport_.cancel(token_);  // a send cannot be taken back
     done();
   } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): it stays counted as in flight
   }
@@ -36,18 +37,18 @@ void Transfer::abandon() noexcept {
 Transfer Channel::send(int peer, ByteView data) {
   if (data.empty()) return {};
   bytes_sent_ += data.size();
-  return {this, mpi::isend(comm_, members_[peer], tag_, data), peer, false};
+  return {this, transport_.send(id_, members_[peer], data), peer, false};
 }
 
 Transfer Channel::receive(int peer, ByteSpan data) {
   if (data.empty()) return {};
-  return {this, mpi::irecv(comm_, members_[peer], tag_, data), peer, true};
+  return {this, transport_.receive(id_, members_[peer], data), peer, true};
 }
 
 std::optional<Transfer> Channel::receive_from_any(ByteSpan data) {
-  const std::optional<mpi::Handle> request = mpi::irecv_arrived(comm_, tag_, data);
-  if (!request) return std::nullopt;
-  return Transfer(this, *request, 0, false);  // too late to be cancelled
+  const std::optional<Transport::Token> token = transport_.receive_from_any(id_, data);
+  if (!token) return std::nullopt;
+  return Transfer(this, *token, 0, false);  // too late to be cancelled
 }
 
 }  // namespace hvd

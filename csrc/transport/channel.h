@@ -1,4 +1,4 @@
-// Ordered, non-blocking transfers over MPI among some ranks.
+// Ordered, non-blocking transfers among some ranks.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/bytes.h"
-#include "transport/mpi/library.h"
+#include "transport/transport.h"
 
 namespace hvd {
 
@@ -22,26 +22,27 @@ class Transfer {
   Transfer& operator=(Transfer&& other) noexcept;
   ~Transfer() { abandon(); }
 
-  // Also what makes MPI progress.
+  // Also what makes the transport move. Throws Failure.
   bool done();
   int peer() const { return peer_; }
 
  private:
   friend class Channel;
-  Transfer(Channel* channel, mpi::Handle request, int peer, bool receives);
+  Transfer(Channel* channel, Transport::Token token, int peer, bool receives);
   void abandon() noexcept;
 
   Channel* channel_ = nullptr;  // null once done
-  mpi::Handle request_ = 0;
+  Transport::Token token_ = 0;
   int peer_ = 0;
   bool receives_ = false;
 };
 
-// One tag of a communicator. Peers are positions in `members`. For one thread at a time.
+// One channel of a transport, which must outlive it. Peers are positions in `members`. For one
+// thread at a time.
 class Channel {
  public:
-  Channel(mpi::Handle comm, int tag, std::vector<int> members)
-      : comm_(comm), tag_(tag), members_(std::move(members)) {}
+  Channel(Transport& transport, int id, std::vector<int> members)
+      : transport_(transport), id_(id), members_(std::move(members)) {}
 
   // Empty data is not sent, so both ends must know when it is.
   Transfer send(int peer, ByteView data);
@@ -49,15 +50,16 @@ class Channel {
   // Starts on a message that has begun to arrive, if there is one. Its `peer` means nothing.
   std::optional<Transfer> receive_from_any(ByteSpan data);
 
-  // False if MPI may still touch the memory of some transfer, abandoned ones included.
+  // False if the transport may still touch the memory of some transfer, abandoned ones included.
   bool quiet() const { return in_flight_ == 0; }
+  std::span<const int> members() const { return members_; }
   std::uint64_t bytes_sent() const { return bytes_sent_; }
 
  private:
   friend class Transfer;
 
-  mpi::Handle comm_;
-  int tag_;
+  Transport& transport_;
+  int id_;
   std::vector<int> members_;
   int in_flight_ = 0;
   std::uint64_t bytes_sent_ = 0;

@@ -11,13 +11,13 @@ namespace {
 
 // A message travels behind its length. Its head fits a receive that was posted in ignorance of
 // that length; a tail, if there is one, follows as a second transfer.
-class MpiLink final : public Link {
+class ChannelLink final : public Link {
   static constexpr std::size_t kPrefix = sizeof(std::uint64_t);
   // A longer tail costs a second latency; every link holds a head's worth of memory.
   static constexpr std::size_t kHead = std::size_t{72} << 10;
 
  public:
-  MpiLink(Channel& channel, int peer) : channel_(channel), peer_(peer), inbox_(kHead) {}
+  ChannelLink(Channel& channel, int peer) : channel_(channel), peer_(peer), inbox_(kHead) {}
 
   bool send(ByteView message) override {
     if (outbox_.empty()) {
@@ -71,8 +71,8 @@ class MpiLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> mpi_link(Channel& channel, int peer) {
-  return std::make_unique<MpiLink>(channel, peer);
+std::unique_ptr<Link> channel_link(Channel& channel, int peer) {
+  return std::make_unique<ChannelLink>(channel, peer);
 }
 
 }  // namespace hvd

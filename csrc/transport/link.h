@@ -24,14 +24,10 @@ class Link {
   virtual std::optional<ByteView> peek() = 0;
   virtual void pop() = 0;
 
-  // Takes back from MPI whatever can be.
+  // Takes back from the transport whatever can be.
   virtual void close() {}
 };
 
-std::unique_ptr<Link> mpi_link(Channel& channel, int peer);
-
-// A link over two mailboxes in shared memory, zeroed at first. The peer has them swapped.
-inline constexpr std::size_t kMailboxBytes = (std::size_t{64} << 10) + 128;
-std::unique_ptr<Link> shared_link(std::byte* inbox, std::byte* outbox);
+std::unique_ptr<Link> channel_link(Channel& channel, int peer);
 
 }  // namespace hvd

@@ -1,8 +1,11 @@
 """Compression: sending floating-point tensors in a narrower dtype."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 from hvd._arrays import adapter_of
+
+T = TypeVar("T")
 
 
 class Compressor:
@@ -64,3 +67,15 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+
+
+def run_compressed(
+    compression: Any, tensors: Iterable[T], run: Callable[[list[Any]], list[Any]]
+) -> list[T]:
+    """Compress `tensors`, `run` a collective on them, and decompress its results."""
+    compressed = [compression.compress(tensor) for tensor in tensors]
+    results = run([sent for sent, _ in compressed])
+    return [
+        compression.decompress(result, context)
+        for result, (_, context) in zip(results, compressed, strict=True)
+    ]

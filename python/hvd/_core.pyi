@@ -1,186 +1,99 @@
-"""The native core.
-
-`inputs` and `outputs` are lists of buffers, as `ArrayKind.exported` returns them.
-In their place, a string says why this rank cannot do its part; the request then fails on all ranks.
-"""
+"""The native core."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
-import numpy.typing as npt
+from typing import Any, Protocol, TypeVar
 
 from hvd._common import Settings
 
-_T = TypeVar("_T")
-
 __version__: str
 
-class GpuMemory:
-    def move_to(self, buffer: object, /) -> None:
-        """Copy into `buffer` and then free this, both in the order of the buffer's stream."""
+class Work:
+    """A submitted request. It keeps its tensors alive, and runs to its end even if dropped."""
 
-class Request:
     def done(self) -> bool: ...
-    def wait(self) -> None:
-        """Wait without the GIL, and raise the request's failure."""
-    def take_gathered(self) -> list[tuple[npt.NDArray[np.uint8] | GpuMemory, int]]:
-        """The memory and the row count of each result of an allgather or alltoall, once."""
-    @property
-    def received_splits(self) -> list[int]: ...
+    def wait(self) -> list[Any]:
+        """Wait without the GIL, and return the results or raise the failure.
+
+        There is a result for each input. An alltoall adds its received splits, and a join the last
+        rank to join.
+        """
+    def then(self, callback: Callable[[Work], object], /) -> None:
+        """Have `callback(self)` called once this is done, on the one thread for such calls."""
+
+_Result = TypeVar("_Result", covariant=True)
+
+class _Submit(Protocol[_Result]):
+    def __call__(
+        self,
+        kind: str,
+        inputs: list[Any],
+        outputs: list[Any] | None = None,
+        name: str | None = None,
+        op: int = ...,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        *,
+        root: int = 0,
+        splits: list[int] | None = None,
+        grouped: bool = False,
+        joinable: bool = False,
+        error: tuple[str, str] | None = None,
+    ) -> _Result:
+        """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
+
+        `outputs` is None for new tensors, or `inputs` itself to work in place. `grouped` tensors
+        must share a device. A `joinable` allgather takes no rows from ranks that have joined.
+        `error` is a class's name and a text: why this rank cannot do its part. The request then
+        fails on all ranks, with a RankError.
+        """
 
 class Engine:
-    """One process set's requests. `blocking` promises that `wait` follows at once."""
+    """One process set's requests."""
 
+    submit: _Submit[Work]
+    run: _Submit[list[Any]]  # `submit(...).wait()`, without waking the progress thread
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
     @property
-    def data_bytes_sent(self) -> int:
-        """What the ring, tree and pairwise algorithms have handed to MPI."""
-    @property
-    def butterfly_traffic(self) -> tuple[int, int]:
-        """The messages and bytes sent in matching rounds and recursive doubling."""
-    def own_rows(self, rows: int, /) -> int:
-        """How many of `rows` a reducescatter gives to this rank."""
-    def allreduce(
-        self,
-        inputs: object,
-        outputs: object,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        grouped: bool,
-        blocking: bool,
-        /,
-    ) -> Request: ...
-    def reducescatter(
-        self,
-        inputs: object,
-        outputs: object,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        grouped: bool,
-        blocking: bool,
-        /,
-    ) -> Request: ...
-    def allgather(
-        self,
-        inputs: object,
-        name: str | None,
-        joinable: bool,
-        grouped: bool,
-        blocking: bool,
-        /,
-    ) -> Request: ...
-    def broadcast(
-        self,
-        inputs: object,
-        outputs: object,
-        name: str | None,
-        root: int,
-        blocking: bool,
-        /,
-    ) -> Request: ...
-    def alltoall(
-        self, inputs: object, name: str | None, splits: list[int], blocking: bool, /
-    ) -> Request: ...
-    def barrier(self) -> None: ...
-    def join(self) -> int: ...
+    def counters(self) -> dict[str, int]:
+        """What this rank has done so far, by which tests tell the path that a call took.
 
-class _Started:
-    def done(self) -> bool: ...
-    def result(self) -> Any: ...
-
-class _Shortcut:
-    """The collectives on one contiguous, numeric tensor in host memory. None for any other."""
-
-    def admit(
-        self,
-        tensor_type: type,
-        kind: object,
-        hold: Callable[[Any], object] | None,
-        note_write: Callable[[Any], None] | None,
-        /,
-    ) -> None:
-        """Take tensors of exactly this type, whose ArrayKind makes the results.
-
-        `hold` returns what keeps a tensor's memory alive, if it does not itself, or None to turn
-        the tensor down. `note_write` is called on one that has been changed in place.
+        data_bytes: sent by the ring, tree and pairwise algorithms.
+        round_messages, round_bytes: sent in matching rounds and recursive doubling.
+        direct_reads: collectives that read their neighbours' memory.
+        plain_tensors: read without their adapter, in any process set.
         """
-    def allreduce(
-        self,
-        tensor: _T,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: object,
-        /,
-    ) -> _T | None: ...
-    def allreduce_(
-        self,
-        tensor: _T,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: object,
-        /,
-    ) -> _T | None: ...
-    def allreduce_async(
-        self,
-        tensor: object,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: object,
-        /,
-    ) -> _Started | None: ...
-    def allreduce_async_(
-        self,
-        tensor: object,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: object,
-        /,
-    ) -> _Started | None: ...
-    def reducescatter(
-        self,
-        tensor: _T,
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: object,
-        /,
-    ) -> _T | None: ...
-    def broadcast(
-        self, tensor: _T, root: int, name: str | None, process_set: object, /
-    ) -> _T | None: ...
-    def broadcast_(
-        self, tensor: _T, root: int, name: str | None, process_set: object, /
-    ) -> _T | None: ...
-    def allgather(self, tensor: _T, name: str | None, process_set: object, /) -> _T | None: ...
-    def alltoall(self, tensor: _T, name: str | None, process_set: object, /) -> _T | None: ...
 
-shortcut: _Shortcut
+class Transport: ...
+
+def single_transport() -> Transport: ...
+
+class _Mpi:
+    def bind(
+        self,
+        extension: str,
+        world: int,
+        byte: int,
+        any_source: int,
+        highest_tag: int,
+        thread_safe: bool,
+    ) -> None: ...
+    def transport(self, comm: int, rank: int, size: int, /) -> Transport: ...
+    def finalize_at_exit(self) -> None:
+        """Call this before `guard_exit`, whose handler then runs first."""
+
+mpi: _Mpi
 
 class SharedMemory:
     def __init__(self, descriptor: int, size: int, /) -> None: ...
 
 class World:
-    def __init__(self, comm: int, rank: int, size: int, settings: Settings, /) -> None: ...
+    def __init__(self, transport: Transport, settings: Settings, /) -> None: ...
     def add_engine(
         self,
-        serial: int,
+        context_id: int,
         members: Sequence[int],
         hosts: Sequence[int],
         memory: SharedMemory | None,
@@ -192,7 +105,7 @@ class World:
     def ended_cleanly(self) -> bool:
         """Once all have left: whether every message was received."""
     def all_have_left(self) -> bool:
-        """Whether every rank has said goodbye."""
+        """Whether every rank has left."""
     def warn(self, message: str, /) -> None: ...
     def start_timeline(self, path: bytes, marks_rounds: bool, /) -> None: ...
     def stop_timeline(self) -> None: ...
@@ -215,10 +128,13 @@ tensorflow: _TensorFlow
 
 def check_adasum(members: Sequence[int], rank: int, is_global: bool, /) -> None: ...
 def shared_bytes_per_rank(size: int, segment_bytes: int, /) -> int: ...
-def bind_mpi(
-    extension: str, world: int, byte: int, any_source: int, highest_tag: int, thread_safe: bool
-) -> None: ...
-def end_mpi_at_exit(finalize: bool, alone: bool) -> None: ...
+def find_adapters_with(lookup: Callable[[str, object], object], /) -> None:
+    """`lookup(operation, tensor)` returns an Adapter or raises. It is asked once for each class."""
+
+def guard_exit(job: Transport, /) -> None:
+    """At exit, abort `job` if the status is not zero, and otherwise await its departures."""
+
+def await_departures_as_python_ends() -> None: ...
 def is_forked_child() -> bool: ...
 def await_departures() -> None: ...
 def abort_after(grace: float, status: int, /) -> None: ...

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hvd import _core
@@ -102,3 +102,9 @@ def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
     check_registered(operation, process_set)
     problem = f"this rank is not a member of {process_set}. Check included() before the call."
     raise ValueError(explain(operation, problem))
+
+
+def check_ranks(operation: str, ranks: Sequence[int], size: int) -> None:
+    if not ranks or len(set(ranks)) < len(ranks) or min(ranks) < 0 or max(ranks) >= size:
+        problem = f"{list(ranks)} is no set of ranks. List some of 0 to {size - 1}, each once."
+        raise ValueError(explain(operation, problem))

@@ -1,8 +1,30 @@
-"""The exceptions of Horovod's API."""
+"""The exceptions of Horovod's API, and the kinds of failure that hvd tells apart."""
 
 
 class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed, one of them left, or the transport broke."""
+
+
+class MismatchError(HorovodInternalError):
+    """The ranks asked for different things. All of them raise this, and later calls work."""
+
+
+class RankError(HorovodInternalError):
+    """Some rank could not do its part. All of them raise this, and later calls work."""
+
+    _cause = ""  # the name of the class that it had there, if it was an exception
+
+
+class PeerLostError(HorovodInternalError):
+    """Another rank has left, given up or been cut off. The process set takes no more calls."""
+
+
+class StallError(HorovodInternalError):
+    """A wait outlasted HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. The process set takes no more calls."""
+
+
+class ShutdownError(HorovodInternalError):
+    """This rank shut down, removed the process set, or had to break off a transfer in it."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):

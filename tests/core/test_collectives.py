@@ -117,10 +117,10 @@ def test_the_ring_sends_the_fewest_bytes_possible(on_ranks, size):
     def body():
         engine = hvd.global_process_set._engine
         tensor = np.ones(total, np.uint8)
-        sent = [engine.data_bytes_sent]
+        sent = [engine.counters["data_bytes"]]
         for call in (hvd.allreduce, hvd.reducescatter, lambda x: hvd.allgather(x[: total // size])):
             call(tensor)
-            sent.append(engine.data_bytes_sent)
+            sent.append(engine.counters["data_bytes"])
         return np.diff(sent).tolist()
 
     lap = total * (size - 1) // size
@@ -133,9 +133,9 @@ def test_a_host_sends_no_more_than_one_rank_would(on_ranks, hosts):
 
     def body():
         engine = hvd.global_process_set._engine
-        before = engine.data_bytes_sent
+        before = engine.counters["data_bytes"]
         hvd.allreduce(np.ones(total, np.uint8), op=hvd.Sum)
-        return engine.data_bytes_sent - before
+        return engine.counters["data_bytes"] - before
 
     sent = on_ranks(4, body, hosts=hosts)
     count = len(set(hosts))

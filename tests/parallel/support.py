@@ -32,7 +32,7 @@ def own_part(full, like):
 
 def process_set(ranks):
     """Tests share their jobs, so an earlier one may have added the set."""
-    return process_sets.find(ranks) or hvd.add_process_set(ranks)
+    return process_sets.find_set(ranks) or hvd.add_process_set(ranks)
 
 
 def plain_model():

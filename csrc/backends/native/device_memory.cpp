@@ -71,10 +71,8 @@ DeviceAllocation DeviceMemory::allocate(std::size_t bytes) {
   return {bytes > 0 ? device_.allocate(busy_stream(), bytes) : nullptr, {&device_}};
 }
 
-DeviceAllocation DeviceMemory::allocate_zeros(std::size_t bytes) {
-  DeviceAllocation zeros = allocate(bytes);
-  if (zeros) device_.zero(busy_stream(), zeros.get(), bytes);
-  return zeros;
+void DeviceMemory::zero(std::byte* data, std::size_t bytes) {
+  if (bytes > 0) device_.zero(busy_stream(), data, bytes);
 }
 
 Stream DeviceMemory::busy_stream() {

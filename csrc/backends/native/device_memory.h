@@ -11,8 +11,6 @@
 
 namespace hvd {
 
-class Group;
-
 class DeviceMemory final : public Memory {
  public:
   // Collective among the ranks of this host.
@@ -32,7 +30,7 @@ class DeviceMemory final : public Memory {
   // These come before all work that is asked for later.
   void await(const Device::Event& event);
   DeviceAllocation allocate(std::size_t bytes);
-  DeviceAllocation allocate_zeros(std::size_t bytes);
+  void zero(std::byte* data, std::size_t bytes);
 
   // Drops the work that has not started. False if the device may still be doing the rest.
   bool close();

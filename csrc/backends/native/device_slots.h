@@ -8,12 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "collectives/group/group.h"
 #include "device/device.h"
 #include "transport/shm/buffer.h"
 
 namespace hvd {
-
-class Group;
 
 class DeviceSlots {
  public:

@@ -142,6 +142,8 @@ std::byte* borrow_if_plain(py::handle tensor, bool written, Layout& layout) {
   return layout.dtype != DType::kOpaque ? data : nullptr;
 }
 
+bool is_numpy(py::handle tensor) { return py::isinstance<py::array>(tensor); }
+
 py::object as_array(Allocation memory, std::size_t bytes) {
   const py::capsule owner(memory.get(), [](void* data) { FreeMemory()(data); });
   const auto* data = reinterpret_cast<std::uint8_t*>(memory.release());

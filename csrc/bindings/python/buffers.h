@@ -17,6 +17,8 @@ std::byte* borrow(pybind11::handle buffer, Layout* layout);
 // numeric, in host memory and, if it is to be `written`, writable.
 std::byte* borrow_if_plain(pybind11::handle tensor, bool written, Layout& layout);
 
+bool is_numpy(pybind11::handle tensor);
+
 // A NumPy array of bytes that owns `memory`.
 pybind11::object as_array(Allocation memory, std::size_t bytes);
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <stdexcept>
 #include <utility>
 
 namespace py = pybind11;
@@ -46,35 +45,14 @@ class GpuBuffer {
   py::handle fields_;
 };
 
-void move_to(GpuMemory& memory, py::handle destination) {
-  const GpuBuffer buffer(destination);
-  if (buffer.layout().bytes() != memory.bytes || (memory.bytes > 0 && !memory.data)) {
-    throw std::logic_error("there is no such result to move");
-  }
-  move_on_device(buffer.stream(), std::move(memory.data), memory.bytes, buffer.data());
-}
-
 }  // namespace
 
-void add_gpu_operand(Request& request, py::handle input, py::handle output, Streams& streams) {
-  const GpuBuffer buffer(input);
-  request.signature.tensors.push_back(buffer.layout());
-  request.operands.push_back({buffer.data(), output ? GpuBuffer(output).data() : nullptr});
-  const Stream stream = buffer.stream();
+std::byte* borrow_from_gpu(py::handle buffer, Layout* layout, Streams& streams) {
+  const GpuBuffer fields(buffer);
+  if (layout != nullptr) *layout = fields.layout();
+  const Stream stream = fields.stream();
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
-}
-
-void follow_streams(Request& request, const Streams& streams, const RankContext& context) {
-  try {
-    for (const Stream stream : streams) request.after.push_back(current_device().record(stream));
-  } catch (const std::runtime_error& error) {
-    request.signature.error = context.explain(request.signature.kind, error.what());
-  }
-}
-
-void bind_gpu(py::module_& module) {
-  module.def("set_current_device", set_current_device);
-  py::class_<GpuMemory>(module, "GpuMemory").def("move_to", move_to);
+  return fields.data();
 }
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// Tensors on the current device, which Python describes with a hvd._gpu.Buffer.
+// Tensors on the current device, which Python describes with a hvd._arrays.gpu.Buffer.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "device/current.h"
-#include "request/arguments.h"
-#include "request/request.h"
+#include "request/signature.h"
 
 namespace hvd {
 
@@ -17,20 +16,7 @@ using Streams = std::vector<Stream>;
 
 inline bool is_gpu_buffer(pybind11::handle buffer) { return PyTuple_Check(buffer.ptr()) != 0; }
 
-// `output` may be null.
-void add_gpu_operand(Request& request, pybind11::handle input, pybind11::handle output,
-                     Streams& streams);
-
-// Orders the request after all that is in the streams now. If the device will not, the request
-// carries that error, so that the other ranks do not wait for it.
-void follow_streams(Request& request, const Streams& streams, const RankContext& context);
-
-// The result of an allgather or alltoall, on its way into an array of the caller's library.
-struct GpuMemory {
-  DeviceAllocation data;
-  std::size_t bytes;
-};
-
-void bind_gpu(pybind11::module_& module);
+// The buffer's data. Fills in `layout`, if given, and adds the buffer's stream to `streams`.
+std::byte* borrow_from_gpu(pybind11::handle buffer, Layout* layout, Streams& streams);
 
 }  // namespace hvd

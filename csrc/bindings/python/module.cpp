@@ -6,34 +6,46 @@
 #include <system_error>
 #include <utility>
 
-#include "bindings/python/gpu.h"
-#include "bindings/python/requests.h"
-#include "bindings/python/shortcut.h"
-#include "bindings/python/submission.h"
-#include "bindings/python/tensorflow.h"
+#include "backends/native/native.h"
+#include "bindings/python/bindings.h"
+#include "bindings/python/gil.h"
 #include "common/fork.h"
 #include "engine/exit.h"
 #include "engine/world.h"
 
 namespace py = pybind11;
-using namespace py::literals;
 
 namespace hvd {
 namespace {
 
+// A label may have been cut short in mid-character.
+py::str decoded(std::string_view text) {
+  const auto size = static_cast<py::ssize_t>(text.size());
+  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(text.data(), size, "replace"));
+}
+
+const char* class_name(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kMismatch: return "MismatchError";
+    case ErrorKind::kLocal: return "RankError";
+    case ErrorKind::kPeerLost: return "PeerLostError";
+    case ErrorKind::kTimeout: return "StallError";
+    case ErrorKind::kShutDown: return "ShutdownError";
+    case ErrorKind::kOther: break;
+  }
+  return "HorovodInternalError";
+}
+
 void translate(std::exception_ptr thrown) {
-  // A label may have been cut short in mid-character.
-  const auto raise = [](py::handle type, const std::string& text) {
-    const auto size = static_cast<py::ssize_t>(text.size());
-    py::set_error(
-        type, py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(text.data(), size, "replace")));
-  };
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Failure& failure) {
-    raise(py::module_::import("hvd.exceptions").attr("HorovodInternalError"), failure.what());
+    const py::object type = py::module_::import("hvd.exceptions").attr(class_name(failure.kind()));
+    const py::object error = type(decoded(failure.what()));
+    if (!failure.cause().empty()) error.attr("_cause") = decoded(failure.cause());
+    py::set_error(type, error);
   } catch (const Unsupported& error) {
-    raise(PyExc_NotImplementedError, error.what());
+    py::set_error(PyExc_NotImplementedError, decoded(error.what()));
   } catch (const std::system_error& error) {
     errno = error.code().value();
     PyErr_SetFromErrno(PyExc_OSError);
@@ -51,9 +63,9 @@ Settings settings_from(py::handle settings) {
                  whole_lines(settings.attr("segment_bytes").cast<std::size_t>()),
                  settings.attr("gpu").cast<std::string>() != "no-ipc"},
       .fusion_bytes = settings.attr("fusion_bytes").cast<std::size_t>(),
-      .stall_warning = Seconds(settings.attr("stall_warning_seconds").cast<double>()),
-      .stall_shutdown = Seconds(settings.attr("stall_shutdown_seconds").cast<double>()),
-      .warnings = settings.attr("warnings").cast<bool>(),
+      .alarms = {Seconds(settings.attr("stall_warning_seconds").cast<double>()),
+                 Seconds(settings.attr("stall_shutdown_seconds").cast<double>()),
+                 settings.attr("warnings").cast<bool>()},
   };
 }
 
@@ -65,8 +77,9 @@ void bind_world(py::module_& module) {
   });
 
   py::class_<World, std::shared_ptr<World>>(module, "World")
-      .def(py::init([](mpi::Handle comm, int rank, int size, py::handle settings) {
-        auto world = std::make_shared<World>(comm, rank, size, settings_from(settings));
+      .def(py::init([](std::shared_ptr<Transport> transport, py::handle settings) {
+        auto world = std::make_shared<World>(std::move(transport), std::vector{native_backend()},
+                                             settings_from(settings));
         keep_until_all_have_left(world);
         return world;
       }))
@@ -82,34 +95,20 @@ void bind_world(py::module_& module) {
              if (!is_forked_child()) without_gil([&] { self.leave(); });
            })
       .def("all_have_left", release_if_all_have_left)
-      .def("ended_cleanly", [](World& self) { return self.services().control.ended_cleanly(); })
-      .def("warn", [](World& self, const std::string& message) { self.services().warn(message); })
-      .def("start_timeline",
-           [](World& self, const std::string& path, bool marks_rounds) {
-             self.services().timeline.start(path, marks_rounds);
-           })
-      .def("stop_timeline", [](World& self) { self.services().timeline.stop(); });
+      .def("ended_cleanly", [](World& self) { return self.health().control.ended_cleanly(); })
+      .def("warn", [](World& self, const std::string& message) { self.health().warn(message); })
+      .def("start_timeline", [](World& self, const std::string& path,
+                                bool marks_rounds) { self.timeline().start(path, marks_rounds); })
+      .def("stop_timeline", [](World& self) { self.timeline().stop(); });
 }
 
 void bind_process(py::module_& module) {
-  module.def(
-      "bind_mpi",
-      [](const std::string& extension, mpi::Handle world, mpi::Handle byte, int any_source,
-         int highest_tag, bool thread_safe) {
-        mpi::bind({extension, world, byte, any_source, highest_tag, thread_safe});
-      },
-      "extension"_a, "world"_a, "byte"_a, "any_source"_a, "highest_tag"_a, "thread_safe"_a);
-  module.def(
-      "end_mpi_at_exit",
-      [](bool finalize, bool alone) {
-        end_mpi_at_exit(finalize, alone);
-        // Otherwise mpi4py will finalise, in a hook of this kind that runs after ours.
-        if (!finalize) Py_AtExit(await_departures);
-      },
-      "finalize"_a, "alone"_a);
+  module.def("guard_exit", guard_exit);
+  module.def("await_departures_as_python_ends", [] { Py_AtExit(await_departures); });
   module.def("is_forked_child", is_forked_child);
   module.def("await_departures", [] { without_gil(await_departures); });
   module.def("abort_after", [](double grace, int status) { abort_after(Seconds(grace), status); });
+  module.def("set_current_device", set_current_device);
   module.def("vector_paths", vector_paths);
   module.def("use_vector_path", use_vector_path);
 }
@@ -120,10 +119,9 @@ void bind_process(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   module.attr("__version__") = HVD_VERSION;
   py::register_local_exception_translator(hvd::translate);
-  hvd::bind_requests(module);
-  hvd::bind_shortcuts(module);
+  hvd::bind_transports(module);
+  hvd::bind_engine(module);
   hvd::bind_world(module);
   hvd::bind_process(module);
-  hvd::bind_gpu(module);
   hvd::bind_tensorflow(module);
 }

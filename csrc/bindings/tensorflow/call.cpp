@@ -60,14 +60,8 @@ void Call::submit(Engine& engine) {
     request_->splits = integers_of(input(context_, --operands));
   }
   for (int i = 0; i < operands; ++i) add_operand(i, engine);
-
-  request_->on_done = [self = shared_from_this()] { self->complete(); };
-  try {
-    engine.submit(request_);
-  } catch (...) {
-    request_->on_done = nullptr;
-    throw;
-  }
+  engine.submit(request_);
+  request_->when_done([self = shared_from_this()] { self->complete(); });
 }
 
 void Call::add_operand(int index, const Engine& engine) {
@@ -89,13 +83,19 @@ void Call::add_operand(int index, const Engine& engine) {
 }
 
 void Call::wait(Engine& engine) {
-  try {
-    engine.wait(*request_, [this] {
-      if (should_give_up(start_)) throw Error(Code::kCancelled, "interrupted by Ctrl-C.");
-    });
-  } catch (const std::exception&) {
-    fail();
-  }
+  engine.wait(*request_, [this] { give_up_after_ctrl_c(); });
+}
+
+void Call::wait_in_background(Engine& engine) {
+  engine.wait_in_background(request_,
+                            [self = shared_from_this()] { self->give_up_after_ctrl_c(); });
+}
+
+void Call::give_up_after_ctrl_c() {
+  if (!should_give_up(start_)) return;
+  const Error interrupted(Code::kCancelled, "interrupted by Ctrl-C.");
+  if (!answered_.exchange(true)) answer_with(interrupted);
+  throw Error(interrupted);
 }
 
 void Call::fail() {
@@ -104,7 +104,7 @@ void Call::fail() {
 
 void Call::complete() {
   if (request_->abandoned) {
-    for (Tensor& tensor : tensors_) std::ignore = tensor.release();  // MPI may yet touch it
+    for (Tensor& tensor : tensors_) std::ignore = tensor.release();  // it may yet be touched
   }
   tensors_.clear();  // so that the next op may overwrite an output
   if (answered_.exchange(true)) return;
@@ -118,24 +118,24 @@ void Call::complete() {
 }
 
 void Call::check_outcome() const {
-  const std::string& error = request_->error;
-  if (error.empty()) return;
-  if (request_->objected) {
-    throw Error(Code::kFailedPrecondition, error + attributes_.advice);
+  const std::optional<Failure>& error = request_->error;
+  if (!error) return;
+  if (error->leaves_set_usable()) {
+    throw Error(Code::kFailedPrecondition, error->what() + attributes_.advice);
   }
-  throw lost(request_->signature.kind, error);
+  throw lost(request_->signature.kind, error->what());
 }
 
 void Call::set_outputs() {
   const Kind kind = request_->signature.kind;
   if (kind == Kind::kJoin) set_output(context_, 0, request_->last_to_join);
   if (kind == Kind::kAlltoall) set_output(context_, 1, request_->received_splits);
-  if (kind != Kind::kAllgather && kind != Kind::kAlltoall) return;
+  if (!gathers(kind)) return;
   for (int i = 0; i < std::ssize(request_->operands); ++i) {
     Operand& operand = request_->operands[i];
     Layout layout = request_->signature.tensors[i];
     layout.shape[0] = static_cast<std::int64_t>(operand.gathered_rows);
-    adopt_output(context_, i, layout, std::move(operand.gathered));
+    adopt_output(context_, i, layout, std::move(operand.owned));
   }
 }
 

@@ -21,14 +21,17 @@ class Call : public std::enable_shared_from_this<Call> {
   // Allocates the outputs and submits the request, or throws. The call then lives until the request
   // is done, and answers by itself.
   void submit(Engine& engine);
-  // Drives the engine until the call has its answer. After Ctrl-C that is a failure, and the
-  // request stays with the engine.
+  // Drives the engine until the call has its answer. After Ctrl-C that is a failure, this
+  // throws, and the request stays with the engine.
   void wait(Engine& engine);
+  // The same on the engine's own thread: a graph's kernel must not block TensorFlow's.
+  void wait_in_background(Engine& engine);
   // Answers with the exception that is being handled.
   void fail();
 
  private:
   void add_operand(int index, const Engine& engine);
+  void give_up_after_ctrl_c();
   void complete();
   void check_outcome() const;
   void set_outputs();

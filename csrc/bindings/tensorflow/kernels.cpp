@@ -34,12 +34,12 @@ void run_collective(void* state, Context* context, DoneCallback* done) {
   try {
     const std::string_view operation = name_of(attributes.signature.kind);
     const auto world = current_world(operation);
-    Courier& courier = world->courier(attributes.process_set, operation);
-    call->submit(courier.engine());
+    Engine& engine = world->engine(attributes.process_set, operation);
+    call->submit(engine);
     if (eager) {
-      call->wait(courier.engine());
+      call->wait(engine);
     } else {
-      courier.see_through(call);
+      call->wait_in_background(engine);
     }
   } catch (const std::exception&) {
     call->fail();
@@ -79,7 +79,7 @@ class Query {
     if (question_ == "local_rank") return world->local_rank;
     if (question_ == "local_size") return world->local_size;
     const ProcessSet& set = world->process_set(process_set_, operation);
-    return question_ == "size" ? set.size : static_cast<int>(set.courier != nullptr);
+    return question_ == "size" ? set.size : static_cast<int>(set.engine != nullptr);
   }
 
  private:

@@ -18,7 +18,7 @@ Published& published() {
   return *instance;
 }
 
-Error error(std::string_view operation, int rank, const std::string& problem) {
+Error bad_argument(std::string_view operation, int rank, const std::string& problem) {
   return {Code::kInvalidArgument, explain(operation, rank, problem)};
 }
 
@@ -27,16 +27,16 @@ Error error(std::string_view operation, int rank, const std::string& problem) {
 const ProcessSet& WorldView::process_set(int id, std::string_view operation) const {
   const auto found = process_sets.find(id);
   if (found != process_sets.end()) return found->second;
-  throw error(operation, rank,
-              "no process set has the id " + std::to_string(id) +
-                  ". Pass the set to init or add_process_set first.");
+  throw bad_argument(operation, rank,
+                     "no process set has the id " + std::to_string(id) +
+                         ". Pass the set to init or add_process_set first.");
 }
 
-Courier& WorldView::courier(int id, std::string_view operation) const {
-  if (const auto& found = process_set(id, operation).courier) return *found;
-  throw error(operation, rank,
-              "this rank is not a member of process set " + std::to_string(id) +
-                  ". Check included() before the call.");
+Engine& WorldView::engine(int id, std::string_view operation) const {
+  if (const auto& found = process_set(id, operation).engine) return *found;
+  throw bad_argument(operation, rank,
+                     "this rank is not a member of process set " + std::to_string(id) +
+                         ". Check included() before the call.");
 }
 
 void publish(std::shared_ptr<const WorldView> world) {

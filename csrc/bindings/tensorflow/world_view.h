@@ -7,13 +7,14 @@
 #include <string>
 #include <string_view>
 
-#include "bindings/tensorflow/courier.h"
+#include "bindings/tensorflow/c_api.h"
+#include "engine/engine.h"
 
 namespace hvd::tf {
 
 struct ProcessSet {
   int size = 0;
-  std::shared_ptr<Courier> courier;  // null on ranks outside the set
+  std::shared_ptr<Engine> engine;  // null on ranks outside the set
 };
 
 struct WorldView {
@@ -22,7 +23,7 @@ struct WorldView {
 
   // These throw Error, which names `operation`.
   const ProcessSet& process_set(int id, std::string_view operation) const;
-  Courier& courier(int id, std::string_view operation) const;
+  Engine& engine(int id, std::string_view operation) const;
 };
 
 // Null stands for the time outside `init` and `shutdown`, when `current_world` throws Error.

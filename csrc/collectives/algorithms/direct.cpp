@@ -35,19 +35,21 @@ bool direct_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
   for (int rank = 0; rank < shm.size(); ++rank) {
     if (rank != me) std::construct_at(source(me, rank), outgoing[rank].in);
   }
-  memory.copy(outgoing[me].in, outgoing[me].bytes, incoming[me].out);
+  Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
   shm.barrier();
   bool all_read = true;
   for (int distance = 1; distance < shm.size() && all_read; ++distance) {
     const int from = (me + distance) % shm.size();  // so that no sender is read by all at once
     all_read = source(from, me)->read({incoming[from].out, incoming[from].bytes});
-    if (shm.has_withdrawn(from)) throw Failure("another rank gave up in mid-transfer.");
+    if (shm.has_withdrawn(from))
+      throw Failure(ErrorKind::kPeerLost, "another rank gave up in mid-transfer.");
   }
   *line(me, me) = static_cast<std::byte>(all_read);
   shm.barrier();
   for (int rank = 0; rank < shm.size(); ++rank) {
     if (*line(rank, rank) == std::byte{0}) shm.stop_reading_peers();
   }
+  if (shm.may_read_peers()) shm.count_direct_read();
   return shm.may_read_peers();
 }
 

@@ -1,10 +1,10 @@
-// The pipelined ring over MPI, which sends the fewest bytes that any algorithm can.
+// The pipelined ring, which sends the fewest bytes that any algorithm can.
 //
 // Chunk i belongs to the ring's member i. To be reduced, a chunk sets out from its owner's
 // successor and goes round, each member adding its own input, until it reaches the owner complete.
 // To be gathered, it sets out from the owner. Allreduce is both laps, which a segment runs back to
-// back while it is in cache. A device reads and writes the segments where MPI does, in pinned
-// memory, so its copies and its reduction are one pass.
+// back while it is in cache. A device reads and writes the segments where the transport does, in
+// pinned memory, so its copies and its reduction are one pass.
 //
 // Cost of a lap, for S bytes among n ranks: n - 1 steps, and S (n - 1) / n bytes from each rank.
 #pragma once

@@ -1,4 +1,4 @@
-// Pipelined broadcast over MPI: each rank forwards one segment while it receives the next.
+// Pipelined broadcast: each rank forwards one segment while it receives the next.
 //
 // Cost, for m segments among n ranks: m + n - 2 segment times down a chain, or m log2(n) down a
 // binomial tree, whichever is less. Down the chain no rank sends more than S bytes.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/shm/link.h"
+
 namespace hvd {
 
 SharedLayout shared_layout(int size, std::size_t segment_bytes) {
@@ -17,8 +19,8 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       warn_(std::move(warn)),
       memory_(membership.memory),
       layout_(shared_layout(size(), tuning.segment_bytes)),
-      data_(membership.comm, membership.first_tag, membership.members),
-      links_(membership.comm, membership.first_tag + 1, membership.members),
+      data_(membership.transport, membership.first_channel, membership.members),
+      links_(membership.transport, membership.first_channel + 1, membership.members),
       shm_(topology_.neighbours().size() > 1
                ? std::make_optional<ShmBuffer>(memory_, layout_, topology_.neighbours(),
                                                topology_.local_rank(), waiter)
@@ -26,13 +28,12 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       butterfly_(rank(), size(), [this](int peer, std::size_t i) { return connect(peer, i); }),
       host_(tuning.segment_bytes, shm()) {}
 
-DeviceMemory& Group::device() {
-  if (device_ == nullptr) device_ = std::make_unique<DeviceMemory>(*this);
-  return *device_;
+Counters Group::counters() const {
+  return {data_.bytes_sent(), butterfly_.traffic(), shm_ ? shm_->direct_reads() : 0};
 }
 
 std::unique_ptr<Link> Group::connect(int peer, std::size_t index) {
-  if (topology_.host_of[peer] != topology_.host()) return mpi_link(links_, peer);
+  if (topology_.host_of[peer] != topology_.host()) return channel_link(links_, peer);
   return shared_link(memory_->data() + layout_.inbox(topology_.local_rank(), index),
                      memory_->data() + layout_.inbox(topology_.local_rank_of[peer], index));
 }
@@ -60,9 +61,7 @@ ByteSpan Group::workspace(std::size_t bytes) {
 bool Group::close() {
   butterfly_.close();
   if (shm_) shm_->withdraw();
-  const bool device_is_quiet = device_ == nullptr || device_->close();
-  if (device_is_quiet && shm_) DeviceSlots::leave(*shm_);
-  return device_is_quiet && data_.quiet() && links_.quiet();
+  return data_.quiet() && links_.quiet();
 }
 
 }  // namespace hvd

@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "backends/native/device_memory.h"
 #include "collectives/group/butterfly.h"
 #include "collectives/group/topology.h"
 #include "collectives/memory/memory.h"
@@ -33,14 +32,21 @@ struct Tuning {
 };
 
 struct Membership {
-  mpi::Handle comm;
-  int first_tag;                         // of kTags consecutive ones that are this set's alone
-  std::vector<int> members;              // their ranks in `comm`, ascending
+  Transport& transport;
+  int first_channel;                     // of kChannels consecutive ones that are this set's alone
+  std::vector<int> members;              // their global ranks, ascending
   int rank;                              // this process's position among them
   std::vector<int> hosts;                // for each member; equal where memory is shared
   std::shared_ptr<SharedMemory> memory;  // if another member shares this one's host
 
-  static constexpr int kTags = 2;
+  static constexpr int kChannels = 2;
+};
+
+// What this rank has done in a process set. Tests tell by these which path was taken.
+struct Counters {
+  std::uint64_t data_bytes;    // that the ring, tree and pairwise algorithms have sent
+  Traffic butterfly;           // in matching rounds and recursive doubling
+  std::uint64_t direct_reads;  // collectives that read their neighbours' memory
 };
 
 SharedLayout shared_layout(int size, std::size_t segment_bytes);
@@ -53,6 +59,7 @@ class Group {
 
   int rank() const { return topology_.rank; }
   int size() const { return topology_.size(); }
+  std::span<const int> members() const { return data_.members(); }  // their global ranks
   const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
 
@@ -60,13 +67,10 @@ class Group {
   Butterfly& butterfly() { return butterfly_; }
   ShmBuffer* shm() { return shm_ ? &*shm_ : nullptr; }  // null for a rank alone on its host
   Waiter& waiter() { return waiter_; }
-  std::uint64_t data_bytes_sent() const { return data_.bytes_sent(); }
-  Traffic butterfly_traffic() const { return butterfly_.traffic(); }
+  Counters counters() const;
   void warn(const std::string& message) const { warn_(message); }
 
   Memory& host() { return host_; }
-  // The first call is collective among the ranks of this host.
-  DeviceMemory& device();
 
   void wait(Transfer& transfer) {
     waiter_.until([&] { return transfer.done(); }, transfer.peer());
@@ -79,7 +83,7 @@ class Group {
   // that grows on demand.
   ByteSpan workspace(std::size_t bytes);
 
-  // Ends all traffic. False if MPI or the device may still touch this object's buffers, or a
+  // Ends all traffic. False if the transport may still touch this object's buffers, or a
   // collective's.
   bool close();
 
@@ -96,7 +100,6 @@ class Group {
   std::optional<ShmBuffer> shm_;
   Butterfly butterfly_;
   HostMemory host_;
-  std::unique_ptr<DeviceMemory> device_;
   Bytes workspace_;
 };
 

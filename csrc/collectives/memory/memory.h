@@ -32,7 +32,8 @@ class Memory {
   virtual void start() {}
   virtual void finish() {}
 
-  // Whether host code, MPI included, can touch the tensors. If not, it goes by way of `scratch`.
+  // Whether host code, the transport included, can touch the tensors. If not, it goes by way of
+  // `scratch`.
   virtual bool is_host() const = 0;
 
   // One of 2 * kWindow buffers, each a segment long, that both host code and the work can touch.

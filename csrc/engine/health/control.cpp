@@ -20,11 +20,11 @@ std::vector<int> everyone(int size) {
 
 }  // namespace
 
-Control::Control(mpi::Handle comm, int rank, int size, Reporter reporter)
-    : rank_(rank),
-      size_(size),
+Control::Control(Transport& transport, Reporter reporter)
+    : rank_(transport.rank()),
+      size_(transport.size()),
       reporter_(std::move(reporter)),
-      channel_(comm, kTag, everyone(size)),
+      channel_(transport, kChannel, everyone(size_)),
       inbox_(kLongestMessage) {}
 
 void Control::poll() {
@@ -40,13 +40,14 @@ void Control::poll() {
 }
 
 void Control::abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks,
-                    const std::string& why) {
+                    const Failure& why) {
   const std::scoped_lock lock(mutex_);
   Bytes message = begin(Topic::kAbort);
   Writer out(message);
   out.number(set);
   out.number(rounds);
-  out.text(std::string_view(why).substr(0, kLongestMessage / 2));
+  out.number(static_cast<std::uint64_t>(why.kind()));
+  out.text(std::string_view(why.what()).substr(0, kLongestMessage / 2));
   send(std::move(message), ranks);
 }
 
@@ -64,8 +65,8 @@ void Control::leave(const std::map<ContextId, std::uint64_t>& rounds) {
   left_ = true;
 }
 
-std::optional<std::string> Control::abort_reason(ContextId set, std::uint64_t round,
-                                                 std::span<const int> members) {
+std::optional<Failure> Control::abort_reason(ContextId set, std::uint64_t round,
+                                             std::span<const int> members) {
   const std::scoped_lock lock(mutex_);
   const auto aborted = aborts_.find(set);
   if (aborted != aborts_.end() && aborted->second.rounds <= round) {
@@ -76,9 +77,11 @@ std::optional<std::string> Control::abort_reason(ContextId set, std::uint64_t ro
     if (std::ranges::binary_search(members, rank) && rounds[set] <= round) gone.push_back(rank);
   }
   if (gone.empty()) return std::nullopt;
-  return "Horovod has been shut down on " + ranks_text(gone) +
-         ", which exited or called shutdown before this collective. Have every rank make the same "
-         "calls, or call join on those that finish early.";
+  return Failure(
+      ErrorKind::kPeerLost,
+      "Horovod has been shut down on " + ranks_text(gone) +
+          ", which exited or called shutdown before this collective. Have every rank make the same "
+          "calls, or call join on those that finish early.");
 }
 
 std::vector<int> Control::remaining() {
@@ -146,7 +149,8 @@ void Control::handle(Reader in) {
     case Topic::kAbort: {
       const ContextId set = in.number();
       const std::uint64_t rounds = in.number();
-      aborts_.try_emplace(set, Abort{rounds, std::string(in.text())});
+      const ErrorKind kind = in.choice(ErrorKind::kOther);
+      aborts_.try_emplace(set, Abort{rounds, {kind, std::string(in.text())}});
       return;
     }
     case Topic::kLeave: {
@@ -158,12 +162,12 @@ void Control::handle(Reader in) {
       }
       return;
     }
-    case Topic::kQuery: return status(sender, in);
+    case Topic::kQuery: return send_status(sender, in);
     case Topic::kStatus: return note_status(sender, in);
   }
 }
 
-void Control::status(int asker, Reader& in) {
+void Control::send_status(int asker, Reader& in) {
   const ContextId set = in.number();
   const std::uint64_t number = in.number();
   const Status status = reporter_(set, in.text());

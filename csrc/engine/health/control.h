@@ -24,18 +24,17 @@ using ContextId = std::uint64_t;
 
 class Control {
  public:
-  static constexpr int kTag = 0;
+  static constexpr int kChannel = 0;
 
   // Called from `poll`, on any thread.
   using Reporter = std::function<Status(ContextId set, std::string_view name)>;
 
-  Control(mpi::Handle comm, int rank, int size, Reporter reporter);
+  Control(Transport& transport, Reporter reporter);
 
   void poll();
 
   // Tells `ranks` that this one will take part in no round of the set after its first `rounds`.
-  void abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks,
-             const std::string& why);
+  void abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks, const Failure& why);
   // The same for every set. It is this rank's last message.
   void leave(const std::map<ContextId, std::uint64_t>& rounds);
 
@@ -45,8 +44,8 @@ class Control {
   bool ended_cleanly() const { return !loose_ends_; }
 
   // Why the set's round of this number, counting from 0, can never finish, if a member has said so.
-  std::optional<std::string> abort_reason(ContextId set, std::uint64_t round,
-                                          std::span<const int> members);
+  std::optional<Failure> abort_reason(ContextId set, std::uint64_t round,
+                                      std::span<const int> members);
 
   // The ranks that have not left, and this one.
   std::vector<int> remaining();
@@ -57,7 +56,7 @@ class Control {
   Statuses take_statuses(ContextId set);
 
   // These poll first. Whether all that this rank has said is on its way, and whether all ranks have
-  // left and been heard to, after which MPI holds nothing of this channel's.
+  // left and been heard to, after which the transport holds nothing of this channel's.
   bool delivered();
   bool all_have_left();
 
@@ -70,7 +69,7 @@ class Control {
   };
   struct Abort {
     std::uint64_t rounds;
-    std::string why;
+    Failure why;
   };
   struct Inquiry {
     std::uint64_t number = 0;
@@ -80,7 +79,7 @@ class Control {
   Bytes begin(Topic topic) const;
   void send(Bytes message, std::span<const int> ranks);
   void handle(Reader in);
-  void status(int asker, Reader& in);
+  void send_status(int asker, Reader& in);
   void note_status(int sender, Reader& in);
 
   std::mutex mutex_;

@@ -16,22 +16,22 @@ std::string seconds_text(Seconds time) { return std::to_string(std::lround(time.
 }  // namespace
 
 void StallWatch::check_request(const Request& request, Seconds waited) {
-  if (waited >= services_.settings.stall_warning / 2) last_seen_stalling_ = Clock::now();
+  if (waited >= health_.alarms.stall_warning / 2) last_seen_stalling_ = Clock::now();
   if (asked_about_ != request.name) asked_about_.reset();
   if (!asked_about_ && warning_is_due(waited)) {
-    services_.control.ask(set_, request.name, members_);
+    health_.control.ask(set_, request.name, members_);
     asked_about_ = request.name;
     asked_ = Clock::now();
   } else if (asked_about_ && Clock::now() - asked_ > kTimeToAnswer) {
     asked_about_.reset();
-    if (waited >= services_.settings.stall_warning) report(request, waited);
+    if (waited >= health_.alarms.stall_warning) report(request, waited);
   }
 }
 
 void StallWatch::check_deadlock(Seconds quiet) {
-  if (std::isinf(services_.settings.stall_warning.count())) return;
-  if (const auto report = services_.deadlock.check(services_.control, services_.rank, quiet)) {
-    services_.warn(*report);
+  if (std::isinf(health_.alarms.stall_warning.count())) return;
+  if (const auto report = health_.deadlock.check(health_.control, health_.rank, quiet)) {
+    health_.warn(*report);
   }
 }
 
@@ -42,7 +42,7 @@ bool StallWatch::will_report() const {
 void StallWatch::check_transfer(int peer, Seconds waited) {
   if (!warning_is_due(waited)) return;
   const std::string cause =
-      members_[peer] == services_.rank
+      members_[peer] == health_.rank
           ? "this rank's GPU, which has yet to finish the work queued before the collective."
           : "rank " + std::to_string(members_[peer]) +
                 ". That rank, or one that it waits for, is stopped or cut off.";
@@ -51,35 +51,36 @@ void StallWatch::check_transfer(int peer, Seconds waited) {
 }
 
 bool StallWatch::warning_is_due(Seconds waited) const {
-  const Settings& settings = services_.settings;
-  return waited >= settings.stall_shutdown ||
-         (waited >= settings.stall_warning && Clock::now() - last_alarm_ >= settings.stall_warning);
+  const Alarms& alarms = health_.alarms;
+  return waited >= alarms.stall_shutdown ||
+         (waited >= alarms.stall_warning && Clock::now() - last_alarm_ >= alarms.stall_warning);
 }
 
 void StallWatch::report(const Request& request, Seconds waited) {
-  const Statuses statuses = services_.control.take_statuses(set_);
+  const Statuses statuses = health_.control.take_statuses(set_);
   std::vector<int> submitted, missing;
   bool left_to_another = false;
   for (const int rank : members_) {
     const auto found = statuses.find(rank);
     const bool answered = found != statuses.end();
     (answered && found->second.has_it ? submitted : missing).push_back(rank);
-    left_to_another |= answered && found->second.stalled && rank < services_.rank;
+    left_to_another |= answered && found->second.stalled && rank < health_.rank;
   }
-  const std::string verdict =
+  const std::string finding =
       missing.empty() ? "all ranks, but they cannot reach each other. Check the network."
                       : ranks_text(submitted) + " and not by " + ranks_text(missing) + ".";
   raise_alarm("Stalled for " + seconds_text(waited) + ": " + label(request) + " was submitted by " +
-                  verdict + status_text(statuses, {members_.begin(), members_.end()}),
+                  finding + status_text(statuses, {members_.begin(), members_.end()}),
               waited, !left_to_another);
 }
 
 void StallWatch::raise_alarm(const std::string& message, Seconds waited, bool warns) {
   last_alarm_ = Clock::now();
-  if (waited >= services_.settings.stall_shutdown) {
-    throw Failure(message + "\nGiving up, as HOROVOD_STALL_SHUTDOWN_TIME_SECONDS asks.");
+  if (waited >= health_.alarms.stall_shutdown) {
+    throw Failure(ErrorKind::kTimeout,
+                  message + "\nGiving up, as HOROVOD_STALL_SHUTDOWN_TIME_SECONDS asks.");
   }
-  if (warns) services_.warn(message);
+  if (warns) health_.warn(message);
 }
 
 }  // namespace hvd

@@ -7,15 +7,15 @@
 #include <span>
 #include <string>
 
-#include "engine/services.h"
+#include "engine/health/health.h"
 #include "request/request.h"
 
 namespace hvd {
 
 class StallWatch {
  public:
-  StallWatch(Services& services, ContextId set, std::span<const int> members)
-      : services_(services), set_(set), members_(members) {}
+  StallWatch(Health& health, ContextId set, std::span<const int> members)
+      : health_(health), set_(set), members_(members) {}
 
   // `request` is the one that has waited longest for its match. Throws Failure.
   void check_request(const Request& request, Seconds waited);
@@ -34,7 +34,7 @@ class StallWatch {
   void report(const Request& request, Seconds waited);
   void raise_alarm(const std::string& message, Seconds waited, bool warns);
 
-  Services& services_;
+  Health& health_;
   ContextId set_;
   std::span<const int> members_;
   Clock::time_point last_alarm_{};

@@ -11,15 +11,9 @@
 
 #include "engine/matching/round.h"
 #include "request/rank_set.h"
-#include "request/signature.h"
+#include "request/task.h"
 
 namespace hvd {
-
-// What some ranks asked for under a name.
-struct Announcement {
-  Signature signature;
-  RankSet ranks;
-};
 
 // A name that every member has submitted, or is excused from by having joined.
 struct Match {

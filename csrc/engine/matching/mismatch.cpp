@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/text.h"
-#include "request/request.h"
+#include "request/arguments.h"
 
 namespace hvd {
 namespace {
@@ -61,13 +61,6 @@ class Comparison {
   std::string mismatch_;
 };
 
-std::string shape_text(const Signature& signature, std::size_t tensor) {
-  const std::vector<std::int64_t>& shape = signature.tensors[tensor].shape;
-  const bool ragged = signature.kind == Kind::kAllgather || signature.kind == Kind::kAlltoall;
-  if (!ragged || shape.empty()) return list_text(shape);
-  return (shape.size() > 1 ? "[*, " : "[*") + list_text(std::span(shape).subspan(1)).substr(1);
-}
-
 void compare_announcements(Comparison& comparison, std::size_t tensors) {
   comparison.require_equal("operations",
                            [](const Signature& t) { return std::string(name_of(t.kind)); });
@@ -83,8 +76,9 @@ void compare_announcements(Comparison& comparison, std::size_t tensors) {
     const std::string which = tensors > 1 ? " of tensor " + std::to_string(i) : "";
     comparison.require_equal("data types" + which,
                              [&](const Signature& t) { return t.tensors[i].dtype_text(); });
-    comparison.require_equal("shapes" + which,
-                             [&](const Signature& t) { return shape_text(t, i); });
+    comparison.require_equal("shapes" + which, [&](const Signature& t) {
+      return t.tensors[i].shape_text(gathers(t.kind));
+    });
     comparison.require_equal("devices" + which, [&](const Signature& t) {
       return t.tensors[i].on_device ? "GPU" : "CPU";
     });
@@ -96,25 +90,66 @@ bool runs_during_join(const Announcement& announcement) {
   return kind == Kind::kAllreduce || kind == Kind::kBarrier || announcement.signature.joinable;
 }
 
-}  // namespace
-
-std::string mismatch(const Match& match, std::span<const int> members) {
-  for (const Announcement& announcement : match.announcements) {
-    if (!announcement.signature.error.empty()) return announcement.signature.error;
-  }
-  const Signature& signature = match.announcements[0].signature;
-  Comparison comparison(match, members);
-  if (match.announcements.size() > 1) compare_announcements(comparison, signature.tensors.size());
-  if (!std::ranges::all_of(match.announcements, runs_during_join)) comparison.require_no_join();
-  return comparison.mismatch().empty() ? mismatch(match.name, signature) : comparison.mismatch();
+Failure local_error(const Signature& signature) {
+  return {ErrorKind::kLocal, signature.error, signature.error_cause};
 }
 
-std::string mismatch(std::string_view name, const Signature& signature) {
-  if (!signature.error.empty()) return signature.error;
+std::optional<Failure> check_rows(std::string_view name, const Signature& signature) {
   const auto is_scalar = [](const Layout& tensor) { return tensor.shape.empty(); };
-  if (signature.kind != Kind::kAllgather || std::ranges::none_of(signature.tensors, is_scalar))
-    return {};
-  return label(name, signature.kind) + ": a 0-d tensor has no rows to gather. Give it a dimension.";
+  if (signature.kind != Kind::kAllgather || std::ranges::none_of(signature.tensors, is_scalar)) {
+    return std::nullopt;
+  }
+  return Failure(
+      ErrorKind::kMismatch,
+      label(name, signature.kind) + ": a 0-d tensor has no rows to gather. Give it a dimension.");
+}
+
+// Whether `rank`'s outputs fit, given the rows of each tensor summed over the set. What an uneven
+// alltoall brings is known only once it runs.
+template <class TotalRows>
+std::optional<Failure> check_outputs(const Signature& signature, int rank, std::size_t size,
+                                     TotalRows total_rows) {
+  for (std::size_t i = 0; i < signature.output_rows.size() && !signature.uneven; ++i) {
+    const std::size_t rows = total_rows(i) / (signature.kind == Kind::kAlltoall ? size : 1);
+    const std::string misfit = output_misfit(signature, i, rows, rank);
+    if (!misfit.empty()) return Failure(ErrorKind::kLocal, misfit);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Failure> check_match(const Match& match, std::span<const int> members) {
+  const std::vector<Announcement>& all = match.announcements;
+  for (const Announcement& some : all) {
+    if (!some.signature.error.empty()) return local_error(some.signature);
+  }
+  Comparison comparison(match, members);
+  if (all.size() > 1) compare_announcements(comparison, all[0].signature.tensors.size());
+  if (!std::ranges::all_of(all, runs_during_join)) comparison.require_no_join();
+  if (!comparison.mismatch().empty()) return Failure(ErrorKind::kMismatch, comparison.mismatch());
+  if (auto failure = check_rows(match.name, all[0].signature)) return failure;
+
+  if (std::ranges::any_of(all, &Signature::uneven, &Announcement::signature)) return std::nullopt;
+  const auto total_rows = [&](std::size_t i) {
+    std::size_t rows = 0;
+    for (const auto& [signature, ranks] : all) rows += ranks.count() * signature.tensors[i].rows();
+    return rows;
+  };
+  for (const auto& [signature, ranks] : all) {
+    if (!signature.has_outputs()) continue;
+    const int rank = members[ranks.last()];
+    if (auto failure = check_outputs(signature, rank, members.size(), total_rows)) return failure;
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> check_match(std::string_view name, const Signature& signature,
+                                   std::span<const int> members) {
+  if (!signature.error.empty()) return local_error(signature);
+  if (auto failure = check_rows(name, signature)) return failure;
+  return check_outputs(signature, members.back(), members.size(),
+                       [&](std::size_t i) { return members.size() * signature.tensors[i].rows(); });
 }
 
 }  // namespace hvd

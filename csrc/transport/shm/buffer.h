@@ -54,6 +54,9 @@ class ShmBuffer {
   // Whether to try PeerMemory. All ranks must stop at the same step.
   bool may_read_peers() const { return may_read_peers_; }
   void stop_reading_peers() { may_read_peers_ = false; }
+  // The collectives that it has served.
+  std::uint64_t direct_reads() const { return direct_reads_; }
+  void count_direct_read() { ++direct_reads_; }
 
   // Says that this rank's tensors are its caller's again.
   void withdraw() { counters(rank_).withdrawn = true; }
@@ -80,7 +83,7 @@ class ShmBuffer {
   std::vector<int> members_;
   int rank_;
   Waiter* waiter_;
-  std::uint64_t barriers_ = 0, steps_ = 0;
+  std::uint64_t barriers_ = 0, steps_ = 0, direct_reads_ = 0;
   bool may_read_peers_ = true;
 };
 

@@ -1,4 +1,5 @@
-#include "transport/link.h"
+
+#include "transport/shm/link.h"
 
 #include <algorithm>
 #include <array>

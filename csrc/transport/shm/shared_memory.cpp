@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "transport/link.h"
+#include "transport/shm/link.h"
 
 namespace hvd {
 namespace {

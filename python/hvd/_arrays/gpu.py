@@ -16,9 +16,6 @@ _warned = False
 
 enabled = True  # `init` sets it from HVD_GPU
 
-# Whether any tensor outside host memory has been seen. Until then, no call need look for one.
-in_use = False
-
 
 class Buffer(NamedTuple):
     """A C-contiguous array on the current GPU, as the core imports it."""
@@ -40,9 +37,7 @@ def device_for(index: int) -> int | None:
 
     The first GPU to be asked about becomes the current one.
     """
-    global in_use
-    in_use = True
-    if problem := _obstacle():
+    if problem := _why_not():
         note_staging("CUDA tensors", problem)
         return None
     return _open(index) if _current is None else _current
@@ -50,7 +45,7 @@ def device_for(index: int) -> int | None:
 
 def prepare_to_join(index: object) -> None:
     """Choose the GPU of a rank that may have to add zeros to the others' GPU tensors."""
-    if _current is not None or _obstacle():
+    if _current is not None or _why_not():
         return
     torch = sys.modules.get("torch")
     if isinstance(index, int) and index >= 0:
@@ -61,15 +56,14 @@ def prepare_to_join(index: object) -> None:
 
 def note_staging(what: str, why: str) -> None:
     """Warn, the first time, that `what` go through host memory."""
-    global in_use, _warned
-    in_use = True
+    global _warned
     if not _warned:
         _warned = True
         if enabled:
             warnings.warn(f"hvd moves {what} through host memory, because {why}", stacklevel=2)
 
 
-def _obstacle() -> str | None:
+def _why_not() -> str | None:
     if not enabled:
         return "HVD_GPU is off."
     if _current is None and not is_built():

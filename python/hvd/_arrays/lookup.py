@@ -1,16 +1,11 @@
 """From an array to the adapter of its library."""
 
-import numpy as np
-
-from hvd import _frameworks
+from hvd import _core, _frameworks
 from hvd._arrays.adapter import Adapter
 from hvd._arrays.numpy import NumPyAdapter, ScalarAdapter
 from hvd._common import explain
-from hvd._core import shortcut
 
 _adapters: dict[type, Adapter] = {}
-
-shortcut.admit(np.ndarray, NumPyAdapter(), None, None)
 
 
 def find_adapter(value: object) -> Adapter | None:
@@ -36,3 +31,6 @@ def adapter_of(operation: str, value: object) -> Adapter:
         )
         raise TypeError(explain(operation, problem))
     return adapter
+
+
+_core.find_adapters_with(adapter_of)

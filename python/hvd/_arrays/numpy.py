@@ -12,6 +12,13 @@ from hvd._common import explain
 
 class NumPyAdapter:
     types: tuple[type, ...] = (np.ndarray,)
+    plain_types: tuple[type, ...] = (np.ndarray,)
+
+    def hold(self, value: Any) -> object:
+        return value
+
+    def note_write(self, value: Any) -> None:
+        pass
 
     def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
         flags, dtype = value.flags, value.dtype

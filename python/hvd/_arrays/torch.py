@@ -10,13 +10,18 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from hvd._arrays import gpu
 from hvd._common import explain
-from hvd._core import shortcut
 
 _HAS_C_EXCHANGE = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 class TorchAdapter:
     types: tuple[type, ...] = (torch.Tensor,)
+    plain_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if _HAS_C_EXCHANGE else ()
+
+    def hold(self, value: Any) -> object:
+        return None if value.is_neg() else value.untyped_storage()
+
+    note_write: Any = staticmethod(torch.autograd.graph.increment_version)
 
     def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
         on_host = value.is_cpu
@@ -111,14 +116,3 @@ def _for_current_stream(buffer: torch.Tensor) -> torch.Tensor:
     if buffer.is_cuda:
         buffer.record_stream(torch.cuda.current_stream(buffer.device))
     return buffer
-
-
-def _storage_unless_negated(tensor: torch.Tensor) -> object:
-    return None if tensor.is_neg() else tensor.untyped_storage()
-
-
-if _HAS_C_EXCHANGE:
-    for _class in (torch.Tensor, torch.nn.Parameter):
-        shortcut.admit(
-            _class, TorchAdapter(), _storage_unless_negated, torch.autograd.graph.increment_version
-        )

@@ -1,16 +1,18 @@
 """How ranks find each other, and how they reach their launcher."""
 
+from hvd._bootstrap.bootstrap import Bootstrap
 from hvd._bootstrap.channel import ELASTIC_VARIABLE, RUN_VARIABLE, Bytes, Caller, Channel, Kind
-from hvd._bootstrap.mpi import duplicate, load, unlink_mpich_memory
+from hvd._bootstrap.choice import connect
+from hvd._bootstrap.mpi import MpiBootstrap
 
 __all__ = [
     "ELASTIC_VARIABLE",
     "RUN_VARIABLE",
+    "Bootstrap",
     "Bytes",
     "Caller",
     "Channel",
     "Kind",
-    "duplicate",
-    "load",
-    "unlink_mpich_memory",
+    "MpiBootstrap",
+    "connect",
 ]

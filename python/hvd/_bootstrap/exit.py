@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hvd import _core
 
@@ -17,11 +17,8 @@ _GRACE_AFTER_CTRL_C = 1.0  # someone is waiting
 _CTRL_C_STATUS = 130
 
 
-def arrange(mpi: Any, finalize: bool) -> None:
-    """Abort the job if this process fails. Otherwise finalise MPI at exit, if `finalize`."""
-    _core.end_mpi_at_exit(finalize=finalize, alone=mpi.COMM_WORLD.size == 1)
-    if mpi.COMM_WORLD.size == 1:
-        return
+def abort_on_failure(*, watch_sys_exit: bool) -> None:
+    """Abort the job if this process fails, even if it then never reaches its exit."""
     report, process = sys.excepthook, os.getpid()
 
     def abort(status: int) -> None:
@@ -36,7 +33,7 @@ def arrange(mpi: Any, finalize: bool) -> None:
         abort(_CTRL_C_STATUS if isinstance(error, KeyboardInterrupt) else 1)
 
     sys.excepthook = report_and_abort
-    if not finalize:
+    if watch_sys_exit:
         _watch_exit_functions(abort)
 
 

@@ -1,100 +1,84 @@
-"""Finding and starting MPI through mpi4py, and handing it to the core."""
+"""Ranks that an MPI launcher started."""
 
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Hashable
 from typing import Any
 
 from hvd import _core
-from hvd._bootstrap import exit
 from hvd._common import Settings
-from hvd.exceptions import HorovodInternalError
-
-# What launchers call the number of ranks that they started. SLURM_NTASKS is not among them: a
-# batch script has it too.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "HOROVOD_SIZE")
-
-_started = False
+from hvd.exceptions import StallError
 
 
-def load(single_threaded: bool, before_finalize: Callable[[], None]) -> Any:
-    """The `mpi4py.MPI` module with MPI running, or None for a lone process with no MPI library."""
-    global _started
-    ours = "mpi4py.MPI" not in sys.modules
-    if ours:
-        import mpi4py
+class MpiBootstrap:
+    """`comm` is for hvd's messages alone, and `mpi` is the running `mpi4py.MPI`."""
 
-        # mpi4py would finalise whatever the exit status, and a failed rank would wait there.
-        mpi4py.rc.finalize = False
-        if single_threaded:
-            mpi4py.rc.thread_level = "single"
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        _refuse_if_launched(
-            f"no MPI library could be loaded ({error}). Load your cluster's MPI, or run "
-            "`pip install mpich`."
-        )
-        return None
+    def __init__(self, mpi: Any, comm: Any, settings: Settings) -> None:
+        self._mpi, self._comm, self._settings = mpi, comm, settings
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.is_thread_safe: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        neighbours = comm.Split_type(mpi.COMM_TYPE_SHARED)
+        self.host: Hashable = neighbours.allreduce(comm.rank, mpi.MIN)
+        neighbours.Free()
+        if comm.size == mpi.COMM_WORLD.size:
+            _unlink_mpich_memory()
 
-    if MPI.Is_finalized():
-        raise RuntimeError("init: MPI has been finalised. Leave MPI.Finalize() to the very end.")
-    if not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_SINGLE if single_threaded else MPI.THREAD_MULTIPLE)
-        ours = True
-    if not _started:
-        _started = True
-        _bind(MPI)
-        exit.arrange(MPI, finalize=ours)
-        # MPI_Finalize deletes this attribute first, so a script that finalises stops us in time.
-        key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
-        MPI.COMM_SELF.Set_attr(key, True)
-    if MPI.COMM_WORLD.size == 1:
-        _refuse_if_launched(
-            f"{MPI.get_vendor()[0]} sees this process alone, so the launcher belongs to another "
-            "MPI. Start the job with horovodrun, or with that library's own mpiexec."
-        )
-    return MPI
+    @classmethod
+    def within(cls, mpi: Any, comm: Any, settings: Settings) -> "MpiBootstrap":
+        return cls(mpi, _duplicate(comm, settings), settings)
+
+    @classmethod
+    def among(cls, mpi: Any, ranks: list[int], settings: Settings) -> "MpiBootstrap":
+        everyone = mpi.COMM_WORLD
+        if everyone.rank not in ranks:
+            warnings.warn(
+                f"init: rank {everyone.rank} is not in comm={ranks}, so it is a job of its own.",
+                stacklevel=6,
+            )
+            ranks = [everyone.rank]
+        return cls(mpi, everyone.Create_group(everyone.group.Incl(ranks)), settings)
+
+    def allgather(self, value: object) -> list[Any]:
+        return list(self._comm.allgather(value))
+
+    def transport(self) -> _core.Transport:
+        return _core.mpi.transport(self._comm.handle, self.rank, self.size)
+
+    def again(self) -> "MpiBootstrap":
+        return self.within(self._mpi, self._comm, self._settings)
+
+    def close(self) -> None:
+        self._comm.Free()
+
+    def ranks_of(self, comm: Any) -> tuple[int, ...]:
+        """The members of a communicator of the program's, by their ranks here."""
+        return tuple(sorted(comm.group.Translate_ranks(None, self._comm.group)))
+
+    def library(self) -> str:
+        vendor, version = self._mpi.get_vendor()
+        return f"{vendor} {'.'.join(map(str, version))}"
 
 
-def duplicate(comm: Any, settings: Settings) -> Any:
+def _duplicate(comm: Any, settings: Settings) -> Any:
     """`comm.Dup()`, but the wait for the other ranks obeys Ctrl-C and the stall settings."""
-    arrivals, start, warnings = comm.Ibarrier(), time.monotonic(), 0
+    arrivals, start, warned = comm.Ibarrier(), time.monotonic(), 0
     while not arrivals.Test():
         waited = time.monotonic() - start
         stalled = f"Stalled for {waited:.0f} s in init, which some rank has not called."
         if waited >= settings.stall_shutdown_seconds:
-            raise HorovodInternalError(f"init on rank {comm.rank}: {stalled} Call it on all ranks.")
-        if settings.warnings and waited >= (warnings + 1) * max(settings.stall_warning_seconds, 1):
-            warnings += 1
+            raise StallError(f"init on rank {comm.rank}: {stalled} Call it on all ranks.")
+        if settings.warnings and waited >= (warned + 1) * max(settings.stall_warning_seconds, 1):
+            warned += 1
             print(f"[hvd] rank {comm.rank}: {stalled}", file=sys.stderr, flush=True)
         time.sleep(min(waited / 16, 0.01))
     return comm.Dup()
 
 
-def _refuse_if_launched(problem: str) -> None:
-    for variable in _SIZE_VARIABLES:
-        announced = os.environ.get(variable, "")
-        if announced.isdecimal() and int(announced) > 1:
-            raise RuntimeError(
-                f"init: the launcher started {announced} ranks ({variable}), but {problem}"
-            )
-
-
-def _bind(mpi: Any) -> None:
-    _core.bind_mpi(
-        extension=mpi.__file__,
-        world=mpi.COMM_WORLD.handle,
-        byte=mpi.BYTE.handle,
-        any_source=mpi.ANY_SOURCE,
-        highest_tag=mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
-        thread_safe=mpi.Query_thread() == mpi.THREAD_MULTIPLE,
-    )
-
-
-def unlink_mpich_memory() -> None:
+def _unlink_mpich_memory() -> None:
     """Remove the names of MPICH's own segments, which it leaves behind after a kill or an abort.
 
     Every rank on this host must have finished MPI_Init.

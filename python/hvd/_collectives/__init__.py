@@ -1,7 +1,8 @@
 """The collectives. They know process sets, and nothing of how the job began."""
 
-from hvd._collectives import handles, requests
-from hvd._collectives.handles import Pending, poll, synchronize
+from hvd._collectives import handles
+from hvd._collectives.failures import as_raised, failing
+from hvd._collectives.handles import poll, synchronize
 from hvd._collectives.movement import (
     allgather,
     allgather_async,
@@ -16,7 +17,7 @@ from hvd._collectives.movement import (
     grouped_allgather_async,
     join,
 )
-from hvd._collectives.objects import allgather_object, broadcast_object, gather
+from hvd._collectives.objects import allgather_object, broadcast_object, gather_objects
 from hvd._collectives.reductions import (
     allreduce,
     allreduce_,
@@ -33,7 +34,8 @@ from hvd._collectives.scatter import (
     reducescatter,
     reducescatter_async,
 )
-from hvd._collectives.sparse import sparse_allreduce
+from hvd._collectives.sparse import start_sparse_allreduce
+from hvd._collectives.together import all_or_none, check_same, require_same
 from hvd._collectives.variables import (
     broadcast_global_variables,
     register_optimizer,
@@ -41,7 +43,7 @@ from hvd._collectives.variables import (
 )
 
 __all__ = [
-    "Pending",
+    "all_or_none",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -51,6 +53,7 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "as_raised",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -58,7 +61,9 @@ __all__ = [
     "broadcast_async_",
     "broadcast_global_variables",
     "broadcast_object",
-    "gather",
+    "check_same",
+    "failing",
+    "gather_objects",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -74,7 +79,7 @@ __all__ = [
     "reducescatter_async",
     "register_optimizer",
     "register_variables",
-    "requests",
-    "sparse_allreduce",
+    "require_same",
+    "start_sparse_allreduce",
     "synchronize",
 ]

@@ -1,50 +1,24 @@
-"""Submitted requests, and the integer handles by which callers know them."""
+"""The integer handles by which callers know their asynchronous calls."""
 
 import itertools
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any
 
-from hvd import _core
 from hvd._common import explain
+from hvd._core import Work
 
-only = itemgetter(0)  # the result of a request for one tensor
+Finish = Callable[[list[Any]], Any]  # makes a call's result from its work's
 
+only: Finish = itemgetter(0)
 
-class InFlight(Protocol):
-    def done(self) -> bool: ...
-
-    def result(self) -> Any:
-        """Wait, then return the result or raise the failure."""
-
-
-class Pending:
-    """The core's request, and what makes the caller's result once it is done."""
-
-    __slots__ = ("finish", "request")
-
-    def __init__(self, request: _core.Request, finish: Callable[[], Any]) -> None:
-        self.request = request
-        self.finish = finish
-
-    def done(self) -> bool:
-        return self.request.done()
-
-    def result(self) -> Any:
-        self.request.wait()
-        return self.finish()
-
-    def then(self, convert: Callable[[Any], Any]) -> "Pending":
-        return Pending(self.request, lambda: convert(self.finish()))
-
-
-_pending: dict[int, InFlight] = {}
+_pending: dict[int, tuple[Work, Finish]] = {}
 _numbers = itertools.count(1)
 
 
-def issue(pending: InFlight) -> int:
+def issue(work: Work, finish: Finish = only) -> int:
     handle = next(_numbers)
-    _pending[handle] = pending
+    _pending[handle] = work, finish
     return handle
 
 
@@ -58,7 +32,7 @@ def poll(handle: int) -> bool:
     if pending is None:
         problem = f"handle {handle!r} is unknown or has been synchronized. Poll before that."
         raise ValueError(explain("poll", problem))
-    return pending.done()
+    return pending[0].done()
 
 
 def synchronize(handle: int) -> Any:
@@ -66,9 +40,10 @@ def synchronize(handle: int) -> Any:
     pending = _pending.pop(handle, None)
     if pending is None:
         return None
+    work, finish = pending
     try:
-        return pending.result()
+        return finish(work.wait())
     except BaseException:
-        if not pending.done():
+        if not work.done():
             _pending[handle] = pending  # an interrupted wait can be repeated
         raise

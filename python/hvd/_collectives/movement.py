@@ -1,58 +1,69 @@
 """The public forms of the collectives that do no arithmetic."""
 
+import operator
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from hvd import _frameworks
-from hvd._arrays import gpu
-from hvd._collectives import requests
-from hvd._collectives.handles import issue, only
-from hvd._core import shortcut
+from hvd._arrays import adapter_of, gpu
+from hvd._collectives.handles import issue
+from hvd._common import explain
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 
 T = TypeVar("T")
 
 
 def allgather(
-    tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: T,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: T | None = None,
 ) -> T:
-    """All ranks' tensors, concatenated in rank order along dimension 0, whose length may differ."""
-    gathered = shortcut.allgather(tensor, name, process_set)
-    if gathered is None:
-        (gathered,) = requests.allgather([tensor], name, process_set, blocking=True).result()
+    """All ranks' tensors, concatenated in rank order along dimension 0, whose length may differ.
+
+    With `out`, they are written there, and that is returned.
+    """
+    engine = engine_of(process_set, "allgather")
+    gathered: T = engine.run("allgather", [tensor], None if out is None else [out], name)[0]
     return gathered
 
 
 def allgather_async(
-    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Any,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> int:
     """Start an `allgather` and return a handle."""
-    return issue(requests.allgather([tensor], name, process_set).then(only))
+    engine = engine_of(process_set, "allgather")
+    return issue(engine.submit("allgather", [tensor], None if out is None else [out], name))
 
 
 def grouped_allgather(
     tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[T, ...]:
     """`allgather` of several tensors as one request."""
-    pending = requests.allgather(tensors, name, process_set, grouped=True, blocking=True)
-    return tuple(pending.result())
+    engine = engine_of(process_set, "allgather")
+    return tuple(engine.run("allgather", list(tensors), None, name, grouped=True))
 
 
 def grouped_allgather_async(
     tensors: Iterable[Any], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `grouped_allgather` and return one handle, whose result is a tuple."""
-    return issue(requests.allgather(tensors, name, process_set, grouped=True).then(tuple))
+    engine = engine_of(process_set, "allgather")
+    return issue(engine.submit("allgather", list(tensors), None, name, grouped=True), tuple)
 
 
 def broadcast(
     tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """A copy of the root's tensor. `root_rank` is a global rank, also in a process set."""
-    terms = root_rank, name, process_set
-    copy = shortcut.broadcast(tensor, *terms)
-    if copy is None:
-        (copy,) = requests.broadcast([tensor], *terms, blocking=True).result()
+    engine = engine_of(process_set, "broadcast")
+    copy: T = engine.run("broadcast", [tensor], None, name, root=root_rank)[0]
     return copy
 
 
@@ -60,9 +71,8 @@ def broadcast_(
     tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """`broadcast` into `tensor` itself, which is returned."""
-    terms = root_rank, name, process_set
-    if shortcut.broadcast_(tensor, *terms) is None:
-        requests.broadcast([tensor], *terms, in_place=True, blocking=True).result()
+    engine, both = engine_of(process_set, "broadcast"), [tensor]
+    engine.run("broadcast", both, both, name, root=root_rank)
     return tensor
 
 
@@ -73,7 +83,8 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast` and return a handle."""
-    return issue(requests.broadcast([tensor], root_rank, name, process_set).then(only))
+    engine = engine_of(process_set, "broadcast")
+    return issue(engine.submit("broadcast", [tensor], None, name, root=root_rank))
 
 
 def broadcast_async_(
@@ -83,8 +94,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast_` and return a handle."""
-    pending = requests.broadcast([tensor], root_rank, name, process_set, in_place=True)
-    return issue(pending.then(only))
+    engine, both = engine_of(process_set, "broadcast"), [tensor]
+    return issue(engine.submit("broadcast", both, both, name, root=root_rank))
 
 
 def alltoall(
@@ -92,15 +103,19 @@ def alltoall(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> Any:
     """Send `splits[j]` consecutive rows to rank j, and return what arrives, in rank order.
 
     Without `splits` the parts are equal. With them, the result is `(tensor, received_splits)`.
+    With `out`, what arrives is written there, and that is the tensor returned.
     """
-    if splits is None and (received := shortcut.alltoall(tensor, name, process_set)) is not None:
-        return received
-    pair = requests.alltoall(tensor, splits, name, process_set, blocking=True).result()
-    return pair[0] if splits is None else pair
+    engine, outputs = engine_of(process_set, "alltoall"), None if out is None else [out]
+    if splits is None:
+        return engine.run("alltoall", [tensor], outputs, name)[0]
+    results = engine.run("alltoall", [tensor], outputs, name, splits=_listed(splits))
+    return _with_counts(splits, results)
 
 
 def alltoall_async(
@@ -108,14 +123,18 @@ def alltoall_async(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Any = None,
 ) -> int:
     """Start an `alltoall` and return a handle, whose result is `(tensor, received_splits)`."""
-    return issue(requests.alltoall(tensor, splits, name, process_set))
+    engine, outputs = engine_of(process_set, "alltoall"), None if out is None else [out]
+    work = engine.submit("alltoall", [tensor], outputs, name, splits=_listed(splits))
+    return issue(work, partial(_with_counts, splits))
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return once every member has called this. Earlier asynchronous calls are not awaited."""
-    engine_of(process_set, "barrier").barrier()
+    engine_of(process_set, "barrier").run("barrier", [])
 
 
 def join(device: int = -1) -> int:
@@ -127,7 +146,22 @@ def join(device: int = -1) -> int:
     """
     engine = engine_of(global_process_set, "join")
     gpu.prepare_to_join(device)
-    last = engine.join()
+    last: int = engine.run("join", [])[0]
     for gradients in _frameworks.load_in_use("gradients"):
         gradients.after_join()
     return last
+
+
+def _listed(splits: Any) -> list[int] | None:
+    if splits is None:
+        return None
+    try:
+        return list(map(operator.index, splits.tolist() if hasattr(splits, "tolist") else splits))
+    except TypeError:
+        problem = f"splits is {splits!r}. Pass one integer for each rank."
+        raise ValueError(explain("alltoall", problem)) from None
+
+
+def _with_counts(splits: Any, results: list[Any]) -> tuple[Any, Any]:
+    received, counts = results
+    return received, adapter_of("alltoall", received).counts(counts, like=splits)

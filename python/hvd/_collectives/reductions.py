@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from hvd import _arrays, _sparse
-from hvd._collectives import requests
-from hvd._collectives.handles import issue, only
-from hvd._collectives.sparse import sparse_allreduce
+from hvd._collectives import sparse
+from hvd._collectives.handles import issue
 from hvd._common import ops
-from hvd._compression import Compression
-from hvd._core import shortcut
-from hvd._process_set import ProcessSet, global_process_set
+from hvd._compression import Compression, run_compressed
+from hvd._process_set import ProcessSet, engine_of, global_process_set
 
 T = TypeVar("T")
 
@@ -38,24 +36,25 @@ def allreduce(
     runs; by default, where the tensor is. The result is on the tensor's device either way.
     """
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
     result: T
     if device_dense != "" or device_sparse != "":
+        options = name, compression, op, prescale_factor, postscale_factor, process_set
         result = _arrays.run_on(
             "allreduce",
             device_dense,
             device_sparse,
             tensor,
-            lambda moved: allreduce(moved, None, name, compression, *terms[1:]),
+            lambda moved: allreduce(moved, None, *options),
         )
-    elif _sparse.is_sparse(tensor):
-        result = sparse_allreduce(tensor, *terms, blocking=True).result()
-    else:
-        sent, context = compression.compress(tensor)
-        reduced = shortcut.allreduce(sent, *terms)
-        if reduced is None:
-            (reduced,) = requests.allreduce([sent], *terms, blocking=True).result()
-        result = compression.decompress(reduced, context)
+        return result
+    engine = engine_of(process_set, "allreduce")
+    if _sparse.is_sparse(tensor):
+        parts, finish = sparse.as_allgather(tensor, op, prescale_factor, postscale_factor, engine)
+        result = finish(engine.run("allgather", parts, None, name))
+        return result
+    sent, context = compression.compress(tensor)
+    (reduced,) = engine.run("allreduce", [sent], None, name, op, prescale_factor, postscale_factor)
+    result = compression.decompress(reduced, context)
     return result
 
 
@@ -70,12 +69,8 @@ def allreduce_(
 ) -> T:
     """`allreduce` into `tensor` itself, which is returned."""
     op = ops.resolve("allreduce", op, average)
-    if (
-        shortcut.allreduce_(tensor, name, op, prescale_factor, postscale_factor, process_set)
-        is None
-    ):
-        terms = name, op, prescale_factor, postscale_factor, process_set
-        requests.allreduce([tensor], *terms, in_place=True, blocking=True).result()
+    engine, both = engine_of(process_set, "allreduce"), [tensor]
+    engine.run("allreduce", both, both, name, op, prescale_factor, postscale_factor)
     return tensor
 
 
@@ -90,11 +85,12 @@ def allreduce_async(
 ) -> int:
     """Start an `allreduce` and return a handle. Leave `tensor` unchanged until `synchronize`."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
+    engine = engine_of(process_set, "allreduce")
     if _sparse.is_sparse(tensor):
-        return issue(sparse_allreduce(tensor, *terms))
+        parts, finish = sparse.as_allgather(tensor, op, prescale_factor, postscale_factor, engine)
+        return issue(engine.submit("allgather", parts, None, name), finish)
     return issue(
-        shortcut.allreduce_async(tensor, *terms) or requests.allreduce([tensor], *terms).then(only)
+        engine.submit("allreduce", [tensor], None, name, op, prescale_factor, postscale_factor)
     )
 
 
@@ -109,10 +105,9 @@ def allreduce_async_(
 ) -> int:
     """Start an `allreduce_` and return a handle. Leave `tensor` alone until `synchronize`."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
+    engine, both = engine_of(process_set, "allreduce"), [tensor]
     return issue(
-        shortcut.allreduce_async_(tensor, *terms)
-        or requests.allreduce([tensor], *terms, in_place=True).then(only)
+        engine.submit("allreduce", both, both, name, op, prescale_factor, postscale_factor)
     )
 
 
@@ -128,11 +123,14 @@ def grouped_allreduce(
 ) -> list[T]:
     """`allreduce` of several dense tensors as one request. Their dtypes may differ."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
-    return requests.run_compressed(
+    engine, options = (
+        engine_of(process_set, "allreduce"),
+        (name, op, prescale_factor, postscale_factor),
+    )
+    return run_compressed(
         compression,
         tensors,
-        lambda sent: requests.allreduce(sent, *terms, grouped=True, blocking=True),
+        lambda sent: engine.run("allreduce", sent, None, *options, grouped=True),
     )
 
 
@@ -147,9 +145,9 @@ def grouped_allreduce_(
 ) -> tuple[T, ...]:
     """`grouped_allreduce` into the tensors themselves, which are returned."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
-    pending = requests.allreduce(tensors, *terms, in_place=True, grouped=True, blocking=True)
-    return tuple(pending.result())
+    engine, both = engine_of(process_set, "allreduce"), list(tensors)
+    options = name, op, prescale_factor, postscale_factor
+    return tuple(engine.run("allreduce", both, both, *options, grouped=True))
 
 
 def grouped_allreduce_async(
@@ -163,8 +161,11 @@ def grouped_allreduce_async(
 ) -> int:
     """Start a `grouped_allreduce` and return one handle, whose result is a tuple."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
-    return issue(requests.allreduce(tensors, *terms, grouped=True).then(tuple))
+    engine, options = (
+        engine_of(process_set, "allreduce"),
+        (name, op, prescale_factor, postscale_factor),
+    )
+    return issue(engine.submit("allreduce", list(tensors), None, *options, grouped=True), tuple)
 
 
 def grouped_allreduce_async_(
@@ -178,5 +179,6 @@ def grouped_allreduce_async_(
 ) -> int:
     """Start a `grouped_allreduce_` and return one handle, whose result is a tuple."""
     op = ops.resolve("allreduce", op, average)
-    terms = name, op, prescale_factor, postscale_factor, process_set
-    return issue(requests.allreduce(tensors, *terms, in_place=True, grouped=True).then(tuple))
+    engine, both = engine_of(process_set, "allreduce"), list(tensors)
+    options = name, op, prescale_factor, postscale_factor
+    return issue(engine.submit("allreduce", both, both, *options, grouped=True), tuple)

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from hvd._collectives import requests
-from hvd._collectives.handles import issue, only
-from hvd._common import ops
-from hvd._compression import Compression
-from hvd._core import shortcut
-from hvd._process_set import ProcessSet, global_process_set
+from hvd._collectives.handles import issue
+from hvd._common import explain, ops
+from hvd._compression import Compression, run_compressed
+from hvd._process_set import ProcessSet, engine_of, global_process_set
 
 T = TypeVar("T")
 
@@ -21,16 +19,21 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: T | None = None,
 ) -> T:
     """Reduce as `allreduce` does, and return this rank's share of the rows.
 
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
+    With `out`, the share is written there, and that is returned.
     """
-    terms = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor, process_set
+    options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
+    engine = engine_of(process_set, "reducescatter")
+    if out is not None and compression is not Compression.none:
+        problem = "a compressed result cannot be written to out. Drop one of the two."
+        raise ValueError(explain("reducescatter", problem))
     sent, context = compression.compress(tensor)
-    reduced = shortcut.reducescatter(sent, *terms)
-    if reduced is None:
-        (reduced,) = requests.reducescatter([sent], *terms, blocking=True).result()
+    (reduced,) = engine.run("reducescatter", [sent], None if out is None else [out], *options)
     result: T = compression.decompress(reduced, context)
     return result
 
@@ -42,10 +45,13 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Any = None,
 ) -> int:
     """Start a `reducescatter` and return a handle."""
-    terms = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor, process_set
-    return issue(requests.reducescatter([tensor], *terms).then(only))
+    options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
+    engine = engine_of(process_set, "reducescatter")
+    return issue(engine.submit("reducescatter", [tensor], None if out is None else [out], *options))
 
 
 def grouped_reducescatter(
@@ -58,11 +64,12 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[T]:
     """`reducescatter` of several tensors as one request."""
-    terms = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor, process_set
-    return requests.run_compressed(
+    options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
+    engine = engine_of(process_set, "reducescatter")
+    return run_compressed(
         compression,
         tensors,
-        lambda sent: requests.reducescatter(sent, *terms, grouped=True, blocking=True),
+        lambda sent: engine.run("reducescatter", sent, None, *options, grouped=True),
     )
 
 
@@ -75,5 +82,6 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start a `grouped_reducescatter` and return one handle, whose result is a tuple."""
-    terms = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor, process_set
-    return issue(requests.reducescatter(tensors, *terms, grouped=True).then(tuple))
+    options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
+    engine = engine_of(process_set, "reducescatter")
+    return issue(engine.submit("reducescatter", list(tensors), None, *options, grouped=True), tuple)

@@ -1,18 +1,19 @@
 """Sparse allreduce: every rank's entries are gathered, and repeated indices are left in."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hvd._collectives import requests
-from hvd._collectives.handles import Pending
+from hvd._collectives.handles import Finish
 from hvd._common import explain, ops
+from hvd._core import Engine
 from hvd._process_set import ProcessSet, engine_of
 from hvd._sparse import IndexedSlices
 
 
-def sparse_allreduce(
+def start_sparse_allreduce(
     tensor: Any,
     name: str | None,
     op: int,
@@ -21,10 +22,18 @@ def sparse_allreduce(
     process_set: ProcessSet,
     *,
     joinable: bool = False,
-    blocking: bool = False,
-) -> Pending:
-    """Reduce IndexedSlices or a torch COO tensor. The Pending yields the same kind."""
-    size = engine_of(process_set, "allreduce").size
+) -> Callable[[], Any]:
+    """Returns what waits for the result. If `joinable`, ranks that have joined add no entries."""
+    engine = engine_of(process_set, "allreduce")
+    parts, finish = as_allgather(tensor, op, prescale, postscale, engine)
+    work = engine.submit("allgather", parts, None, name, joinable=joinable)
+    return lambda: finish(work.wait())
+
+
+def as_allgather(
+    tensor: Any, op: int, prescale: float, postscale: float, engine: Engine
+) -> tuple[list[Any], Finish]:
+    """What to gather for IndexedSlices or a torch COO tensor, and what makes the result of it."""
     if op not in (ops.Average, ops.Sum):
         problem = f"a sparse tensor has no {ops.NAMES[op]}. Use Sum or Average, or make it dense."
         raise NotImplementedError(explain("allreduce", problem))
@@ -41,7 +50,7 @@ def sparse_allreduce(
     def finish(gathered: list[Any]) -> Any:
         indices, values, _ = gathered
         if op == ops.Average:
-            values = values / size
+            values = values / engine.size
         if postscale != 1:
             values = values * postscale
         if sliced:
@@ -49,9 +58,7 @@ def sparse_allreduce(
         torch = sys.modules["torch"]
         return torch.sparse_coo_tensor(indices.t(), values, dense_shape, check_invariants=False)
 
-    parts = [indices, values, _shape_witness(dense_shape)]
-    pending = requests.allgather(parts, name, process_set, joinable=joinable, blocking=blocking)
-    return pending.then(finish)
+    return [indices, values, _shape_witness(dense_shape)], finish
 
 
 def _shape_witness(dense_shape: tuple[int, ...]) -> Any:

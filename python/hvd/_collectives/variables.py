@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from hvd import _frameworks
 from hvd._arrays import find_adapter
-from hvd._collectives import requests
 from hvd._common import explain
 from hvd._process_set import engine_of, global_process_set
 
@@ -54,16 +53,14 @@ def broadcast_global_variables(root_rank: int = 0, variables: object = None) -> 
     the global variables of a TensorFlow v1 graph. For such a graph, the result is the op to run.
     """
     operation = "broadcast_global_variables"
-    engine_of(global_process_set, operation)
+    engine = engine_of(global_process_set, operation)
     if variables is None:
         variables = _default_variables(operation)
     by_framework: dict[Variables | None, list[object]] = {}
     for leaf in {id(leaf): leaf for leaf in _leaves(operation, variables)}.values():
         by_framework.setdefault(_framework_of(leaf), []).append(leaf)
     arrays = by_framework.pop(None, [])
-    requests.broadcast(
-        arrays, root_rank, operation, global_process_set, in_place=True, blocking=True
-    ).result()
+    engine.run("broadcast", arrays, arrays, operation, root=root_rank)
     graph_ops = [key.broadcast(owners, root_rank) for key, owners in by_framework.items() if key]
     return next((op for op in graph_ops if op is not None), None)
 

@@ -3,7 +3,7 @@
 from hvd._common import ops, settings
 from hvd._common.errors import NOT_INITIALIZED, explain, require_rank, set_rank
 from hvd._common.ops import Adasum, Average, Max, Min, Product, Sum
-from hvd._common.settings import ALGORITHMS, LOG_LEVELS, SWITCH_WORDS, Settings, read
+from hvd._common.settings import ALGORITHMS, LOG_LEVELS, SWITCH_WORDS, Settings, read_settings
 from hvd._common.shares import share_start, split_list
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
     "Sum",
     "explain",
     "ops",
-    "read",
+    "read_settings",
     "require_rank",
     "set_rank",
     "settings",

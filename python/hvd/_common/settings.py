@@ -43,7 +43,7 @@ def shared_memory_dir() -> str:
     return os.environ.get("HVD_SHM_DIR") or "/dev/shm"
 
 
-def read() -> Settings:
+def read_settings() -> Settings:
     """Parse the environment. A malformed value raises ValueError."""
     warning = _number("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
     shutdown = _number("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0)

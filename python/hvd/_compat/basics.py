@@ -1,7 +1,6 @@
 """`HorovodBasics`: the functions that every front end shares, as one object."""
 
 from hvd import _runtime
-from hvd._runtime import process_sets
 
 
 class HorovodBasics:
@@ -35,4 +34,4 @@ class HorovodBasics:
     cuda_built = staticmethod(_runtime.cuda_built)
     rocm_built = staticmethod(_runtime.rocm_built)
 
-    _get_process_set_ids_and_ranks = staticmethod(process_sets.ranks_by_id)
+    _get_process_set_ids_and_ranks = staticmethod(_runtime.ranks_by_id)

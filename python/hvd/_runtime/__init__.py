@@ -1,6 +1,5 @@
 """The job: `init`, `shutdown`, process sets and the timeline."""
 
-from hvd._runtime import process_sets
 from hvd._runtime.build import (
     ccl_built,
     cuda_built,
@@ -12,11 +11,7 @@ from hvd._runtime.build import (
     nccl_built,
     rocm_built,
 )
-from hvd._runtime.lifecycle import init, restart, shutdown
-from hvd._runtime.process_sets import add_process_set, remove_process_set
-from hvd._runtime.timeline import start_timeline, stop_timeline
-from hvd._runtime.world import (
-    World,
+from hvd._runtime.current import (
     cross_rank,
     cross_size,
     current_world,
@@ -28,7 +23,18 @@ from hvd._runtime.world import (
     rank,
     require_world,
     size,
+    watch,
 )
+from hvd._runtime.lifecycle import init, restart, shutdown
+from hvd._runtime.process_sets import (
+    add_process_set,
+    ensure_sets,
+    find_set,
+    ranks_by_id,
+    remove_process_set,
+)
+from hvd._runtime.timeline import start_timeline, stop_timeline
+from hvd._runtime.world import World
 
 __all__ = [
     "World",
@@ -39,6 +45,8 @@ __all__ = [
     "cuda_built",
     "current_world",
     "ddl_built",
+    "ensure_sets",
+    "find_set",
     "gloo_built",
     "gloo_enabled",
     "init",
@@ -50,8 +58,8 @@ __all__ = [
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
-    "process_sets",
     "rank",
+    "ranks_by_id",
     "remove_process_set",
     "require_world",
     "restart",
@@ -60,4 +68,5 @@ __all__ = [
     "size",
     "start_timeline",
     "stop_timeline",
+    "watch",
 ]

@@ -1,7 +1,8 @@
 """Horovod's questions about its build, answered for this one."""
 
 from hvd._arrays import gpu
-from hvd._runtime import world
+from hvd._bootstrap import MpiBootstrap
+from hvd._runtime.current import current_world
 
 
 def mpi_built() -> bool:
@@ -11,7 +12,8 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether `init` has found an MPI library and is using it."""
-    return world.current is not None and world.current.has_mpi
+    world = current_world()
+    return world is not None and isinstance(world.bootstrap, MpiBootstrap)
 
 
 def gloo_built() -> bool:

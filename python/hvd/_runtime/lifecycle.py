@@ -1,39 +1,27 @@
 """`init` and `shutdown`."""
 
 import atexit
-import operator
 import os
-import secrets
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hvd import _core
 from hvd._arrays import gpu
-from hvd._bootstrap import duplicate, load, unlink_mpich_memory
+from hvd._bootstrap import Bootstrap, connect
 from hvd._collectives import handles
-from hvd._common import Settings, explain, read, set_rank
+from hvd._common import Settings, read_settings, set_rank
 from hvd._process_set import ProcessSet, global_process_set, is_communicator
-from hvd._runtime import timeline
-from hvd._runtime import world as _world
-from hvd._runtime.process_sets import (
-    bind,
-    check_agreed,
-    check_ranks,
-    clear,
-    create,
-    exchange,
-    exists,
-)
-from hvd._runtime.shared_memory import Allgather
+from hvd._runtime.current import announce_change, current_world, set_world
+from hvd._runtime.process_sets import register_at_init
+from hvd._runtime.timeline import start_timeline
 from hvd._runtime.world import World
 from hvd.exceptions import HorovodInternalError
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# With their communicators: the current world, and past ones that some rank has yet to leave.
-_worlds: list[tuple[_core.World, Any]] = []
+# Past worlds that some rank has yet to leave, and then the latest.
+_worlds: list[World] = []
 
 
 def init(
@@ -47,10 +35,12 @@ def init(
     without it. A second call only registers its `process_sets`.
     """
     sets = _listed_sets(process_sets)
-    if _world.current is None:
-        _start(comm)
+    if current_world() is None:
+        _start(lambda settings: connect(comm, settings, _leave_for_good))
+        if is_communicator(comm):
+            global_process_set.mpi_comm = comm  # type: ignore[assignment]
     if sets:
-        _register(sets)
+        register_at_init(sets)
 
 
 def shutdown() -> None:
@@ -58,7 +48,7 @@ def shutdown() -> None:
 
     MPI keeps running, so `init` may follow.
     """
-    world = _world.current
+    world = current_world()
     if world is not None:
         _stop()
         world.core.leave()
@@ -66,130 +56,62 @@ def shutdown() -> None:
 
 def restart() -> None:
     """`shutdown`, then `init` among the same ranks."""
-    ours, given = _worlds[-1][1] if _worlds else None, global_process_set.mpi_comm
+    if not _worlds:
+        return init()
+    given = global_process_set.mpi_comm
     shutdown()
-    _start(ours)
+    _start(lambda _: _worlds[-1].bootstrap.again())
     global_process_set.mpi_comm = given
+    return None
 
 
-# At exit the core says the goodbye, once it knows that this rank has not failed. Otherwise the
-# others' complaints about its leaving would bury the cause.
+# At exit it is the core that leaves, once it knows that this rank has not failed. Otherwise the
+# others' errors about its leaving would bury the cause.
 @atexit.register
 def _stop_at_exit() -> None:
     _stop()
     handles.clear()
 
 
-def _stop() -> None:
-    world, _world.current = _world.current, None
-    if world is not None:
-        clear()
-        set_rank(None)
-        world.core.stop()
+def _leave_for_good() -> None:
+    shutdown()
+    _core.await_departures()
 
 
-def _start(comm: object) -> None:
+def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
     if _worlds and _core.is_forked_child():
         raise HorovodInternalError(
             "init: this process was forked from a rank, and cannot use its parent's MPI. Start it "
             "with multiprocessing's 'spawn' method."
         )
-    settings = read()
+    settings = read_settings()
     _core.use_vector_path(settings.vector_path)
-    mpi = load(settings.single_threaded_mpi, before_finalize=_before_finalize)
-    ours = _communicator(mpi, comm, settings)
-    allgather: Allgather = ours.allgather if ours else lambda value: [value]
-    rank, host = (ours.rank, _first_on_host(mpi, ours)) if ours else (0, 0)
-
-    tokens, places, commons = zip(
-        *allgather((secrets.token_hex(12), (host, settings.host), settings.common())), strict=True
-    )
-    if ours is not None and ours.size == mpi.COMM_WORLD.size:
-        unlink_mpich_memory()
-    _check_common(rank, commons)
-    first_ranks: dict[object, int] = {}
-    hosts = tuple(first_ranks.setdefault(place, index) for index, place in enumerate(places))
-
-    core = _core.World(ours.handle if ours else 0, rank, len(hosts), settings)
-    _release_past_worlds()
-    _worlds.append((core, ours))
-    threads = mpi is not None and mpi.Query_thread() == mpi.THREAD_MULTIPLE
-    _world.current = World(core, settings, rank, hosts, tokens[0], mpi is not None, threads)
-    set_rank(rank)
     gpu.enabled = settings.gpu != "off"
+    bootstrap = find_ranks(settings)
+    set_rank(bootstrap.rank)
     try:
-        _open(settings, len(hosts), allgather)
+        world = World(bootstrap, settings)
+        _worlds[:] = [*(past for past in _worlds if not past.try_release()), world]
+        set_world(world)
+        world.add_set(range(world.size), bootstrap.allgather).bind(global_process_set)
+        announce_change()
+        if settings.timeline not in ("", "DYNAMIC"):
+            start_timeline(settings.timeline, settings.timeline_marks_rounds)
     except BaseException:
+        set_rank(None)
         shutdown()
         raise
-    if is_communicator(comm):
-        global_process_set.mpi_comm = comm  # type: ignore[assignment]
 
 
-def _open(settings: Settings, size: int, allgather: Allgather) -> None:
-    create(range(size), allgather)
-    bind(global_process_set, range(size))
-    if settings.timeline not in ("", "DYNAMIC"):
-        timeline.start_timeline(settings.timeline, settings.timeline_marks_rounds)
-
-
-def _before_finalize() -> None:
-    shutdown()
-    _core.await_departures()
-
-
-def _communicator(mpi: Any, comm: Any, settings: Settings) -> "MPI.Comm | None":
-    """A communicator for hvd's own messages, among the ranks that `comm` names."""
-    if is_communicator(comm):
-        if not comm:
-            raise ValueError("init: comm is MPI.COMM_NULL. Call init only on its members.")
-        return duplicate(comm, settings)  # type: ignore[no-any-return]
-    try:
-        ranks = [] if comm is None else [operator.index(rank) for rank in comm]
-    except TypeError:
-        raise ValueError(
-            f"init: comm is {comm!r}. Pass a list of ranks or an mpi4py communicator."
-        ) from None
-    if ranks:
-        check_ranks("init", ranks, mpi.COMM_WORLD.size if mpi else 1)
-    if mpi is None:
-        return None
-    everyone: MPI.Intracomm = mpi.COMM_WORLD
-    if not ranks:
-        return duplicate(everyone, settings)  # type: ignore[no-any-return]
-    if everyone.rank not in ranks:
-        warnings.warn(
-            f"init: rank {everyone.rank} is not in comm={ranks}, so it is a job of its own.",
-            stacklevel=4,
-        )
-        ranks = [everyone.rank]
-    return everyone.Create_group(everyone.group.Incl(ranks))
-
-
-def _first_on_host(mpi: Any, comm: "MPI.Comm") -> int:
-    neighbours = comm.Split_type(mpi.COMM_TYPE_SHARED)
-    first: int = neighbours.bcast(comm.rank)
-    neighbours.Free()
-    return first
-
-
-def _release_past_worlds() -> None:
-    for core, comm in list(_worlds):
-        if core.all_have_left():
-            _worlds.remove((core, comm))
-            # MPI would hand a message that nobody received to the next communicator of that id.
-            if comm is not None and core.ended_cleanly():
-                comm.Free()
-
-
-def _check_common(rank: int, commons: Sequence[dict[str, object]]) -> None:
-    for other, common in enumerate(commons):
-        for variable, value in common.items():
-            if value != commons[0][variable]:
-                raise ValueError(
-                    f"init on rank {rank}: {variable} is {commons[0][variable]} on rank 0 and "
-                    f"{value} on rank {other}. Set it alike on all ranks (mpirun -x {variable})."
-                )
+def _stop() -> None:
+    world = current_world()
+    if world is None:
+        return
+    set_world(None)
+    set_rank(None)
+    world.stop()
+    global_process_set.process_set_id, global_process_set.ranks = 0, []
+    global_process_set.mpi_comm = None
 
 
 def _listed_sets(process_sets: Any) -> list[ProcessSet]:
@@ -203,42 +125,3 @@ def _listed_sets(process_sets: Any) -> list[ProcessSet]:
     raise ValueError(
         f"init: process_sets is {process_sets!r}. Pass a list of ProcessSet, or 'dynamic'."
     )
-
-
-def _register(sets: list[ProcessSet]) -> None:
-    """Register `init`'s sets in Horovod's order: those made from communicators come first."""
-    sets = sorted(sets, key=lambda s: s.mpi_comm is None)
-    size = _world.size()
-    mine = [_members(process_set) for process_set in sets]
-    outline = ["a communicator" if s.mpi_comm is not None else s.ranks for s in sets]
-    outlines, everyones = zip(*exchange((outline, mine)), strict=True)
-    check_agreed("init", outlines)
-
-    # A split communicator stands for several sets: one for each group that some rank passed.
-    for groups in zip(*everyones, strict=True):
-        for ranks in sorted(set(groups) - {None}):
-            check_ranks("init", ranks, size)
-            if not exists(ranks):
-                create(ranks, exchange)
-
-    seen: set[tuple[int, ...]] = {tuple(range(size))}
-    repeated = None
-    for process_set, ranks in zip(sets, mine, strict=True):
-        if ranks in seen:
-            repeated = ranks
-        elif ranks is not None:
-            seen.add(ranks)
-            bind(process_set, ranks)
-    if repeated:
-        problem = f"the set of ranks {list(repeated)} is the global set or listed twice. Drop it."
-        raise ValueError(explain("init", problem))
-
-
-def _members(process_set: ProcessSet) -> tuple[int, ...] | None:
-    """The set's ranks as this rank knows them; None for a communicator that leaves it out."""
-    if process_set.mpi_comm is None:
-        return tuple(process_set.ranks or ())
-    if not process_set.mpi_comm:
-        return None
-    job = _worlds[-1][1].group
-    return tuple(sorted(process_set.mpi_comm.group.Translate_ranks(None, job)))

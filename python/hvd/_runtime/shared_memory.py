@@ -3,63 +3,77 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hvd import _core
-from hvd._runtime.world import World
+from hvd._common import Settings
 
 Allgather = Callable[[Any], list[Any]]
 
-_warned: set[str] = set()  # the tokens of worlds
 
+@dataclass
+class HostMemory:
+    core: _core.World
+    settings: Settings
+    rank: int
+    hosts: Sequence[int]
+    token: str
+    has_warned: bool = False
 
-def attach(
-    world: World, ranks: Sequence[int], serial: int, allgather: Allgather
-) -> tuple[list[int], _core.SharedMemory | None]:
-    """Map this host's memory for the set of `ranks`. Collective over the whole world.
+    def attach(
+        self, ranks: Sequence[int], context_id: int, allgather: Allgather
+    ) -> tuple[list[int], _core.SharedMemory | None]:
+        """Map this host's memory for the set of `ranks`. Collective over `allgather`.
 
-    Returns each member's host, and the memory if this rank has neighbours. If any member cannot
-    have its memory, every member counts as a host of its own.
-    """
-    apart = list(ranks), None
-    if world.settings.algorithm == "ring":
-        return apart
-    host = world.hosts[world.rank]
-    neighbours = [rank for rank in ranks if world.hosts[rank] == host]
-    path = os.path.join(world.settings.shared_memory_dir, f"hvd-{world.token}-{serial}-{host}")
-    memory = identity = problem = None
-    try:
-        if world.rank in neighbours and len(neighbours) > 1:
-            part = _core.shared_bytes_per_rank(len(ranks), world.settings.segment_bytes)
-            try:
-                memory, identity = _map(path, part, neighbours.index(world.rank), len(neighbours))
-            except OSError as error:
-                problem = f"{world.settings.shared_memory_dir}: {error.strerror}"
-        reports = allgather((identity, problem))
-    finally:
-        # With no name left, the memory goes with its last process, however that one ends.
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-
-    identities: dict[int, object] = {}
-    for rank in ranks:
-        identity, problem = reports[rank]
-        if identities.setdefault(world.hosts[rank], identity) != identity:
-            problem = problem or "it does not see the files of the other ranks on its host"
-        if problem:
-            _warn_once(world, rank, problem)
+        Returns each member's host, and the memory if this rank has neighbours. If any member cannot
+        have its memory, every member counts as a host of its own.
+        """
+        apart = list(ranks), None
+        if self.settings.algorithm == "ring":
             return apart
-    return [world.hosts[rank] for rank in ranks], memory
+        folder = self.settings.shared_memory_dir
+        neighbours = [rank for rank in ranks if self.hosts[rank] == self.hosts[self.rank]]
+        memory = identity = problem = None
+        with contextlib.ExitStack() as cleanup:
+            if self.rank in neighbours and len(neighbours) > 1:
+                # Sets that share no member may have one context id.
+                path = os.path.join(folder, f"hvd-{self.token}-{context_id}-{neighbours[0]}")
+                # With no name left, the memory goes with its last process, however that one ends.
+                cleanup.callback(_unlink, path)
+                part = _core.shared_bytes_per_rank(len(ranks), self.settings.segment_bytes)
+                try:
+                    memory, identity = _map(
+                        path, part, neighbours.index(self.rank), len(neighbours)
+                    )
+                except OSError as error:
+                    problem = f"{folder}: {error.strerror}"
+            reports = dict(allgather((self.rank, (identity, problem))))
+
+        identities: dict[int, object] = {}
+        for rank in ranks:
+            identity, problem = reports[rank]
+            if identities.setdefault(self.hosts[rank], identity) != identity:
+                problem = problem or "it does not see the files of the other ranks on its host"
+            if problem:
+                if self.rank == min(reports):
+                    self._warn_once(rank, problem)
+                return apart
+        return [self.hosts[rank] for rank in ranks], memory
+
+    def _warn_once(self, rank: int, problem: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            self.core.warn(
+                f"rank {rank} has no shared memory ({problem}), so data within a host goes through "
+                "MPI, which is slower. Enlarge /dev/shm (docker run --shm-size), or set "
+                "HVD_SHM_DIR to a tmpfs with room."
+            )
 
 
-def _warn_once(world: World, rank: int, problem: str) -> None:
-    if world.rank == 0 and world.token not in _warned:
-        _warned.add(world.token)
-        world.core.warn(
-            f"rank {rank} has no shared memory ({problem}), so data within a host goes through "
-            "MPI, which is slower. Enlarge /dev/shm (docker run --shm-size), or set HVD_SHM_DIR "
-            "to a tmpfs with room."
-        )
+def _unlink(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
 
 
 def _map(

@@ -3,7 +3,7 @@
 import os
 
 from hvd._common import explain
-from hvd._runtime.world import require_world
+from hvd._runtime.current import require_world
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:

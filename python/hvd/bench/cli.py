@@ -9,6 +9,7 @@ from typing import Any
 
 from hvd import _collectives, _core, _runtime
 from hvd._arrays import gpu
+from hvd._bootstrap import MpiBootstrap
 from hvd._core import __version__
 from hvd.bench import _arrays, _options, _report
 from hvd.bench._measure import Row, measure
@@ -58,7 +59,7 @@ def _problem(options: argparse.Namespace) -> str | None:
     """What would otherwise come to light only after the measuring."""
     if options.root >= _runtime.size():
         return f"-r {options.root} is no rank; there are {_runtime.size()}"
-    if options.mpi and not _runtime.require_world("hvd-bench").has_mpi:
+    if options.mpi and not _runtime.mpi_enabled():
         return "--mpi needs an MPI library, and none was found"
     for path in filter(None, [options.json, options.plot]):
         if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
@@ -70,12 +71,7 @@ def _problem(options: argparse.Namespace) -> str | None:
 
 def _setup(device: str) -> dict[str, Any]:
     world = _runtime.require_world("hvd-bench")
-    mpi = "no MPI"
-    if world.has_mpi:
-        from mpi4py import MPI
-
-        vendor, version = MPI.get_vendor()
-        mpi = f"{vendor} {'.'.join(map(str, version))}"
+    mpi = world.bootstrap.library() if isinstance(world.bootstrap, MpiBootstrap) else "no MPI"
     path = world.settings.vector_path
     staged = device != "cpu" and (world.settings.gpu == "off" or not gpu.is_built())
     return {

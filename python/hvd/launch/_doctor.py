@@ -18,7 +18,7 @@ def report() -> str:
     found, problems = _examine_mpi()
     has_mpi = "MPI" in found
     try:
-        found["Vector path"] = _describe_vector_path(settings.read().vector_path)
+        found["Vector path"] = _describe_vector_path(settings.read_settings().vector_path)
     except ValueError as error:
         problems.append(str(error))
     found["CUDA"] = "kernels built" if _runtime.cuda_built() else "no kernels in this build"

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from hvd import _collectives
-from hvd._common import NOT_INITIALIZED, explain
+from hvd import _collectives, _runtime
+from hvd._common import explain
 from hvd._gradients import buckets_by_size
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.exceptions import HorovodInternalError
+from hvd.exceptions import HorovodInternalError, MismatchError
 from hvd.tensorflow._ops import kernels
 
 __all__ = [
@@ -139,7 +139,7 @@ def _in_tensorflow_terms(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
     except HorovodInternalError as error:
         message = str(error)
-        if message.startswith("Mismatched") or NOT_INITIALIZED in message:
+        if isinstance(error, MismatchError) or not _runtime.is_initialized():
             raise tf.errors.FailedPreconditionError(None, None, message) from None
         op_type = (
             "HorovodBroadcast" if function is _collectives.broadcast_object else "HorovodAllgather"

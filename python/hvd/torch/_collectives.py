@@ -75,12 +75,17 @@ def grouped_allreduce(
 
 
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Tensor,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`hvd.allgather`. Its gradient is this rank's rows of the average gradient."""
     rows = _rows_to_gather([tensor])
     if not needs_gradient(tensor):
-        return _collectives.allgather(tensor, name, process_set)
+        return _collectives.allgather(tensor, name, process_set, out=out)
+    _refuse_out("allgather", out)
     return differentiable(
         [tensor],
         lambda inputs: [_collectives.allgather(inputs[0], name, process_set)],
@@ -131,10 +136,13 @@ def alltoall(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Any:
     """`hvd.alltoall`. Each row's gradient returns to where the row came from."""
     if not needs_gradient(tensor):
-        return _collectives.alltoall(tensor, splits, name, process_set)
+        return _collectives.alltoall(tensor, splits, name, process_set, out=out)
+    _refuse_out("alltoall", out)
     shape, counts = tensor.shape, []
 
     def run(inputs: Tensors) -> Tensors:
@@ -161,11 +169,14 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`hvd.reducescatter`. Its gradient is the gathered gradients, times the ranks for Sum."""
     terms = op, process_set, prescale_factor, postscale_factor
     if not needs_gradient(tensor):
-        return _collectives.reducescatter(tensor, name, compression, *terms)
+        return _collectives.reducescatter(tensor, name, compression, *terms, out=out)
+    _refuse_out("reducescatter", out)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
@@ -202,6 +213,12 @@ def grouped_reducescatter(
         )
 
     return compressed(compression, tensors, reduce)
+
+
+def _refuse_out(operation: str, out: Tensor | None) -> None:
+    if out is not None:
+        problem = "no gradient flows through out, and the tensor needs one. Drop out, or detach."
+        raise ValueError(explain(operation, problem))
 
 
 def _rows_to_gather(tensors: Tensors) -> list[int]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
-from hvd._runtime import process_sets
 
 Ranks = tuple[int, ...]
 
@@ -42,10 +41,10 @@ class Group:
     def process_set(self) -> ProcessSet:
         """The members, for collectives."""
         self._check_place()
-        found = process_sets.find(self.ranks)
+        found = _runtime.find_set(self.ranks)
         if found is None and self.siblings is Siblings.RUNS:
             register_runs(self.size)
-            found = process_sets.find(self.ranks)
+            found = _runtime.find_set(self.ranks)
         if found is None:
             raise _unregistered(self.ranks)
         return found
@@ -59,11 +58,11 @@ class Group:
         for rank, group in self._groups_of(within).items():
             by_index.setdefault(group.index(rank), []).append(rank)
         if within.size() == _runtime.size():
-            process_sets.ensure(ranks for ranks in by_index.values() if len(ranks) > 1)
+            _runtime.ensure_sets(ranks for ranks in by_index.values() if len(ranks) > 1)
         own = by_index[self.index]
         if len(own) == 1:
             return None
-        found = process_sets.find(own)
+        found = _runtime.find_set(own)
         if found is None:
             raise _unregistered(own)
         return found
@@ -84,17 +83,20 @@ class Group:
         key = _runtime.require_world("hvd.parallel").token, members
         if key not in self._answers:
             groups = _collectives.allgather_object(self.ranks, "hvd.parallel.groups", within)
-            _check_alike(groups)
-            self._answers[key] = dict(zip(members, groups, strict=True))
+            by_rank = dict(zip(members, groups, strict=True))
+            sizes = {rank: len(group) for rank, group in by_rank.items()}
+            mend = "Their shards do not correspond. Use process sets of one size."
+            _collectives.check_same("hvd.parallel", "a parameter's number of shards", sizes, mend)
+            self._answers[key] = by_rank
         return self._answers[key]
 
     def _check_place(self) -> None:
         world = _runtime.require_world("hvd.parallel")
-        uneven = self.siblings is Siblings.RUNS and len(world.hosts) % self.size
-        if self.ranks[self.index] != world.rank or self.ranks[-1] >= len(world.hosts) or uneven:
+        uneven = self.siblings is Siblings.RUNS and world.size % self.size
+        if self.ranks[self.index] != world.rank or self.ranks[-1] >= world.size or uneven:
             problem = (
                 f"this shard was made for rank {self.ranks[self.index]} of the group "
-                f"{list(self.ranks)}, and the job now has {len(world.hosts)} ranks. Build the "
+                f"{list(self.ranks)}, and the job now has {world.size} ranks. Build the "
                 "model again, and fill it with load_full_state_dict."
             )
             raise ValueError(explain("hvd.parallel", problem))
@@ -110,21 +112,11 @@ def own_run(length: int) -> Group:
 def register_runs(length: int) -> None:
     """Register every run, and every set of replicas across them. Collective over the world."""
     runs = _runs(length)
-    process_sets.ensure(ranks for ranks in [*runs, *zip(*runs, strict=True)] if len(ranks) > 1)
+    _runtime.ensure_sets(ranks for ranks in [*runs, *zip(*runs, strict=True)] if len(ranks) > 1)
 
 
 def _runs(length: int) -> list[Ranks]:
     return [tuple(range(start, start + length)) for start in range(0, _runtime.size(), length)]
-
-
-def _check_alike(groups: Sequence[Ranks]) -> None:
-    for group in groups:
-        if len(group) != len(groups[0]):
-            problem = (
-                f"one parameter is split over {list(groups[0])} and over {list(group)}, so their "
-                "shards do not correspond. Use process sets of one size."
-            )
-            raise ValueError(explain("hvd.parallel", problem))
 
 
 def _unregistered(ranks: Sequence[int]) -> ValueError:

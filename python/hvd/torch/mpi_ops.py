@@ -24,7 +24,7 @@ from hvd._collectives import (
     join,
     poll,
     reducescatter_async,
-    sparse_allreduce,
+    start_sparse_allreduce,
     synchronize,
 )
 from hvd._common import Adasum, Average, Max, Min, Product, Sum, explain, ops
@@ -142,7 +142,7 @@ def sparse_allreduce_async(
         problem = "the tensor is not a sparse COO tensor. Use allreduce_async."
         raise ValueError(explain("sparse_allreduce_async", problem))
     op = ops.resolve("sparse_allreduce_async", op)
-    return functools.cache(sparse_allreduce(tensor, name, op, 1.0, 1.0, process_set).result)
+    return functools.cache(start_sparse_allreduce(tensor, name, op, 1.0, 1.0, process_set))
 
 
 _basics = HorovodBasics()  # private in Horovod too, but libraries use it

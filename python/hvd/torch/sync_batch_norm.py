@@ -8,9 +8,8 @@ from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvd import _collectives, _runtime
-from hvd._collectives import requests
 from hvd._common import explain, ops
-from hvd._process_set import global_process_set
+from hvd._process_set import engine_of, global_process_set
 from hvd.torch import _join_context
 
 __all__ = ["SyncBatchNorm"]
@@ -75,13 +74,13 @@ def _joined_statistics(input: Tensor) -> tuple[Tensor, Tensor, int]:
         own = torch.stack(torch.var_mean(input, _all_but_channels(input), correction=0))[None]
     else:
         own = input.new_zeros((1, 2, input.shape[1]))
-    moments, counts = requests.allgather(
+    moments, counts = engine_of(global_process_set, "allgather").run(
+        "allgather",
         [own, torch.tensor([count], device="cpu")],
+        None,
         "sync_batch_norm",
-        global_process_set,
         joinable=True,
-        blocking=True,
-    ).result()
+    )
     total = int(counts.sum())
     if total == _join_context.current.copies:
         problem = "the joined batch has 1 value per channel. Training needs more than 1."

@@ -93,7 +93,7 @@ class MetricAverageCallback(Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
         own = {name: array for name in logs if (array := _as_numbers(logs[name])) is not None}
-        everyones = _collectives.gather(own, "metrics", global_process_set, joinable=True)
+        everyones = _collectives.gather_objects(own, "metrics", global_process_set, joinable=True)
         for name in own:
             mean = np.mean([metrics[name] for metrics in everyones if name in metrics], axis=0)
             logs[name] = mean if mean.ndim else float(mean)

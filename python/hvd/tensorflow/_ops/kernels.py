@@ -15,7 +15,6 @@ from tensorflow.python.framework import auto_control_deps, op_def_library, op_de
 from hvd import _core, _runtime
 from hvd._common import explain
 from hvd._process_set import ProcessSet
-from hvd._runtime import process_sets
 
 native = _core.tensorflow
 
@@ -134,14 +133,15 @@ def _add_node(kind: str, name: str, **arguments: Any) -> list[Any]:
 
 
 def _publish_world() -> None:
-    if not _runtime.is_initialized():
+    world = _runtime.current_world()
+    if world is None:
         native.withdraw_world()
         return
     # With a handler of the program's own, Ctrl-C need not mean that the step should fail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         native.watch_interrupts()
-    place = _runtime.rank(), _runtime.local_rank(), _runtime.local_size()
-    native.publish_world(*place, process_sets.sizes_and_engines())
+    sets = {each.id: (len(each.ranks), each.engine) for each in world.sets.values()}
+    native.publish_world(world.rank, world.local_rank, _runtime.local_size(), sets)
 
 
 def _load() -> None:
@@ -158,7 +158,7 @@ def _load() -> None:
         auto_control_deps.MUST_RUN_ORDER_INSENSITIVE_STATEFUL_OPS |= unordered
     # AutoGraph would spend seconds on rewriting this package, which has no branch on a tensor.
     autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("hvd"),)
-    process_sets.watch(_publish_world)
+    _runtime.watch(_publish_world)
 
 
 _load()

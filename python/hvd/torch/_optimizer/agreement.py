@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from hvd import _collectives
-from hvd._collectives import requests, sparse_allreduce
+from hvd._collectives import start_sparse_allreduce
 from hvd._common import ops
-from hvd._process_set import ProcessSet
+from hvd._process_set import ProcessSet, engine_of
 from hvd.torch._optimizer.gradient import EDITED, INTACT, LOCAL, SENT, WITHDRAWN, Gradient
 from hvd.torch._optimizer.options import refusal
 from hvd.torch._sharding import slices
@@ -159,11 +159,11 @@ class Agreement:
         for process_set, grads in by_set.items():
             present = torch.ones(())  # Average would count joined ranks too
             terms = self._name, ops.Sum, 1, 1, process_set
-            dense = [grad for grad in grads if not grad.is_sparse]
-            requests.allreduce([present, *dense], *terms, in_place=True, blocking=True).result()
+            dense = [present, *(grad for grad in grads if not grad.is_sparse)]
+            engine_of(process_set, "allreduce").run("allreduce", dense, dense, self._name, ops.Sum)
             for grad in grads:
                 if grad.is_sparse:
-                    grad.copy_(sparse_allreduce(grad, *terms, joinable=True).result().coalesce())
+                    grad.copy_(start_sparse_allreduce(grad, *terms, joinable=True)().coalesce())
                 grad.div_(present.item())
 
 

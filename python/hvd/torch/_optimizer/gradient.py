@@ -14,7 +14,7 @@ from typing import Final
 
 import torch
 
-from hvd._collectives import sparse_allreduce
+from hvd._collectives import start_sparse_allreduce
 from hvd._common import ops
 from hvd.torch._optimizer.options import Options, Reduction, finish
 from hvd.torch._patches import guard, release
@@ -140,7 +140,7 @@ class Gradient:
         if sparse_dim and not options.sparse_as_dense:
             entries = self.zeros(sparse_dim) if local is None else local.detach()
             terms = name, options.op, 1.0, self.scale, self.process_set
-            return sparse_allreduce(entries, *terms, joinable=True).result
+            return start_sparse_allreduce(entries, *terms, joinable=True)
         dense = self.zeros() if local is None else local.to_dense()
         flight = self._start(dense, name, whole=bool(sparse_dim))
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from hvd import _collectives, _runtime
-from hvd._collectives import handles
 from hvd._common import explain, ops
 from hvd._compression import Compression
 from hvd._gradients import Groups, check_adasum, check_predivide, checked_passes
@@ -97,7 +96,7 @@ class Options:
         factor = self.gradient_predivide_factor
         terms = name, self.op, 1 / factor, factor * scale, process_set
         if scatter:
-            handle = handles.issue(slices.reduce_own([sent], *terms).then(lambda _: sent))
+            handle = slices.reduce_own([sent], *terms)
         else:
             handle = _collectives.allreduce_async_(sent, None, *terms)
         return tensor, handle, self.compression, context

@@ -14,7 +14,7 @@ import torch
 from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._process_set import global_process_set
-from hvd.exceptions import HorovodInternalError
+from hvd.exceptions import MismatchError
 from hvd.torch._optimizer.options import has_shards
 from hvd.torch._sharding import (
     Source,
@@ -138,14 +138,13 @@ def _full_shape(param: torch.Tensor) -> tuple[int, ...]:
 
 def _check_same_groups(optimizer: torch.optim.Optimizer) -> None:
     own = [list(map(_full_shape, group["params"])) for group in optimizer.param_groups]
-    first, *others = _collectives.allgather_object(own, _NAME)
-    for rank, other in enumerate(others, 1):
-        if other != first:
-            problem = (
-                f"Mismatched parameter groups: their shapes are {first} on rank 0 and {other} on "
-                f"rank {rank}. Build the same optimizer on every rank."
-            )
-            raise HorovodInternalError(explain("broadcast_optimizer_state", problem))
+    _collectives.require_same(
+        "broadcast_optimizer_state",
+        "the list of each parameter group's shapes",
+        own,
+        "Mismatched optimizers cannot share a state. Build the same one on every rank.",
+        MismatchError,
+    )
 
 
 def _outline(

@@ -4,19 +4,13 @@ A tensor is cut on its own, by its elements in row-major order. So its slices do
 parameters are added, frozen or thawed.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Final
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from hvd._collectives import Pending, requests
+from hvd._collectives import handles
 from hvd._common import share_start
 from hvd._process_set import ProcessSet, engine_of
-
-# An allgather allocates its result. More than this falls out of the cache and the allocator's pool
-# before it is copied to its place; less takes more exchanges.
-_GATHER_BYTES: Final = 4 << 20
 
 
 def is_cut(tensor: Tensor, process_set: ProcessSet) -> bool:
@@ -43,37 +37,34 @@ def reduce_own(
     prescale: float,
     postscale: float,
     process_set: ProcessSet,
-) -> Pending:
-    """Start to reduce this rank's slice of each tensor in place. The rest stays as it is."""
-    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+) -> int:
+    """Start to reduce this rank's slice of each tensor in place. The rest stays as it is.
 
-    def place(slices: list[Tensor]) -> None:
-        for tensor, elements, reduced in zip(tensors, flat, slices, strict=True):
-            elements[own_span(tensor, process_set)] = reduced
-            if not tensor.is_contiguous():
-                tensor.detach().copy_(elements.view(tensor.shape))
+    Returns a handle, whose result is the first tensor.
+    """
+    flats = [tensor.detach().reshape(-1) for tensor in tensors]
 
-    terms = name, op, prescale, postscale, process_set
-    return requests.reducescatter(flat, *terms).then(place)
+    def place(slices: list[Tensor]) -> Tensor:
+        for tensor, flat, reduced in zip(tensors, flats, slices, strict=True):
+            flat[own_span(tensor, process_set)] = reduced
+            _write_back(flat, tensor)
+        return tensors[0]
+
+    engine = engine_of(process_set, "reducescatter")
+    work = engine.submit("reducescatter", flats, None, name, op, prescale, postscale)
+    return handles.issue(work, place)
 
 
 def gather_into(pairs: Sequence[tuple[Tensor, Tensor]], name: str, among: ProcessSet) -> None:
     """For each (tensor, this rank's slice), fill the tensor with the slices of all ranks."""
-    for batch in _batches(pairs):
-        slices = [own for _, own in batch]
-        wholes = requests.allgather(slices, name, among, blocking=True).result()
-        with torch.no_grad():
-            for (tensor, _), whole in zip(batch, wholes, strict=True):
-                tensor.copy_(whole.view(tensor.shape))
+    if not pairs:
+        return
+    flats = [tensor.detach().reshape(-1) for tensor, _ in pairs]
+    engine_of(among, "allgather").run("allgather", [own for _, own in pairs], flats, name)
+    for (tensor, _), flat in zip(pairs, flats, strict=True):
+        _write_back(flat, tensor)
 
 
-def _batches(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    batch, size = [], 0
-    for pair in pairs:
-        batch.append(pair)
-        size += pair[0].nbytes
-        if size >= _GATHER_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _write_back(flat: Tensor, tensor: Tensor) -> None:
+    if not tensor.is_contiguous():  # or else `flat` is a view
+        tensor.detach().copy_(flat.view(tensor.shape))

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd import _collectives
-from hvd._collectives import requests
 from hvd._common import explain, ops
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 from hvd.torch import _sharding
@@ -112,8 +111,8 @@ class AllreduceParameterServer(_OptimizingServer):
         self, grads: list[Tensor], factor: float, replicas: ProcessSet, whole: bool
     ) -> None:
         if grads:
-            terms = _NAME, self.op, 1.0, factor, replicas
-            requests.allreduce(grads, *terms, in_place=True, blocking=True).result()
+            engine = engine_of(replicas, "allreduce")
+            engine.run("allreduce", grads, grads, _NAME, self.op, postscale=factor)
 
     def _step(self) -> None:
         self.optimizer.step()
@@ -145,7 +144,9 @@ class ShardedParameterServer(AllreduceParameterServer):
     ) -> None:
         if not whole:
             if cut := [grad for grad in grads if slices.is_cut(grad, replicas)]:
-                slices.reduce_own(cut, _NAME, self.op, 1.0, factor, replicas).result()
+                _collectives.synchronize(
+                    slices.reduce_own(cut, _NAME, self.op, 1.0, factor, replicas)
+                )
             grads = [grad for grad in grads if not slices.is_cut(grad, replicas)]
         super()._reduce_dense(grads, factor, replicas, whole)
 

@@ -1,4 +1,4 @@
-#include "transport/mpi/library.h"
+#include "transport/mpi/transport.h"
 
 #include <dlfcn.h>
 
@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "common/errors.h"
+#include "common/fork.h"
 
 namespace hvd::mpi {
 namespace {
@@ -50,7 +51,7 @@ void call(const char* name, Function function, Arguments... arguments) {
   std::array<char, 8192> text{};
   int length = 0;
   library.error_string(code, text.data(), &length);
-  throw Failure(std::string(name) + " failed: " + text.data());
+  throw Failure(ErrorKind::kPeerLost, std::string(name) + " failed: " + text.data());
 }
 
 int count_of(std::size_t bytes) {
@@ -58,6 +59,63 @@ int count_of(std::size_t bytes) {
     throw Failure("a message of " + std::to_string(bytes) + " bytes is too long");
   return static_cast<int>(bytes);
 }
+
+bool running() {
+  int finalized = 1;
+  library.finalized(&finalized);
+  return finalized == 0;
+}
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport(Handle comm, int rank, int size) : Transport(rank, size), comm_(comm) {}
+
+  int highest_channel() const override { return library.highest_tag; }
+
+  Token send(int channel, int peer, ByteView data) override {
+    Handle request = 0;
+    call("MPI_Isend", library.isend, data.data(), count_of(data.size()), library.byte, peer,
+         channel, comm_, &request);
+    return request;
+  }
+
+  Token receive(int channel, int peer, ByteSpan data) override {
+    Handle request = 0;
+    call("MPI_Irecv", library.irecv, data.data(), count_of(data.size()), library.byte, peer,
+         channel, comm_, &request);
+    return request;
+  }
+
+  // Not MPI_Irecv from MPI_ANY_SOURCE: in MPICH 5.0 over UCX, that swallows a message from another
+  // host that came before it was posted.
+  std::optional<Token> receive_from_any(int channel, ByteSpan data) override {
+    int found = 0;
+    Handle message = 0, request = 0;
+    Status status;
+    call("MPI_Improbe", library.improbe, library.any_source, channel, comm_, &found, &message,
+         status.data());
+    if (found == 0) return std::nullopt;
+    call("MPI_Imrecv", library.imrecv, data.data(), count_of(data.size()), library.byte, &message,
+         &request);
+    return request;
+  }
+
+  bool test(Token& transfer) override {
+    int done = 0;
+    Status status;
+    call("MPI_Test", library.test, &transfer, &done, status.data());
+    return done != 0;
+  }
+
+  void cancel(Token& receive) override { call("MPI_Cancel", library.cancel, &receive); }
+
+  bool is_open() const override { return running(); }
+
+  void abort(int status) override { library.abort(library.world, status); }
+
+ private:
+  Handle comm_;
+};
 
 }  // namespace
 
@@ -81,56 +139,14 @@ void bind(const Binding& binding) {
   library.thread_safe = binding.thread_safe;
 }
 
-int highest_tag() { return library.highest_tag; }
-
-Handle isend(Handle comm, int peer, int tag, ByteView data) {
-  Handle request = 0;
-  call("MPI_Isend", library.isend, data.data(), count_of(data.size()), library.byte, peer, tag,
-       comm, &request);
-  return request;
+std::shared_ptr<Transport> open_transport(Handle comm, int rank, int size) {
+  return std::make_shared<MpiTransport>(comm, rank, size);
 }
 
-Handle irecv(Handle comm, int peer, int tag, ByteSpan data) {
-  Handle request = 0;
-  call("MPI_Irecv", library.irecv, data.data(), count_of(data.size()), library.byte, peer, tag,
-       comm, &request);
-  return request;
-}
-
-// Not MPI_Irecv from MPI_ANY_SOURCE: in MPICH 5.0 over UCX, that swallows a message from another
-// host that came before it was posted.
-std::optional<Handle> irecv_arrived(Handle comm, int tag, ByteSpan data) {
-  int found = 0;
-  Handle message = 0, request = 0;
-  Status status;
-  call("MPI_Improbe", library.improbe, library.any_source, tag, comm, &found, &message,
-       status.data());
-  if (found == 0) return std::nullopt;
-  call("MPI_Imrecv", library.imrecv, data.data(), count_of(data.size()), library.byte, &message,
-       &request);
-  return request;
-}
-
-bool test(Handle& request) {
-  int done = 0;
-  Status status;
-  call("MPI_Test", library.test, &request, &done, status.data());
-  return done != 0;
-}
-
-void cancel(Handle& request) { call("MPI_Cancel", library.cancel, &request); }
-
-bool running() {
-  int finalized = 1;
-  if (library.finalized != nullptr) library.finalized(&finalized);
-  return finalized == 0;
-}
-
-void finalize() { library.finalize(); }
-
-void abort(int status) {
-  library.abort(library.world, status);
-  std::_Exit(status);
+void finalize_at_exit() {
+  std::atexit([] {
+    if (!is_forked_child() && running()) library.finalize();
+  });
 }
 
 }  // namespace hvd::mpi

@@ -1,0 +1,41 @@
+// What runs collectives once they are matched. An implementation is a folder beside this file.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "collectives/group/group.h"
+#include "request/task.h"
+
+namespace hvd {
+
+// Says, without waiting, whether some work has ended. Empty for work that ended before it was made.
+using Completion = std::function<bool()>;
+
+// A back end's part in one process set. For one thread at a time.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // All members run the same tasks in the same order, and wait only through the group's waiter.
+  // A request's own failure goes in its `error`, on all members alike. An exception closes the set.
+  virtual Completion run(std::span<const Task> tasks) = 0;
+
+  // Ends all work, without waiting for a peer. False if some memory may still be touched.
+  virtual bool abort() = 0;
+};
+
+// One for the whole world, so it can put the work of all process sets in one order. Thread-safe.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Must answer alike on all ranks. A task goes to the first back end that supports it.
+  virtual bool supports(const Signature& signature) const = 0;
+
+  // Called on every member as a set is made. Set-up that waits for them belongs in the first `run`.
+  virtual std::unique_ptr<Communicator> open(Group& group) = 0;
+};
+
+}  // namespace hvd

@@ -1,0 +1,162 @@
+#include "bindings/python/operands.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <unordered_set>
+#include <utility>
+
+#include "common/text.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+std::string describe(const Layout& tensor, bool any_rows) {
+  return tensor.dtype_text() + " " + tensor.shape_text(any_rows) +
+         (tensor.on_device ? " on the GPU" : " on the CPU");
+}
+
+}  // namespace
+
+// Throws a local error as a Failure, in words for all ranks.
+class Operands::Reader {
+ public:
+  Reader(const Engine& engine, Request& request)
+      : engine_(engine), request_(request), kind_(request.signature.kind) {}
+
+  Pair read(py::handle input, py::handle output) {
+    const bool in_place =
+        output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
+    Layout& layout = request_.signature.tensors.emplace_back();
+    Pair pair{Tensor(name_of(kind_), input, in_place, layout, streams_), {}, !output.is_none()};
+    const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
+    if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
+      request_.operands.push_back({pair.input.data(), pair.input.data()});
+      return pair;
+    }
+    if (pair.is_callers) {
+      pair.output = read_output(output, layout);
+    } else if (kind_ == Kind::kReducescatter) {
+      const py::tuple shape = shape_with_rows(layout, engine_.own_rows(layout.rows()));
+      pair.output = pair.input.empty_like(shape, streams_);
+    } else if (!gathers(kind_)) {
+      pair.output = pair.input.empty_like(Py_None, streams_);
+    }
+    request_.operands.push_back({pair.input.data(), pair.output.data()});
+    return pair;
+  }
+
+  void require_one_device(const std::vector<Pair>& pairs) const {
+    if (std::ranges::all_of(pairs, &Tensor::is_plain, &Pair::input)) return;
+    const py::str first = pairs[0].input.device();
+    for (std::size_t i = 1; i < pairs.size(); ++i) {
+      if (const py::str device = pairs[i].input.device(); !device.equal(first)) {
+        refuse("tensor 0 of the group is on " + std::string(first) + " and tensor " +
+               std::to_string(i) + " on " + std::string(device) +
+               ". Make one group for each device.");
+      }
+    }
+  }
+
+  // Orders the request after all that is in the caller's streams now.
+  void follow_streams() const {
+    try {
+      for (const Stream stream : streams_)
+        request_.after.push_back(current_device().record(stream));
+    } catch (const std::runtime_error& error) {
+      refuse(error.what());
+    }
+  }
+
+ private:
+  Tensor read_output(py::handle output, Layout wanted) {
+    Layout layout;
+    Tensor tensor;
+    try {
+      tensor = Tensor(name_of(kind_), output, true, layout, streams_);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
+      refuse("out cannot be written. " + std::string(py::str(error.value())));
+    }
+    if (kind_ == Kind::kReducescatter) {
+      wanted.shape[0] = static_cast<std::int64_t>(engine_.own_rows(wanted.rows()));
+    } else if (gathers(kind_)) {  // the rows are checked once they are known
+      wanted.shape[0] = static_cast<std::int64_t>(layout.rows());
+      request_.signature.output_rows.push_back(layout.rows());
+    }
+    if (layout != wanted) {
+      refuse("out is " + describe(layout, false) + ", and the result " +
+             describe(wanted, gathers(kind_)) + ". Pass one that fits, or none.");
+    }
+    return tensor;
+  }
+
+  [[noreturn]] void refuse(const std::string& problem) const {
+    throw Failure(ErrorKind::kLocal, engine_.rank_context().explain(kind_, problem));
+  }
+
+  const Engine& engine_;
+  Request& request_;
+  Kind kind_;
+  Streams streams_;
+};
+
+Operands::Operands(const Engine& engine, Request& request, const py::list& inputs,
+                   py::handle outputs) {
+  Signature& signature = request.signature;
+  const auto carry = [&](std::string error) {
+    signature.error = std::move(error);
+    signature.tensors.clear();
+    signature.output_rows.clear();
+    request.operands.clear();
+  };
+  try {
+    Reader reader(engine, request);
+    pairs_.reserve(inputs.size());
+    // Tied weights list a tensor twice, and in place it must be reduced once.
+    const bool may_repeat = outputs.is(inputs) && inputs.size() > 1;
+    std::unordered_set<PyObject*> seen;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const py::object input = inputs[i];
+      if (may_repeat && !seen.insert(input.ptr()).second) continue;
+      const py::object output =
+          outputs.is_none() ? py::none() : py::object(py::reinterpret_borrow<py::list>(outputs)[i]);
+      pairs_.push_back(reader.read(input, output));
+    }
+    if (pairs_.size() < inputs.size()) repeated_ = py::tuple(inputs);
+    if (request.grouped) reader.require_one_device(pairs_);
+    reader.follow_streams();
+  } catch (const Failure& failure) {
+    carry(failure.what());
+  } catch (const py::error_already_set& error) {
+    // By name, which is the same in torch and in CuPy.
+    if (error.type().attr("__name__").cast<std::string>() != "OutOfMemoryError") throw;
+    carry(engine.rank_context().explain(
+        signature.kind,
+        "the GPU is out of memory. Free some, or work in place on contiguous data. " +
+            std::string(py::str(error.value()))));
+  }
+}
+
+py::list Operands::results(Request& request) const {
+  py::list results(pairs_.size());
+  for (std::size_t i = 0; i < pairs_.size(); ++i) {
+    const auto& [input, output, is_callers] = pairs_[i];
+    if (is_callers) {
+      results[i] = (output ? output : input).written();
+    } else if (output) {
+      results[i] = output.filled();
+    } else {
+      results[i] = input.gathered(request.signature.tensors[i], request.operands[i]);
+    }
+  }
+  if (request.signature.kind == Kind::kAlltoall) results.append(request.received_splits);
+  if (request.signature.kind == Kind::kJoin) results.append(request.last_to_join);
+  return repeated_ ? py::list(repeated_) : std::move(results);
+}
+
+}  // namespace hvd

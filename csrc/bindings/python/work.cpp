@@ -1,0 +1,138 @@
+#include "bindings/python/work.h"
+
+#include <condition_variable>
+#include <deque>
+#include <utility>
+
+#include "bindings/python/gil.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+bool memory_is_in_use(const Request& request) { return !request.done || request.abandoned; }
+
+// The operands of requests that Python dropped early. An engine's thread never takes the GIL, so it
+// is later submissions that release them. Guarded by the GIL, and never destroyed.
+class Orphans {
+ public:
+  static Orphans& instance() {
+    static auto* const orphans = new Orphans;
+    return *orphans;
+  }
+
+  void adopt(RequestPtr request, Operands operands) {
+    kept_.push_back({std::move(request), std::move(operands)});
+  }
+
+  // Looks at the oldest two, which keeps ahead of adoptions at a constant cost.
+  void release_some() {
+    for (int i = 0; i < 2 && !kept_.empty(); ++i) {
+      Orphan orphan = std::move(kept_.front());
+      kept_.pop_front();
+      if (memory_is_in_use(*orphan.request)) kept_.push_back(std::move(orphan));
+    }
+  }
+
+ private:
+  struct Orphan {
+    RequestPtr request;
+    Operands operands;
+  };
+
+  std::deque<Orphan> kept_;
+};
+
+// For the same reason, Python's callbacks have a thread of their own. It starts at the first, and
+// sleeps while there is none to call. Never destroyed.
+class CallbackThread {
+ public:
+  // Needs the GIL.
+  static CallbackThread& instance() {
+    static CallbackThread* thread = nullptr;
+    if (thread == nullptr) {
+      thread = new CallbackThread;
+      const py::cpp_function serve([] { thread->serve(); });
+      py::module_::import("threading")
+          .attr("Thread")(py::arg("target") = serve, py::arg("name") = "hvd callbacks",
+                          py::arg("daemon") = true)
+          .attr("start")();
+    }
+    return *thread;
+  }
+
+  // Takes over a reference. For any thread, with or without the GIL.
+  void post(py::handle callback) {
+    const std::scoped_lock lock(mutex_);
+    ready_.push_back(callback);
+    posted_.notify_one();
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    for (;;) {
+      py::handle next;
+      without_gil([&] {
+        std::unique_lock lock(mutex_);
+        posted_.wait(lock, [&] { return !ready_.empty(); });
+        next = ready_.front();
+        ready_.pop_front();
+      });
+      PyObject* result = PyObject_CallNoArgs(next.ptr());
+      if (result == nullptr) PyErr_WriteUnraisable(next.ptr());
+      Py_XDECREF(result);
+      next.dec_ref();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::deque<py::handle> ready_;
+};
+
+void run_signal_handlers() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+}  // namespace
+
+Work::Work(Engine& engine, RequestPtr request, Operands operands)
+    : engine_(engine.shared_from_this()),
+      request_(std::move(request)),
+      operands_(std::move(operands)) {
+  Orphans::instance().release_some();
+  request_->will_be_awaited = true;
+  engine_->submit(request_);
+}
+
+Work::~Work() {
+  if (!memory_is_in_use(*request_)) return;
+  Orphans::instance().adopt(request_, std::move(operands_));
+  engine_->hurry();  // the other ranks still count on it
+}
+
+bool Work::done() const {
+  if (request_->done) return true;
+  engine_->hurry();
+  return false;
+}
+
+py::object Work::wait() {
+  static const Interrupt interrupt = run_signal_handlers;
+  if (!request_->done) without_gil([&] { engine_->wait(*request_, interrupt); });
+  if (const std::optional<Failure>& error = request_->error) throw Failure(*error);
+  std::unique_lock lock(making_results_, std::try_to_lock);
+  if (!lock) without_gil([&] { lock.lock(); });
+  if (!results_) results_ = operands_.results(*request_);
+  return results_;
+}
+
+void Work::then(py::object callback) const {
+  CallbackThread& thread = CallbackThread::instance();
+  request_->when_done([&thread, owned = callback.release()] { thread.post(owned); });
+  engine_->hurry();
+}
+
+}  // namespace hvd

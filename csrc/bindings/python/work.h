@@ -1,0 +1,40 @@
+// A submitted request as Python holds it, together with the objects whose memory it uses.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <mutex>
+
+#include "bindings/python/operands.h"
+#include "engine/engine.h"
+
+namespace hvd {
+
+class Work {
+ public:
+  // Submits the request. It makes no progress until it is waited for, or the engine is told to.
+  Work(Engine& engine, RequestPtr request, Operands operands);
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+  ~Work();
+
+  // If it is not, sees that it will be without a wait.
+  bool done() const;
+
+  // Waits without the GIL, running Python's signal handlers meanwhile. Returns the results, the
+  // same each time, or throws the request's failure.
+  pybind11::object wait();
+
+  // Has `callback()` called on the callback thread, once the request is done.
+  void then(pybind11::object callback) const;
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  RequestPtr request_;
+  Operands operands_;
+  std::recursive_mutex making_results_;  // an adapter may let go of the GIL
+  pybind11::object results_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,28 @@
+// What a process needs to notice trouble in any of its process sets, and to say so.
+#pragma once
+
+#include <cstdio>
+#include <string>
+
+#include "engine/health/control.h"
+#include "engine/health/deadlock.h"
+
+namespace hvd {
+
+struct Alarms {
+  Seconds stall_warning{}, stall_shutdown{};  // infinite for never
+  bool warnings = true;
+};
+
+struct Health {
+  const Alarms alarms;
+  const int rank;
+  Control control;
+  DeadlockWatch deadlock{};
+
+  void warn(const std::string& message) const {
+    if (alarms.warnings) std::fprintf(stderr, "[hvd] rank %d: %s\n", rank, message.c_str());
+  }
+};
+
+}  // namespace hvd

@@ -1,5 +1,18 @@
-"""Files that outlast a crash."""
+"""Saves that outlast a crash: a file, or a folder of shards, that is replaced all at once."""
 
-from hvd._storage.files import finish_tensor_file, flush
+from hvd._storage.collective import save_shards, verify_shards
+from hvd._storage.errors import Missing, Unfit
+from hvd._storage.files import remove_drafts, replace_file
+from hvd._storage.folder import Format, Manifest, ShardFolder
 
-__all__ = ["finish_tensor_file", "flush"]
+__all__ = [
+    "Format",
+    "Manifest",
+    "Missing",
+    "ShardFolder",
+    "Unfit",
+    "remove_drafts",
+    "replace_file",
+    "save_shards",
+    "verify_shards",
+]

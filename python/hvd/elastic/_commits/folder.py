@@ -1,6 +1,5 @@
 """A folder that holds the last commit of each state. Several hosts may share it."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -37,17 +36,7 @@ class Folder:
     def write(self, state: int, data: Bytes) -> None:
         """Replace the state's commit. If this is cut short, the old or the new one is there."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", self._file(state).name + ".", self.path)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(partial, self._file(state))
-        except BaseException:
-            Path(partial).unlink(missing_ok=True)
-            raise
-        _storage.flush(self.path)
+        _storage.replace_file(self._file(state), data, mode=0o600)
 
     def read(self, state: int) -> bytes | None:
         """The state's commit, checked. None if there is none."""
@@ -73,9 +62,7 @@ class Folder:
 
     def tidy(self, state: int) -> None:
         """Remove what was left half written. No rank may be writing."""
-        for partial in self.path.glob(f"{self._file(state).name}.*.partial"):
-            with contextlib.suppress(OSError):
-                partial.unlink()
+        _storage.remove_drafts(self._file(state))
 
     def _file(self, state: int) -> Path:
         return self.path / f"state-{state}.commit"

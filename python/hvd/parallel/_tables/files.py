@@ -1,61 +1,85 @@
-"""Tables in a folder: a safetensors file for each rank, and a manifest that names them.
+"""Tables in a folder of shards. docs/model-parallelism.md describes the format.
 
-A save writes files under new names and then replaces the manifest, so the folder always holds a
-whole save. A load reads the files in blocks and keeps its own rows, whoever wrote them.
+A load reads the files in blocks and keeps its own rows, whoever wrote them.
 """
 
 import json
 import os
 import re
-import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hvd import _collectives, _storage
+from hvd import _storage
 from hvd._common import explain
+from hvd._storage import Unfit
 from hvd.parallel._base import copy_common, locate, may_meet, together
 from hvd.parallel._tables.shard import Gradients, TableShard, table_placement
 from hvd.torch._sharding import Group, Siblings
 
-_FORMAT, _VERSION = "hvd.parallel.tables", 1
-_MANIFEST = "tables.json"
-_OUR_FILE = re.compile(r"tables-[0-9a-f]{16}-(\d+\.safetensors|manifest)")
+_NOTES = "hvd"
 _BLOCK = 1 << 20  # elements read at once: more costs memory, and fewer costs calls
 _SAVE, _LOAD = "ShardedEmbeddingTables.save", "ShardedEmbeddingTables.load"
 
 
+def _from_version_1(fields: dict[str, Any]) -> _storage.Manifest | None:
+    """Its shards lay beside the manifest, which had no checksums and described the tables."""
+    match fields:
+        case {"token": str(token), "shards": int(count), "tables": list()} if count > 0:
+            if re.fullmatch("[0-9a-f]{16}", token):
+                names = (f"tables-{token}-{index}.safetensors" for index in range(count))
+                return _storage.Manifest(dict.fromkeys(map(Path, names)), fields)
+    return None
+
+
+_FORMAT = _storage.Format(
+    name="hvd.parallel.tables",
+    version=2,
+    manifest="tables.json",
+    prefix="tables",
+    written_by=_SAVE,
+    migrations={1: _from_version_1},
+    old_files=re.compile(r"tables-[0-9a-f]{16}-(\d+\.safetensors|manifest)"),
+)
+
+
 def save(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str]) -> None:
-    among = group.process_set
-    token = _collectives.broadcast_object(secrets.token_hex(8), group.ranks[0], _SAVE, among)
-    with ExitStack() as undo:
-        with together(_SAVE, among):
-            folder = Path(path)
-            folder.mkdir(parents=True, exist_ok=True)
-            own = _shard_file(folder, token, group.index)
-            undo.callback(own.unlink, missing_ok=True)
-            _write(own, dict(_tensors(shards)))
-        undo.pop_all()
-    with together(_SAVE, among):
-        if group.index == 0:
-            _commit(folder, token, shards, group.size)
+    step = partial(_step, _SAVE, group, path)
+    with step():
+        folder = _storage.ShardFolder(Path(path), _FORMAT)
+    _storage.save_shards(_SAVE, folder, group.process_set, step, partial(_write, shards, group))
 
 
 def load(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str]) -> None:
+    step = partial(_step, _LOAD, group, path)
+    with step():
+        folder = _storage.ShardFolder(Path(path), _FORMAT)
+    manifest = _storage.verify_shards(_LOAD, folder, group.process_set, step)
     with ExitStack() as open_files:
-        with together(_LOAD, group.process_set) as terms:
-            manifest, files = _open(Path(path), open_files)
-            terms["the save"] = manifest["token"]
-            sources = [_SavedTable(shard, manifest["tables"], files) for shard in shards]
+        with step():
+            files = [open_files.enter_context(_open(folder.path / s)) for s in manifest.shards]
+            tables = _saved_tables(manifest, files[0])
+            sources = [_SavedTable(shard, tables, files) for shard in shards]
         for source in sources:
             source.install()
 
 
-def _shard_file(folder: Path, token: str, index: int) -> Path:
-    return folder / f"tables-{token}-{index}.safetensors"
+@contextmanager
+def _step(operation: str, group: Group, path: object) -> Iterator[None]:
+    """Local work on the save at `path`, which fails on all members or on none."""
+    with together(operation, group.process_set):
+        try:
+            yield
+        except Unfit as unfit:
+            kind = FileNotFoundError if isinstance(unfit, _storage.Missing) else ValueError
+            raise kind(explain(operation, f"{path}: {unfit}")) from None
+        except OSError as cause:
+            problem = f"{path}: {cause}. Check the path, its permissions and the free space."
+            raise type(cause)(explain(operation, problem)) from cause
 
 
 def _tensors(shards: Sequence[TableShard]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -67,36 +91,19 @@ def _tensors(shards: Sequence[TableShard]) -> Iterator[tuple[str, torch.Tensor]]
             yield f"{number}.{name}", tensor
 
 
-def _write(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+def _write(shards: Sequence[TableShard], group: Group, file: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    try:
-        save_file(tensors, file)
-    except SafetensorError as error:
-        problem = f"cannot write {file}: {error}. The folder's last save is still whole."
-        raise OSError(explain(_SAVE, problem)) from None
-    _storage.finish_tensor_file(file)
-
-
-def _commit(folder: Path, token: str, shards: Sequence[TableShard], count: int) -> None:
-    files = [_shard_file(folder, token, index) for index in range(count)]
-    for file in files:
-        if not file.exists():
-            problem = f"{file} is not visible here. Save to one folder that all ranks share."
-            raise FileNotFoundError(explain(_SAVE, problem))
+    # In a shard and not in the manifest, so that a checksum covers it.
     tables = [
         {"name": s.table.name, "sharding": s.table.sharding, **_description(s)} for s in shards
     ]
-    manifest = {"format": _FORMAT, "version": _VERSION, "token": token, "shards": count}
-    draft = folder / f"tables-{token}-manifest"
-    draft.write_text(json.dumps(manifest | {"tables": tables}, indent=2) + "\n")
-    _storage.flush(draft)
-    draft.replace(folder / _MANIFEST)
-    _storage.flush(folder)
-    for file in set(folder.iterdir()) - set(files):
-        if _OUR_FILE.fullmatch(file.name):
-            file.unlink()
+    notes = {_NOTES: json.dumps({"tables": tables})} if group.index == 0 else None
+    try:
+        save_file(dict(_tensors(shards)), file, notes)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file.name}: {error}. The last save is still whole") from None
 
 
 def _description(shard: TableShard) -> dict[str, object]:
@@ -104,35 +111,23 @@ def _description(shard: TableShard) -> dict[str, object]:
     return {"shape": list(shard.placement.shape), "state": list(shard.state())}
 
 
-def _open(folder: Path, open_files: ExitStack) -> tuple[dict[str, Any], list[Any]]:
+def _open(file: Path) -> Any:
     from safetensors import SafetensorError, safe_open
 
-    file = folder / _MANIFEST
     try:
-        manifest = json.loads(file.read_text())
-        if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):
-            raise ValueError(
-                f"it is version {manifest['version']} of {manifest['format']}, and this hvd reads "
-                f"version {_VERSION} of {_FORMAT}"
-            )
-        manifest["tables"] = {
-            t["name"]: t | {"number": n} for n, t in enumerate(manifest["tables"])
-        }
-        if manifest["shards"] < 1 or not _OUR_FILE.fullmatch(
-            f"tables-{manifest['token']}-manifest"
-        ):
-            raise ValueError("it names no shards")
-        files = []
-        for index in range(manifest["shards"]):
-            file = _shard_file(folder, manifest["token"], index)
-            files.append(open_files.enter_context(safe_open(file, "pt")))
-    except FileNotFoundError:
-        problem = f"{file} is missing. Pass a folder that save wrote, with all its files."
-        raise FileNotFoundError(explain(_LOAD, problem)) from None
-    except (KeyError, TypeError, ValueError, SafetensorError) as error:
-        problem = f"cannot read {file}: {error}. Use another save, or a newer hvd."
-        raise ValueError(explain(_LOAD, problem)) from None
-    return manifest, files
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise Unfit(f"cannot read {file.name}: {error}. Use another save.") from None
+
+
+def _saved_tables(manifest: _storage.Manifest, first_file: Any) -> dict[str, Any]:
+    """By name, each table's description and its `number` in the files."""
+    try:
+        is_old = manifest.fields["version"] == 1
+        notes = manifest.fields if is_old else json.loads(first_file.metadata()[_NOTES])
+        return {t["name"]: t | {"number": n} for n, t in enumerate(notes["tables"])}
+    except (KeyError, TypeError, ValueError) as error:
+        raise Unfit(f"cannot read its list of tables: {error!r}. Use another save.") from None
 
 
 class _SavedTable:
@@ -189,5 +184,5 @@ class _SavedTable:
         return rows, file.get_tensor(self._prefix + "gradients")[inside]
 
 
-def _misfit(problem: str) -> ValueError:
-    return ValueError(explain(_LOAD, f"{problem}. Load what the same tables saved."))
+def _misfit(problem: str) -> Unfit:
+    return Unfit(f"{problem}. Load what the same tables saved.")

@@ -12,15 +12,16 @@ from torch.optim import Optimizer
 from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._process_set import global_process_set
+from hvd._storage import Unfit
 from hvd.torch._sharding import parameters_of, replicas_of
 from hvd.train._checkpoint import folder, plain, randomness, shares
 from hvd.train._checkpoint import optimizer as optimizer_part
 from hvd.train._checkpoint import weights as weights_part
-from hvd.train._checkpoint.errors import CheckpointError, Unfit, step
+from hvd.train._checkpoint.errors import CheckpointError, step
 from hvd.train._checkpoint.pieces import Reader, Writer
 from hvd.train._together import together
 
-__all__ = ["CheckpointError", "Unfit", "load_checkpoint", "save_checkpoint"]
+__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
 
 PathLike = str | os.PathLike[str]
 Copies = dict[str, dict[str, Any]]  # by name, other values for entries of the model's state dict
@@ -180,6 +181,3 @@ def _references(node: plain.Json) -> set[tuple[str, tuple[int, ...]]]:
         case dict() | list():
             return set().union(*map(_references, node.values() if isinstance(node, dict) else node))
     return set()
-
-
-__all__ = ["Unfit"]

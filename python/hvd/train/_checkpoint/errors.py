@@ -7,15 +7,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from hvd._common import explain
+from hvd._storage import Unfit
 from hvd.train._together import together
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or loaded. It is raised on every rank."""
-
-
-class Unfit(Exception):
-    """What is wrong and how to mend it, for `step` to report with the operation and the path."""
 
 
 @contextmanager

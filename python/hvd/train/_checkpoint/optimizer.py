@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvd import _runtime
+from hvd._storage import Unfit
 from hvd.torch._optimizer import load_exactly
 from hvd.torch._sharding import (
     base_class,
@@ -18,7 +19,6 @@ from hvd.torch._sharding import (
     slices,
 )
 from hvd.train._checkpoint import plain, shares, weights
-from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Reader, Share, Writer, dtype_name
 from hvd.train._checkpoint.plain import Json
 

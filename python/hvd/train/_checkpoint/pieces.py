@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hvd import _runtime
+from hvd._storage import Unfit
 from hvd.train._checkpoint.blocks import Block
-from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.plain import Json
 
 _NOTES = "hvd"

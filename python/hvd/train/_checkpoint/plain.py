@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvd.train._checkpoint.errors import Unfit
+from hvd._storage import Unfit
 
 Json = Any
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from hvd import _runtime
 from hvd._process_set import global_process_set
+from hvd._storage import Unfit
 from hvd.torch._sharding import Siblings, placement_of, replicas_of
 from hvd.train._checkpoint.blocks import Block
-from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Share, Writer
 from hvd.train._checkpoint.plain import Json
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hvd import _runtime
+from hvd._storage import Unfit
 from hvd.train._checkpoint import plain, shares
-from hvd.train._checkpoint.errors import Unfit
 from hvd.train._checkpoint.pieces import Reader, Writer
 from hvd.train._checkpoint.plain import Json
 

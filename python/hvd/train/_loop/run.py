@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
+from hvd._storage import Unfit
 from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import broadcast_parameters
 from hvd.train import _checkpoint
-from hvd.train._checkpoint import Unfit
 from hvd.train._history import EpochResult, History
 from hvd.train._loop import snapshots
 from hvd.train._loop.data import Data

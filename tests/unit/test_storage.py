@@ -1,0 +1,200 @@
+"""Atomic files and folders of shards, with no ranks."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import tracemalloc
+import zlib
+from pathlib import Path
+
+import pytest
+
+from hvd._storage import Format, Manifest, Missing, ShardFolder, Unfit, remove_drafts, replace_file
+from hvd._storage.files import checksum
+
+FORMAT = Format("notes", 2, "notes.json", "notes", "take_notes")
+OLD, NEW = [b"first", b"second"], [b"one", b"", b"three"]
+
+
+def write_shards(folder, contents):
+    subfolder = folder.new_subfolder()
+    folder.begin(subfolder)
+    return subfolder, {
+        index: folder.write(subfolder, index, lambda file, data=data: file.write_bytes(data))
+        for index, data in enumerate(contents)
+    }
+
+
+def save(folder, contents):
+    folder.commit(*write_shards(folder, contents))
+    folder.sweep()
+
+
+def load(folder):
+    shards = folder.read().shards
+    for shard, saved in shards.items():
+        folder.verify(shard, saved)
+    return [(folder.path / shard).read_bytes() for shard in shards]
+
+
+def edit(folder, /, **changes):
+    folder.manifest_file.write_text(json.dumps(folder.read().fields | changes))
+
+
+def fail_at_flush(patch, number):
+    calls, fsync = itertools.count(), os.fsync
+
+    def failing(descriptor):
+        if next(calls) == number:
+            raise KeyboardInterrupt  # since an OSError is passed over for a folder
+        fsync(descriptor)
+
+    patch.setattr(os, "fsync", failing)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = ShardFolder(tmp_path / "not" / "yet", FORMAT)
+    save(folder, OLD)
+    return folder
+
+
+def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
+    file = tmp_path / "file"
+    replace_file(file, b"old")
+    fail_at_flush(monkeypatch, 0)
+    with pytest.raises(KeyboardInterrupt):
+        replace_file(file, b"new")
+    assert (os.listdir(tmp_path), file.read_bytes()) == (["file"], b"old")
+    replace_file(file, memoryview(b"new"))
+    assert (os.listdir(tmp_path), file.read_bytes()) == (["file"], b"new")
+
+
+def test_a_file_has_its_mode_less_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        replace_file(tmp_path / "usual", b"")
+        replace_file(tmp_path / "private", b"", mode=0o600)
+    finally:
+        os.umask(before)
+    modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.iterdir()}
+    assert modes == {"usual": 0o640, "private": 0o600}
+
+
+def test_only_a_files_own_drafts_are_removed(tmp_path):
+    for name in "a", "a.1f.partial", "a.old", "b.1f.partial":
+        (tmp_path / name).touch()
+    remove_drafts(tmp_path / "a")
+    assert sorted(os.listdir(tmp_path)) == ["a", "a.old", "b.1f.partial"]
+
+
+def test_a_checksum_holds_little_of_its_file(tmp_path):
+    data = bytes(range(251)) * 70_000
+    (tmp_path / "file").write_bytes(data)
+    tracemalloc.start()
+    try:
+        assert checksum(tmp_path / "file") == (len(data), zlib.crc32(data))
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_save_replaces_the_last_and_what_killed_ones_left(folder):
+    others = {"mine.txt", "notes-mine", "shards-0123456789abcdef"}
+    for name in *others, "notes.json.1f.partial":
+        (folder.path / name).touch()
+    killed, _ = write_shards(folder, [b"never committed"])
+    assert load(folder) == OLD
+    subfolder, checksums = write_shards(folder, NEW)
+    assert not (folder.path / killed).exists()
+    folder.commit(subfolder, checksums)
+    folder.sweep()
+    assert load(folder) == NEW
+    assert set(os.listdir(folder.path)) == others | {"notes.json", subfolder}
+
+
+# Three shards, their subfolder, the folder, the manifest's draft, and the folder after the rename.
+@pytest.mark.parametrize(("flush", "expected"), list(enumerate([OLD] * 6 + [NEW])))
+def test_a_save_that_is_cut_short_leaves_a_whole_one(folder, monkeypatch, flush, expected):
+    fail_at_flush(monkeypatch, flush)
+    with pytest.raises(KeyboardInterrupt):
+        save(folder, NEW)
+    folder.sweep()
+    assert load(folder) == expected
+    assert len(os.listdir(folder.path)) == 2
+
+
+def test_a_shard_that_was_written_elsewhere_stops_the_commit(folder):
+    subfolder, checksums = write_shards(folder, NEW[:1])
+    with pytest.raises(Missing, match="the file of rank 7 is not here"):
+        folder.commit(subfolder, {4: checksums[0], 7: checksums[0]})
+    assert load(folder) == OLD
+
+
+def test_every_change_to_a_shard_is_noticed(folder):
+    file, data = max(folder.path.glob("*/*")), OLD[-1]
+    changes = [(data + b"\0", "is damaged: it has 7 bytes, not 6")]
+    for at, byte in enumerate(data):
+        changes.append((data[:at], f"is truncated: it has {at} bytes, not 6"))
+        changes.append((data[:at] + bytes([byte ^ 1]) + data[at + 1 :], "is damaged: its checksum"))
+    for changed, problem in changes:
+        file.write_bytes(changed)
+        with pytest.raises(Unfit, match=f"rank-00001.safetensors {problem}"):
+            load(folder)
+    file.unlink()
+    with pytest.raises(Missing, match=r"rank-00001\.safetensors is missing"):
+        load(folder)
+
+
+def test_no_flipped_bit_in_the_manifest_loads_anything_else(folder):
+    data = folder.manifest_file.read_bytes()
+    for at, bit in itertools.product(range(len(data)), range(8)):
+        folder.manifest_file.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+        with pytest.raises(Unfit):
+            load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"version": 3}, "its version is 3, and this hvd reads up to 2. Upgrade hvd"),
+        ({"version": 1}, "notes.json is damaged"),
+        ({"version": [2]}, "notes.json is damaged"),
+        ({"format": "other"}, "not one of hvd's"),
+        ({"folder": "../notes-0123456789abcdef"}, "notes.json is damaged"),
+        ({"files": []}, "notes.json is damaged"),
+        ({"files": [None]}, "notes.json is damaged"),
+        ({"files": [{"bytes": 5}]}, "notes.json is damaged"),
+    ],
+)
+def test_a_manifest_that_is_not_understood_is_refused_and_nothing_is_swept(
+    folder, changes, problem
+):
+    edit(folder, **changes)
+    before = set(folder.path.rglob("*"))
+    with pytest.raises(Unfit, match=problem):
+        folder.read()
+    folder.sweep()
+    assert set(folder.path.rglob("*")) == before
+
+
+def test_a_path_without_a_save_is_refused(folder):
+    for path in folder.path.parent, folder.path / "absent", folder.manifest_file:
+        with pytest.raises(Missing, match=r"there is no notes\.json.* take_notes has written"):
+            ShardFolder(path, FORMAT).read()
+
+
+def test_an_earlier_version_loads_and_stays_until_it_is_replaced(tmp_path):
+    migrations = {1: lambda fields: Manifest({Path(fields["file"]): None}, fields)}
+    format = dataclasses.replace(FORMAT, migrations=migrations, old_files=re.compile(r"old-\d"))
+    folder = ShardFolder(tmp_path, format)
+    folder.manifest_file.write_text('{"format": "notes", "version": 1, "file": "old-0"}')
+    (tmp_path / "old-0").write_bytes(b"old")
+    subfolder, checksums = write_shards(folder, NEW)
+    assert load(folder) == [b"old"]
+    folder.commit(subfolder, checksums)
+    folder.sweep()
+    assert load(folder) == NEW
+    assert set(os.listdir(tmp_path)) == {"notes.json", subfolder}

@@ -53,14 +53,15 @@ def joined(batches):
     return tuple(torch.cat(parts) for parts in zip(*batches, strict=True))
 
 
-def joined_windows(everyones, accumulate=1, replicas=1):
-    rounds = [
+def joined_steps(everyones, accumulate=1, replicas=1):
+    """For each step, the batches of all its accumulation steps as one."""
+    micro_batches = [
         [batch for own in everyones for batch in own[start : start + replicas]]
         for start in range(0, max(map(len, everyones)), replicas)
     ]
-    rounds = [batches for batches in rounds if len(joined(batches)[0])]
-    starts = range(0, len(rounds), accumulate)
-    return [joined(itertools.chain(*rounds[start : start + accumulate])) for start in starts]
+    micro_batches = [batches for batches in micro_batches if len(joined(batches)[0])]
+    starts = range(0, len(micro_batches), accumulate)
+    return [joined(itertools.chain(*micro_batches[start : start + accumulate])) for start in starts]
 
 
 def train_alone(model, optimizer, batches, loss_fn=squared_error):

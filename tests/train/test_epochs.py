@@ -1,4 +1,4 @@
-"""one_epoch and validation_one_epoch, against one process that joins each window's batches."""
+"""one_epoch and validation_one_epoch, against one process that joins each step's batches."""
 
 import logging
 import math
@@ -19,15 +19,15 @@ def check_epochs(kind, sizes, accumulate=1, replicas=None):
     model, alone = oracle.network(), oracle.network()
     optimizer, reference = oracle.optimizer_for(kind, model), oracle.adam(alone)
     own, options = everyones[hvd.rank()], {"devices": replicas and ["cpu"] * replicas}
-    windows = oracle.joined_windows(everyones, accumulate, replicas or 1)
+    steps = oracle.joined_steps(everyones, accumulate, replicas or 1)
     for _ in range(2):
         loss = one_epoch(
             model, optimizer, iter(own), squared_error, accumulate=accumulate, **options
         )
-        assert_same(loss, oracle.train_alone(alone, reference, windows))
+        assert_same(loss, oracle.train_alone(alone, reference, steps))
         assert_same(model.state_dict(), alone.state_dict())
     validation = validation_one_epoch(model, own, squared_error, **options)
-    expected = squared_error(alone, oracle.joined(windows))[0].item() if windows else math.nan
+    expected = squared_error(alone, oracle.joined(steps))[0].item() if steps else math.nan
     assert_same(validation, expected)
     oracle.assert_replicas_identical(model.state_dict())
     assert len(set(hvd.allgather_object(repr((loss, validation))))) == 1
@@ -78,7 +78,7 @@ def test_sparse_gradients_and_buffers(on_ranks, kind):
         everyones, model, alone = oracle.batches_of([[2, 3, 1, 4, 1], [4]]), build(), build()
         optimizer, own = oracle.optimizer_for(kind, model, adagrad), everyones[hvd.rank()]
         one_epoch(model, optimizer, own, loss_fn, accumulate=2, devices=["cpu", "cpu"])
-        oracle.train_alone(alone, adagrad(alone), oracle.joined_windows(everyones, 2, 2), loss_fn)
+        oracle.train_alone(alone, adagrad(alone), oracle.joined_steps(everyones, 2, 2), loss_fn)
         assert_same(model.weight, alone.weight)
 
     on_ranks(2, run)
@@ -92,7 +92,7 @@ def test_a_distributed_optimizer_gets_its_options_back(on_ranks):
             oracle.adam(model), op=hvd.Sum, backward_passes_per_step=5
         )
         one_epoch(model, optimizer, everyones[hvd.rank()], squared_error)
-        oracle.train_alone(alone, oracle.adam(alone), oracle.joined_windows(everyones))
+        oracle.train_alone(alone, oracle.adam(alone), oracle.joined_steps(everyones))
         assert_same(model.state_dict(), alone.state_dict())
         assert (optimizer.op, optimizer.backward_passes_per_step) == (hvd.Sum, 5)
 
@@ -120,7 +120,7 @@ def test_the_rate_factor_never_compounds_and_a_hook_clips_reduced_gradients(on_r
             one_epoch(model, optimizer, own, squared_error, learning_rate_factor=factor)
             for group, rate in zip(reference.param_groups, (0.2, 0.05), strict=True):
                 group["lr"] = rate * factor
-            oracle.train_alone(alone, reference, oracle.joined_windows(everyones))
+            oracle.train_alone(alone, reference, oracle.joined_steps(everyones))
         assert_same(model.state_dict(), alone.state_dict())
 
     on_ranks(2, run)

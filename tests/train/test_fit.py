@@ -24,8 +24,8 @@ def own_batches():
     return oracle.batches_of(SIZES)[hvd.rank()]
 
 
-def windows():
-    return oracle.joined_windows(oracle.batches_of(SIZES))
+def steps():
+    return oracle.joined_steps(oracle.batches_of(SIZES))
 
 
 def scripted(losses):
@@ -41,7 +41,7 @@ def weights_by_epoch(epochs, model=None):
     model = model or oracle.network()
     optimizer, history = oracle.adam(model), []
     for _ in range(epochs):
-        oracle.train_alone(model, optimizer, windows())
+        oracle.train_alone(model, optimizer, steps())
         history.append(copy.deepcopy(model))
     return history
 
@@ -61,10 +61,10 @@ def test_it_starts_from_rank_0_and_follows_a_torch_scheduler(on_ranks, kind, eve
         smoothed = None
         for epoch, result in enumerate(curve):
             rate = reference.param_groups[0]["lr"]
-            loss = oracle.train_alone(alone, reference, windows())
+            loss = oracle.train_alone(alone, reference, steps())
             if every == "epoch":
                 theirs.step()
-            validation = squared_error(alone, oracle.joined(windows()))[0].item()
+            validation = squared_error(alone, oracle.joined(steps()))[0].item()
             if epoch % 2 == 0:
                 smoothed = 0.25 * validation + 0.75 * (smoothed or validation)
             checks = (None, None) if epoch % 2 else (validation, smoothed)
@@ -124,7 +124,7 @@ def test_averaging_equals_torchs_with_fresh_statistics(on_ranks):
         expected = swa_utils.AveragedModel(build(nn.BatchNorm1d))
         for sample in weights_by_epoch(5, build(nn.BatchNorm1d))[2:]:
             expected.update_parameters(sample)
-        swa_utils.update_bn(windows(), expected)
+        swa_utils.update_bn(steps(), expected)
         torch.testing.assert_close(model.state_dict(), expected.module.state_dict())
         assert model[1].momentum == 0.1
 

@@ -60,11 +60,13 @@ class Reference:
         self.ms, self.mom = torch.zeros(2, ROWS, 5, dtype=torch.float64)
 
     def epoch(self, everyones, accumulate=1, factor=1):
-        rounds = oracle.joined_windows(everyones)  # which is what the norm sees at once
+        micro_batches = oracle.joined_steps(everyones)  # which is what the norm sees at once
         self.adam.param_groups[0]["lr"] = 0.05 * factor
-        for start in range(0, len(rounds), accumulate):
+        for start in range(0, len(micro_batches), accumulate):
             self.model.zero_grad()
-            results = [squared_error(self.model, each) for each in rounds[start:][:accumulate]]
+            results = [
+                squared_error(self.model, each) for each in micro_batches[start:][:accumulate]
+            ]
             (sum(loss * n for loss, n in results) / sum(n for _, n in results)).backward()
             self.adam.step()
             grad = self.model.rows.weight.grad.coalesce()
@@ -108,7 +110,7 @@ def test_ranks_without_batches_serve_the_others(on_ranks, kind, accumulate, size
             one_epoch(model, optimizer, own, loss_fn, **options)
             reference.epoch(everyones, accumulate, factor)
         assert_same(whole(model), reference.state_dict())
-        everything = oracle.joined(oracle.joined_windows(everyones))
+        everything = oracle.joined(oracle.joined_steps(everyones))
         expected = squared_error(reference.model.eval(), everything)[0].item()
         assert_same(validation_one_epoch(model, own, loss_fn), expected)
         assert seen == sizes[hvd.rank() // partitions] * 3
@@ -124,14 +126,14 @@ def test_parallel_layers_on_several_devices(on_ranks, kind):
         parallel.parallelize(model, {"0": PLAN["up"], "2": PLAN["down"]}, num_partitions=2)
         optimizer, own = oracle.optimizer_for(kind, model), everyones[hvd.rank() // 2]
         loss = one_epoch(model, optimizer, own, squared_error, devices=["cpu", "cpu"])
-        windows = oracle.joined_windows(everyones, replicas=2)
-        assert_same(loss, oracle.train_alone(alone, oracle.adam(alone), windows))
+        steps = oracle.joined_steps(everyones, replicas=2)
+        assert_same(loss, oracle.train_alone(alone, oracle.adam(alone), steps))
         assert_same(whole(model), dict(alone.state_dict()))
 
     on_ranks(4, run)
 
 
-def test_a_stand_in_and_a_loss_over_nothing_leave_no_trace(on_ranks):
+def test_a_dummy_batch_and_a_loss_over_nothing_leave_no_trace(on_ranks):
     def masked_error(model, batch):
         inputs, targets = batch
         keep = (targets != 0).double()
@@ -153,7 +155,7 @@ def test_a_stand_in_and_a_loss_over_nothing_leave_no_trace(on_ranks):
     assert on_ranks(2, run) == [[1, 1, 1], [1, 2, 3]]
 
 
-def test_a_stand_in_passes_through_activation_checkpointing(on_ranks):
+def test_a_dummy_batch_passes_through_activation_checkpointing(on_ranks):
     def loss_fn(model, batch):
         def head(hidden):
             return checkpoint(model[1], hidden, use_reentrant=False)
@@ -167,7 +169,7 @@ def test_a_stand_in_passes_through_activation_checkpointing(on_ranks):
             for norm in (SyncBatchNorm, nn.BatchNorm1d)
         )
         one_epoch(model, oracle.adam(model), everyones[hvd.rank()], loss_fn)
-        oracle.train_alone(alone, oracle.adam(alone), oracle.joined_windows(everyones))
+        oracle.train_alone(alone, oracle.adam(alone), oracle.joined_steps(everyones))
         assert_same(model.state_dict(), alone.state_dict())
 
     on_ranks(2, run)

@@ -33,7 +33,7 @@ def test_adam_with_unequal_numbers_of_devices(on_ranks, size, kind):
             for device, (inputs, targets) in zip(devices, batches[hvd.rank()], strict=True):
                 nn.functional.mse_loss(store.call(model, device, inputs), targets).backward()
             store.update_all_parameters()
-            oracle.train_alone(alone, reference, oracle.joined_windows(batches, replicas=size))
+            oracle.train_alone(alone, reference, oracle.joined_steps(batches, replicas=size))
         assert_same(model.state_dict(), alone.state_dict())
         oracle.assert_replicas_identical(model.state_dict())
         assert_identical(store.get_value(model[0].weight, devices[-1], False), model[0].weight)

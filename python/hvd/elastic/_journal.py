@@ -1,4 +1,4 @@
-"""Keeping a state's commits where they outlive the job, and finding the last one again.
+"""The commit log: keeping a state's commits beyond the job, and finding the last one again.
 
 Rank 0 hands each commit to horovodrun, so it survives the loss of any or all of the ranks' hosts.
 At the same time each host's first rank writes it to a folder there, so it survives the loss of
@@ -29,7 +29,10 @@ _indices = itertools.count()
 
 
 class Journal:
-    """The commits of one state. Its methods are collective."""
+    """The commit log of one state. Its methods are collective.
+
+    A pickled state names this module, this class and `State._journal`, so they keep their names.
+    """
 
     def __init__(self) -> None:
         self._index = next(_indices)

@@ -70,13 +70,13 @@ def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 def _begin(state: State) -> None:
     """Give all ranks the same state, and make it the one to fall back on."""
     if state._journal is None and _runtime.is_initialized():
-        journal = Journal()
-        if (file := journal.recover()) is not None:
+        commit_log = Journal()
+        if (file := commit_log.recover()) is not None:
             with file:
                 state._import(state._unpickle(file))
             state.restore()
             _adapt(state)
-        state._journal = journal
+        state._journal = commit_log
         state.sync()
         state._keep(is_progress=False)
     else:

@@ -24,7 +24,7 @@ from hvd.torch._sharding import Placement
 
 
 class ParallelEmbedding(ShardedModule):
-    """An embedding split by rows over each run of `world_size` ranks; by default over all.
+    """An embedding split by rows over tensor-parallel groups of `world_size` ranks, or over all.
 
     All members of a group pass the same ids and get all their vectors, for one allreduce. `rank`
     is only checked: it is this rank's position in its group, or its rank in the job.

@@ -25,8 +25,9 @@ def parallelize(
     *,
     process_set: ProcessSet | None = None,
 ) -> M:
-    """Split the submodules that `plan` names over each run of `num_partitions` ranks, or over all.
+    """Split the submodules that `plan` names over tensor-parallel groups.
 
+    A group is `num_partitions` consecutive ranks; by default all.
     In a name, `*` matches within one level: "layers.*.mlp.up". The shards are cut from the weights
     of each group's first rank. `model` is changed in place, or on an error not at all, and is
     returned. Build the optimizer afterwards.

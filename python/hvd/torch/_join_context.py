@@ -1,7 +1,7 @@
-"""What a training loop tells SyncBatchNorm about the pass under way.
+"""The join context: what a training loop tells SyncBatchNorm about the pass under way.
 
 A rank that has run out of batches must still take part in the model's collectives. So the loop
-has it run a stand-in batch, which must count for nothing.
+has it run a dummy batch, which must count for nothing.
 """
 
 from collections.abc import Iterator
@@ -10,19 +10,19 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Role:
+class Context:
     absent: bool = False  # this rank's input, or in backward its gradient, is to count for nothing
     copies: int = 1  # how many ranks pass each batch
 
 
 # Not a context variable, because autograd runs a GPU's backward pass on a thread of its own.
-current = Role()
+current = Context()
 
 
 @contextmanager
-def playing(role: Role) -> Iterator[None]:
+def entered(context: Context) -> Iterator[None]:
     global current
-    before, current = current, role
+    before, current = current, context
     try:
         yield
     finally:

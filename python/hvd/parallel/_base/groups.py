@@ -1,4 +1,4 @@
-"""From the arguments `num_partitions` and `process_set` to a group."""
+"""From the arguments `num_partitions` and `process_set` to a tensor-parallel group."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,10 @@ def named_group(operation: str, process_set: ProcessSet, siblings: Siblings) -> 
 
 
 def chosen_group(operation: str, count: int | None, process_set: ProcessSet | None) -> Group:
-    """`process_set`, or else this rank's run of `count` ranks; by default all. No communication."""
+    """This rank's tensor-parallel group, found without communication.
+
+    It is `process_set`, or else `count` consecutive ranks; by default all.
+    """
     if count is not None:
         count = whole_number(operation, "the number of partitions", count)
     if process_set is not None:

@@ -1,9 +1,9 @@
-"""Gathering the gradients of several rounds into one step, weighted by example count.
+"""Gathering the gradients of several micro-batches into one step, weighted by example count.
 
-The step's gradient is sum(n * g) / sum(n) over all batches of the *window*. That divisor is known
-only after the last forward pass, so earlier passes use a guess, which is corrected just before the
-last backward pass. Gradients thus have their usual magnitude throughout, a DistributedOptimizer can
-send them during that pass, and with equal rounds there is nothing to correct.
+The step's gradient is sum(n * g) / sum(n) over the batches of all *accumulation steps*. That
+divisor is known only after the last forward pass, so earlier passes use a guess, which is corrected
+just before the last backward pass. Gradients thus have their usual magnitude throughout, a
+DistributedOptimizer can send them during that pass, and equal micro-batches need no correction.
 """
 
 import sys
@@ -17,7 +17,7 @@ from hvd import _runtime
 from hvd._common import explain, ops
 from hvd.torch import _sharding
 from hvd.torch._optimizer import has_shards, steers_by_loss
-from hvd.train._loop.micro_batches import Round, Rounds
+from hvd.train._loop.micro_batches import MicroBatch, MicroBatches
 from hvd.train._loop.replicas import Replicas
 from hvd.train._store import (
     AllreduceParameterServer,
@@ -27,41 +27,41 @@ from hvd.train._store import (
 )
 
 
-class Window:
+class Accumulator:
     def __init__(
         self,
         optimizer: Optimizer,
         replicas: Replicas,
-        rounds: Rounds,
-        length: int,
+        micro_batches: MicroBatches,
+        steps: int,
         rate_factor: float,
         after_step: Callable[[], object],
     ) -> None:
         self._optimizer = optimizer
         self._store = replicas.store
-        self._rounds = rounds
-        self._length = length
+        self._micro_batches = micro_batches
+        self._steps = steps
         self._rate_factor = rate_factor
         self._after_step = after_step
         self._store.set_parameter_server(_Stepper(optimizer), replicas.devices or ["cpu"])
-        self._dilution = _dilution(optimizer, rounds.cooperation.copies)
+        self._dilution = _dilution(optimizer, micro_batches.join_context.copies)
         self._filled = 0
         self._total = self._divisor = 0.0
         optimizer.zero_grad(set_to_none=True)
-        for tables in rounds.cooperation.tables:
+        for tables in micro_batches.join_context.tables:
             tables.zero_grad()
 
-    def add(self, round: Round) -> None:
-        """Backpropagate the round, and step if it completes the window."""
+    def add(self, micro_batch: MicroBatch) -> None:
+        """Backpropagate the micro-batch, and step if it is the last of the accumulation steps."""
         if not self._filled:
-            self._total, self._divisor = 0.0, round.total * self._length
+            self._total, self._divisor = 0.0, micro_batch.total * self._steps
         self._filled += 1
-        self._total += round.total
-        if self._filled == self._length:
+        self._total += micro_batch.total
+        if self._filled == self._steps:
             self._correct()
-        self._rounds.backward(round.turns, self._dilution / self._divisor)
+        self._micro_batches.backward(micro_batch.losses, self._dilution / self._divisor)
         self._store.collect_gradients()
-        if self._filled == self._length:
+        if self._filled == self._steps:
             self.flush()
 
     def flush(self) -> None:
@@ -70,7 +70,7 @@ class Window:
             return
         self._correct()
         self._store.update_all_parameters()
-        for tables in self._rounds.cooperation.tables:
+        for tables in self._micro_batches.join_context.tables:
             scale = _runtime.size() / self._dilution  # tables always average
             tables.step(learning_rate_factor=self._rate_factor, gradient_scale=scale)
         self._filled = 0
@@ -79,7 +79,7 @@ class Window:
     def _correct(self) -> None:
         factor = self._divisor / self._total
         scale_gradients(self._optimizer, factor)
-        self._rounds.cooperation.scale_gradients(factor)
+        self._micro_batches.join_context.scale_gradients(factor)
         self._divisor = self._total
 
 
@@ -104,14 +104,14 @@ def check_optimizer(operation: str, optimizer: Any) -> None:
 
 
 @contextmanager
-def adapted(optimizer: Any, length: int, replicas: Replicas) -> Iterator[None]:
-    """Have a DistributedOptimizer send nothing before a window's last pass."""
+def adapted(optimizer: Any, steps: int, replicas: Replicas) -> Iterator[None]:
+    """Have a DistributedOptimizer send nothing before the last accumulation step."""
     if not _sharding.is_distributed(optimizer):
         yield
         return
     passes = optimizer.backward_passes_per_step
     # The mirrors' gradients are added only after backward.
-    optimizer.set_backward_passes_per_step(sys.maxsize if replicas.devices else length)
+    optimizer.set_backward_passes_per_step(sys.maxsize if replicas.devices else steps)
     try:
         yield
     finally:
@@ -122,7 +122,8 @@ def _dilution(optimizer: Any, copies: int) -> int:
     """By what the reduction divides the sum of all ranks' gradients."""
     if not _sharding.is_distributed(optimizer) or optimizer.op == ops.Average:
         return _runtime.size()
-    return copies if has_shards(optimizer) else 1  # a Sum counts a group's batch once
+    # A Sum counts a tensor-parallel group's batch once.
+    return copies if has_shards(optimizer) else 1
 
 
 class _Stepper(ParameterServer):

@@ -16,7 +16,7 @@ from hvd._common import explain
 from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import _join_context, broadcast_parameters
 from hvd.train._loop import accumulation
-from hvd.train._loop.micro_batches import Rounds
+from hvd.train._loop.micro_batches import MicroBatches
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._store import Device
 from hvd.train._together import together
@@ -51,10 +51,10 @@ def one_epoch(
     with together(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
-    rounds = train(
+    micro_batches = train(
         operation, model, optimizer, batches, loss_fn, learning_rate_factor, accumulate, devices
     )
-    return report("training", rounds, epoch, start, callback, logger)
+    return report("training", micro_batches, epoch, start, callback, logger)
 
 
 def validation_one_epoch(
@@ -72,12 +72,12 @@ def validation_one_epoch(
     with together(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
-    rounds = evaluate(operation, model, batches, loss_fn, devices)
-    return report("validation", rounds, epoch, start, callback, logger)
+    micro_batches = evaluate(operation, model, batches, loss_fn, devices)
+    return report("validation", micro_batches, epoch, start, callback, logger)
 
 
 def standing_in() -> bool:
-    """Within a loss function: whether the batch is a stand-in, which metrics should leave out."""
+    """Within a loss function: whether this is a dummy batch, which metrics should leave out."""
     return _join_context.current.absent
 
 
@@ -101,7 +101,7 @@ def train(
     accumulate: int,
     devices: Iterable[Device] | None,
     after_step: Callable[[], object] = lambda: None,
-) -> Rounds:
+) -> MicroBatches:
     with ExitStack() as stack:
         with together(operation) as terms:
             accumulation.check_optimizer(operation, optimizer)
@@ -109,17 +109,19 @@ def train(
             check_rate(operation, "learning_rate_factor", factor)
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=True))
-            rounds = Rounds(operation, replicas, batches)
+            micro_batches = MicroBatches(operation, replicas, batches)
             terms |= {"accumulate": accumulate, "learning_rate_factor": factor}
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_rates_times(factor, optimizer))
         stack.enter_context(accumulation.adapted(optimizer, accumulate, replicas))
-        window = accumulation.Window(optimizer, replicas, rounds, accumulate, factor, after_step)
-        for round in rounds:
-            window.add(round)
-        window.flush()
-    _unite_buffers(operation, model, rounds)
-    return rounds
+        accumulator = accumulation.Accumulator(
+            optimizer, replicas, micro_batches, accumulate, factor, after_step
+        )
+        for micro_batch in micro_batches:
+            accumulator.add(micro_batch)
+        accumulator.flush()
+    _unite_buffers(operation, model, micro_batches)
+    return micro_batches
 
 
 def evaluate(
@@ -129,34 +131,34 @@ def evaluate(
     loss_fn: LossFunction,
     devices: Iterable[Device] | None,
     training: bool = False,
-) -> Rounds:
+) -> MicroBatches:
     """Run every batch forward. With `training`, that updates the model's statistics."""
     with ExitStack() as stack:
         with together(operation):
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=training))
-            rounds = Rounds(operation, replicas, batches)
+            micro_batches = MicroBatches(operation, replicas, batches)
         stack.enter_context(torch.no_grad())
-        for _ in rounds:
+        for _ in micro_batches:
             pass
     if training:
-        _unite_buffers(operation, model, rounds)
-    return rounds
+        _unite_buffers(operation, model, micro_batches)
+    return micro_batches
 
 
 def report(
     kind: str,
-    rounds: Rounds,
+    micro_batches: MicroBatches,
     epoch: int,
     start: float,
     callback: Callback | None,
     logger: logging.Logger | None,
 ) -> float:
-    loss = rounds.mean_loss()
+    loss = micro_batches.mean_loss()
     if logger is not None and _runtime.rank() == 0:
-        rate = rounds.examples / (time.perf_counter() - start)
+        rate = micro_batches.examples / (time.perf_counter() - start)
         logger.info(
-            f"epoch {epoch}: {kind} loss {loss:.6g} on {rounds.examples:.15g} examples, "
+            f"epoch {epoch}: {kind} loss {loss:.6g} on {micro_batches.examples:.15g} examples, "
             f"{rate:.0f} a second"
         )
     if callback is not None:
@@ -190,7 +192,7 @@ def _rates_times(factor: float, optimizer: Optimizer) -> Iterator[None]:
             group["lr"] = rate
 
 
-def _unite_buffers(operation: str, model: nn.Module, rounds: Rounds) -> None:
+def _unite_buffers(operation: str, model: nn.Module, micro_batches: MicroBatches) -> None:
     """Give all ranks the statistics of the one that saw the most examples."""
     dense = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
     buffers = {
@@ -199,5 +201,5 @@ def _unite_buffers(operation: str, model: nn.Module, rounds: Rounds) -> None:
         if id(value) in dense
     }
     if buffers:
-        counts = _collectives.allgather(np.array([rounds.own_count]), f"{operation}.counts")
+        counts = _collectives.allgather(np.array([micro_batches.own_count]), f"{operation}.counts")
         broadcast_parameters(buffers, int(counts.argmax()))

@@ -1,4 +1,4 @@
-"""The parts of a model that exchange data with other ranks: norms, tables and parallel layers."""
+"""Keeping a model's collectives in step when ranks run out of batches at different times."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +13,8 @@ from hvd.torch import SyncBatchNorm, _join_context
 from hvd.torch._sharding import placement_of
 
 
-class Cooperation:
-    """Those of a model in its present mode."""
+class JoinContext:
+    """The norms, tables and parallel layers that run collectives in the model's present mode."""
 
     def __init__(self, operation: str, model: nn.Module) -> None:
         norms = [m for m in model.modules() if isinstance(m, SyncBatchNorm) and m._needs_peers()]
@@ -22,9 +22,9 @@ class Cooperation:
         placements = filter(None, map(placement_of, model.parameters()))
         self.groups = list(dict.fromkeys(placement.group for placement in placements))
         self.copies = max((group.size for group in self.groups), default=1)  # of each batch
-        # The members of a layer's group run out of batches together, and so need no stand-in.
-        self.needs_stand_ins = bool(norms or self.tables) and _runtime.size() > 1
-        self.exists = self.needs_stand_ins or bool(self.groups)
+        # A tensor-parallel group runs out of batches together, and so needs no dummy batch.
+        self.needs_dummies = bool(norms or self.tables) and _runtime.size() > 1
+        self.has_collectives = self.needs_dummies or bool(self.groups)
         self.own_buffers = {buffer for part in (*norms, *self.tables) for buffer in part.buffers()}
         for placement in filter(None, map(placement_of, self.own_buffers)):
             if placement.group.size != _runtime.size():
@@ -35,10 +35,10 @@ class Cooperation:
                 raise ValueError(explain(operation, problem))
 
     @contextmanager
-    def playing(self, absent: bool) -> Iterator[None]:
+    def entered(self, absent: bool) -> Iterator[None]:
         """Around a forward or backward pass. If `absent`, this rank only serves the others."""
         with ExitStack() as stack:
-            stack.enter_context(_join_context.playing(_join_context.Role(absent, self.copies)))
+            stack.enter_context(_join_context.entered(_join_context.Context(absent, self.copies)))
             for tables in self.tables:
                 stack.enter_context(tables.register_forward_hook(_shield))
                 if absent:

@@ -1,6 +1,6 @@
-"""A pass over the batches in *rounds*, in each of which every replica takes at most one batch.
+"""A pass over the data in *micro-batches*, to each of which a replica brings at most one batch.
 
-All ranks go through the same rounds until none has a batch left. A round costs one allreduce of
+All ranks go through the same micro-batches until none has a batch left. Each costs one allreduce of
 three numbers, and one allgather of two more if the model runs collectives.
 """
 
@@ -16,33 +16,33 @@ from torch import Tensor
 from hvd import _collectives
 from hvd._common import explain, ops
 from hvd.train._loop.batches import copied, iterator
-from hvd.train._loop.join_context import Cooperation
+from hvd.train._loop.join_context import JoinContext
 from hvd.train._loop.replicas import Replicas, checked_result
 from hvd.train._together import together
 
 
-class Turn(NamedTuple):
-    """One replica's forward pass."""
+class ReplicaLoss(NamedTuple):
+    """The outcome of one replica's share of a micro-batch."""
 
     slot: int
     loss: Tensor
-    examples: float  # 0 for a stand-in
+    examples: float  # 0 for a dummy batch
 
 
-class Round(NamedTuple):
-    turns: list[Turn]
+class MicroBatch(NamedTuple):
+    losses: list[ReplicaLoss]
     total: float  # the counts of all ranks, more than 0
 
 
-class Rounds:
-    """Iterating runs the forward passes. Rounds without an example are left out."""
+class MicroBatches:
+    """Iterating runs the forward passes. Micro-batches without an example are left out."""
 
     def __init__(self, operation: str, replicas: Replicas, batches: Iterable[Any]) -> None:
         self._operation = operation
         self._replicas = replicas
         self._batches = itertools.chain(iterator(operation, batches))  # stays exhausted
-        self.cooperation = Cooperation(operation, replicas.model)
-        self._spare: list[Any] = []  # the batch that stands in, once there is one
+        self.join_context = JoinContext(operation, replicas.model)
+        self._dummy: list[Any] = []  # the dummy batch, once there is one
         self._loss_sums: list[Any] = [0.0] * len(replicas)  # each stays on its device
         self._total = 0.0
         self.own_count = 0.0
@@ -50,28 +50,28 @@ class Rounds:
     @property
     def examples(self) -> float:
         """How many all ranks have seen so far, with those of a tensor-parallel group once."""
-        return self._total / self.cooperation.copies
+        return self._total / self.join_context.copies
 
-    def __iter__(self) -> Iterator[Round]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         while True:
             batches = list(itertools.islice(self._batches, len(self._replicas)))
             results = [self._forward(slot, batches) for slot in range(self._slots(batches))]
-            turns, tally = self._tally(results, len(batches))
+            losses, tally = self._tally(results, len(batches))
             if not tally.batches:
                 return
             if tally.examples:
                 self._total += tally.examples
-                yield Round(turns, tally.examples)
+                yield MicroBatch(losses, tally.examples)
 
-    def backward(self, turns: list[Turn], weight: float) -> None:
-        """Backpropagate each turn's loss, times its count and `weight`."""
-        if not self.cooperation.exists:
+    def backward(self, losses: list[ReplicaLoss], weight: float) -> None:
+        """Backpropagate each replica's loss, times its count and `weight`."""
+        if not self.join_context.has_collectives:
             # In one call, so that autograd runs the devices side by side.
-            if losses := [turn.loss * (turn.examples * weight) for turn in turns if turn.examples]:
-                torch.autograd.backward(losses)
+            if weighted := [loss * (count * weight) for _, loss, count in losses if count]:
+                torch.autograd.backward(weighted)
             return
-        for slot, loss, count in turns:  # in the same order on all ranks
-            with self.cooperation.playing(absent=not count):
+        for slot, loss, count in losses:  # in the same order on all ranks
+            with self.join_context.entered(absent=not count):
                 if count:
                     (loss * (count * weight)).backward()
                 elif loss.requires_grad:
@@ -85,8 +85,8 @@ class Rounds:
         return float(total) / self._total if self._total else math.nan
 
     def _slots(self, batches: list[Any]) -> int:
-        """How many replicas run in this round, stand-ins included."""
-        if not self.cooperation.exists:
+        """How many replicas run in this micro-batch, those with a dummy batch included."""
+        if not self.join_context.has_collectives:
             return len(batches)
         own = np.array([[len(batches), len(self._replicas)]])
         held, devices = _collectives.allgather(own, f"{self._operation}.batches").T.tolist()
@@ -94,20 +94,18 @@ class Rounds:
             problem = f"the ranks have {devices} devices. This model needs as many on each."
             raise ValueError(explain(self._operation, problem))
         self._check_groups(held)
-        if not self.cooperation.needs_stand_ins:
+        if not self.join_context.needs_dummies:
             return len(batches)
-        if not self._spare and any(held):
-            self._spare = [copied(batch) for batch in batches[:1]]
+        if not self._dummy and any(held):
+            self._dummy = [copied(batch) for batch in batches[:1]]
             if not all(held):
                 donor = held.index(max(held))
-                lent = _collectives.broadcast_object(
-                    self._spare, donor, f"{self._operation}.stand_in"
-                )
-                self._spare = self._spare or lent
+                lent = _collectives.broadcast_object(self._dummy, donor, f"{self._operation}.dummy")
+                self._dummy = self._dummy or lent
         return int(max(held))
 
     def _check_groups(self, held: list[int]) -> None:
-        groups = self.cooperation.groups
+        groups = self.join_context.groups
         if not groups or min(held) == max(held):
             return
         uneven = [g.ranks for g in groups if len({held[rank] for rank in g.ranks}) > 1]
@@ -121,34 +119,34 @@ class Rounds:
 
     def _forward(self, slot: int, batches: list[Any]) -> Any:
         absent = slot >= len(batches)
-        with self.cooperation.playing(absent):
+        with self.join_context.entered(absent):
             if not absent:
                 return self._replicas.forward(slot, batches[slot])
             gpu = next((p.device for p in self._replicas.model.parameters() if not p.is_cpu), None)
-            batch = copied(self._spare[0], gpu)
-            return self._replicas.stand_in(slot, batch, self.cooperation.own_buffers)
+            batch = copied(self._dummy[0], gpu)
+            return self._replicas.forward_dummy(slot, batch, self.join_context.own_buffers)
 
-    def _tally(self, results: list[Any], batches: int) -> tuple[list[Turn], "_Tally"]:
-        turns, failure = [], None
+    def _tally(self, results: list[Any], batches: int) -> tuple[list[ReplicaLoss], "_Tally"]:
+        losses, failure = [], None
         try:
             for slot, result in enumerate(results):
                 loss, count = checked_result(self._operation, result)
-                turns.append(Turn(slot, loss, count if slot < batches else 0.0))
+                losses.append(ReplicaLoss(slot, loss, count if slot < batches else 0.0))
         except (TypeError, ValueError) as problem:
             failure = problem
-        own = np.array(_Tally(batches, sum(turn.examples for turn in turns), bool(failure)), float)
+        own = np.array(_Tally(batches, sum(each.examples for each in losses), bool(failure)), float)
         tally = _Tally(
-            *_collectives.allreduce_(own, name=f"{self._operation}.round", op=ops.Sum).tolist()
+            *_collectives.allreduce_(own, name=f"{self._operation}.tally", op=ops.Sum).tolist()
         )
         if tally.failures:
             with together(self._operation):
                 if failure:
                     raise failure
-        for slot, loss, count in turns:
+        for slot, loss, count in losses:
             if count:
                 self._loss_sums[slot] += loss.detach().double() * count
                 self.own_count += count
-        return turns, tally
+        return losses, tally
 
 
 class _Tally(NamedTuple):

@@ -49,7 +49,7 @@ class Replicas:
         device = self.devices[slot]
         return self.store.call(self._loss, device, batches.moved(batch, device))
 
-    def stand_in(self, slot: int, batch: Any, shared: set[Tensor]) -> Any:
+    def forward_dummy(self, slot: int, batch: Any, shared: set[Tensor]) -> Any:
         """`forward`, on copies of the buffers other than the `shared` ones."""
         device = self.devices[slot] if self.devices else None
         tensors = {name: self._on(slot, tensor) for name, tensor in self._loss.named_parameters()}

@@ -122,8 +122,8 @@ class Run:
         rate = None if rate is None else float(rate) * factor
         with closing(Progress(epoch, self.training.of_epoch(epoch), shows_progress)) as batches:
             terms = factor, plan.accumulate, self.devices, self.schedule.after_step
-            rounds = train("fit", self.model, self.optimizer, batches, self.loss_fn, *terms)
-            training = report("training", rounds, epoch, start, None, self.logger)
+            micro_batches = train("fit", self.model, self.optimizer, batches, self.loss_fn, *terms)
+            training = report("training", micro_batches, epoch, start, None, self.logger)
             loss = self._validate(epoch) if epoch % plan.validate_every == 0 else None
             smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
             result = EpochResult(epoch, training, loss, smoothed, rate)
@@ -167,8 +167,8 @@ class Run:
         if self.validation is None:
             return None
         start, batches = time.perf_counter(), self.validation.of_epoch(epoch)
-        rounds = evaluate("fit", self.model, batches, self.loss_fn, self.devices)
-        return report("validation", rounds, epoch, start, None, self.logger)
+        micro_batches = evaluate("fit", self.model, batches, self.loss_fn, self.devices)
+        return report("validation", micro_batches, epoch, start, None, self.logger)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -25,7 +25,7 @@ def test_the_recommender_learns(tmp_path):
     output = output_of("sharded_recommender.py", "--steps", 150, "--save", tmp_path)
     first, *_, last = map(float, re.findall(r"accuracy (\S+)", output))
     assert first < 0.6 < 0.9 < last
-    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert len(list(tmp_path.glob("*/*.safetensors"))) == 2
 
 
 def test_distilgpt2_keeps_its_logits_and_fine_tunes():

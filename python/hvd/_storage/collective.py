@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from hvd import _collectives
+from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet
 from hvd._storage.errors import Unfit
 from hvd._storage.folder import Manifest, ShardFolder
@@ -22,7 +22,8 @@ def save_shards(
 
     It costs five small collectives, and each member reads its file back once.
     """
-    ranks, index = among.ranks or [], among.rank()
+    ranks = among.ranks or []
+    index = ranks.index(_runtime.rank())
     subfolder = _collectives.broadcast_object(folder.new_subfolder(), ranks[0], operation, among)
     try:
         with step():

@@ -14,7 +14,7 @@ import pytest
 
 from hvd.elastic._commits import encoding
 from hvd.elastic._commits.folder import Folder
-from hvd.launch._elastic import host_probes as _visits
+from hvd.launch._elastic import host_probes
 from hvd.launch._elastic.commit_store import Keeper
 
 COUNT = """
@@ -115,11 +115,11 @@ def test_a_damaged_commit_that_only_horovodrun_sees_is_an_error(horovodrun):
 
 def test_spare_copies_stay_if_the_last_commit_cannot_be_written_out(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "no such folder")
-    visits = mock.Mock(return_value=[])
-    monkeypatch.setattr(_visits, "unreached", visits)
+    probes = mock.Mock(return_value=[])
+    monkeypatch.setattr(host_probes, "unreached", probes)
     keeper = Keeper()
     keeper.variables_for(SimpleNamespace(placement=[SimpleNamespace(name="far", is_local=False)]))
     keeper.keep(0, as_documented(1, 1))
     assert "To resume on far, use HVD_COMMIT_DIR=" in keeper.hand_over()
     keeper.remove_spares(None, None)
-    assert visits.call_args.args[0] == []
+    assert probes.call_args.args[0] == []

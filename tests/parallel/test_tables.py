@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-import hvd as thin
-from hvd import parallel
+from hvd import _collectives, parallel
 from hvd.parallel import SGD, Bags, RMSProp, ShardedEmbeddingTables, Table
 from parallel.support import close, generator, process_set, randn
 from parallel.tables import RMSPROP, WholeTables, backward, batch, build, loss
@@ -182,14 +181,16 @@ def test_each_distinct_id_travels_once_and_rates_scale(on_ranks):
     def run():
         table = Table("t", 4, 1, SGD(1.0), initializer=nn.init.zeros_)
         tables = ShardedEmbeddingTables([table], dtype=torch.bfloat16)
-        sent, alltoall = [], thin.alltoall
-        thin.alltoall = lambda x, *args, **kw: sent.append(x.numel()) or alltoall(x, *args, **kw)
+        sent, alltoall = [], _collectives.alltoall
+        _collectives.alltoall = lambda x, *args, **kw: (
+            sent.append(x.numel()) or alltoall(x, *args, **kw)
+        )
         try:
             weights = torch.tensor([1.0] * 64 + [0] * 2)  # the last bag would divide by zero
             bags = Bags(torch.tensor([0, 3] * 33), torch.tensor([64, 2]), weights=weights)
             tables({"t": bags})["t"].sum().backward()
         finally:
-            thin.alltoall = alltoall
+            _collectives.alltoall = alltoall
         assert sent == [2] * 4
         tables.step(learning_rate_factor=0.5)
         return parallel.full_state_dict(tables)["shards.0.weight"].flatten().tolist()

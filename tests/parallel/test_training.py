@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import horovod.torch as hvd
-import hvd as thin
-from hvd import parallel
+from hvd import broadcast_global_variables, parallel
 from parallel.support import (
     GRIDS,
     assert_same_on_all_ranks,
@@ -111,9 +110,9 @@ def test_no_broadcast_overwrites_a_shard(on_ranks, size, k):
             lambda m, root: hvd.broadcast_parameters(m.state_dict(), root),
             lambda m, root: hvd.broadcast_parameters(m.named_parameters(), root),
             lambda m, root: hvd.broadcast_parameters([p.data for p in m.parameters()], root),
-            lambda m, root: thin.broadcast_global_variables(root, m),
-            lambda m, root: thin.broadcast_global_variables(root, m.state_dict()),
-            lambda m, root: thin.broadcast_global_variables(root, sgd(m)),
+            lambda m, root: broadcast_global_variables(root, m),
+            lambda m, root: broadcast_global_variables(root, m.state_dict()),
+            lambda m, root: broadcast_global_variables(root, sgd(m)),
         ]
         for number, broadcast in enumerate(broadcasts):
             root, model = number % size, parallel_model(k)

@@ -18,8 +18,8 @@ import numpy as np
 from hvd import _collectives, _runtime
 from hvd._bootstrap import Bytes, Kind
 from hvd._common import explain, ops
-from hvd.elastic import _launcher
-from hvd.elastic._commits import VARIABLE, Damaged, Folder, Version, encoding
+from hvd.elastic import _commits, _launcher
+from hvd.elastic._commits import Damaged, Folder, Version, encoding
 from hvd.exceptions import HorovodInternalError
 
 _NAME = "elastic.commit"
@@ -96,7 +96,7 @@ class Journal:
             self._folder.write(self._index, data)
         except OSError as error:
             problem = f"cannot write to {self._folder.path}: {error.strerror}."
-            mend = f"Set {VARIABLE} to a folder with room for two commits."
+            mend = f"Set {_commits.VARIABLE} to a folder with room for two commits."
             if not self._folder.is_spare:
                 raise OSError(explain("commit", f"{problem} {mend}")) from error
             self._folder = None
@@ -109,7 +109,7 @@ class Journal:
         failure: Exception | None = None
         if self._caller and (data := self._caller.ask(Kind.RECALL, subject=self._index)):
             try:
-                encoding.check(data, f"the file that horovodrun read from {VARIABLE}")
+                encoding.check(data, f"the file that horovodrun read from {_commits.VARIABLE}")
                 found.append(data)
             except ValueError as error:
                 failure = error

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hvd._common import explain
-from hvd.parallel._base import joined, matrix_like, together, unmarked_metadata
+from hvd.parallel._base import initial, primitives, together, unmarked_metadata
 from hvd.torch._sharding import Group, placement_of
 
 
@@ -25,7 +25,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         if isinstance(value, torch.Tensor):
             if value not in copies:
                 own, placement = value.detach().cpu(), placement_of(value)
-                copies[value] = own.clone() if placement is None else joined(own, placement)
+                copies[value] = (
+                    own.clone() if placement is None else primitives.joined(own, placement)
+                )
             state[key] = copies[value]
     vars(state)["_metadata"] = unmarked_metadata(state)
     return state
@@ -69,7 +71,7 @@ def _own_part(operation: str, key: str, full: Any, current: object) -> Any:
     if not isinstance(current, torch.Tensor) or nn.parameter.is_lazy(current):
         return full
     placement = placement_of(current)
-    full = matrix_like(operation, key, full, tuple((placement or current).shape))
+    full = initial.matrix_like(operation, key, full, tuple((placement or current).shape))
     if placement is None:
         return full
     return next(placement.views(full)) if len(placement.ranges) == 1 else placement.take(full)

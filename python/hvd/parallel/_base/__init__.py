@@ -12,9 +12,7 @@ from hvd.parallel._base.checks import (
     whole_number,
 )
 from hvd.parallel._base.groups import building, chosen_group, named_group
-from hvd.parallel._base.initial import matrix_like
 from hvd.parallel._base.module import ShardedModule, unmarked_metadata
-from hvd.parallel._base.primitives import joined
 from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet, mod_shares
 
 __all__ = [
@@ -30,9 +28,7 @@ __all__ = [
     "copy_common",
     "div_shares",
     "initial",
-    "joined",
     "locate",
-    "matrix_like",
     "may_meet",
     "mod_shares",
     "named_group",

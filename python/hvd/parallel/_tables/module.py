@@ -12,7 +12,7 @@ from torch.nn import functional
 from hvd import _collectives
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.parallel._base import check_ids, check_rate, checking, matrix_like, named_group, together
+from hvd.parallel._base import check_ids, check_rate, checking, initial, named_group, together
 from hvd.parallel._tables import accumulators, files
 from hvd.parallel._tables.bags import Bags, checked_lengths, pooled
 from hvd.parallel._tables.config import Table
@@ -163,10 +163,10 @@ class ShardedEmbeddingTables(nn.Module):
             terms["the table"] = shard.table.name
             shape = shard.placement.shard_shape()
             given = {"parameters": parameters, "ms": ms, "mom": mom}
-            matrices = [matrix_like(operation, *item, shape) for item in given.items()]
+            matrices = [initial.matrix_like(operation, *item, shape) for item in given.items()]
             pending = None
             if gradient_accumulators is not None:
-                dense = matrix_like(
+                dense = initial.matrix_like(
                     operation, "gradient_accumulators", gradient_accumulators, shape
                 )
                 pending = accumulators.from_dense(dense)

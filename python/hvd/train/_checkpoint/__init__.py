@@ -14,14 +14,21 @@ from hvd._common import explain
 from hvd._process_set import global_process_set
 from hvd._storage import Unfit
 from hvd.torch._sharding import parameters_of, replicas_of
-from hvd.train._checkpoint import folder, plain, randomness, shares
-from hvd.train._checkpoint import optimizer as optimizer_part
-from hvd.train._checkpoint import weights as weights_part
+from hvd.train._checkpoint import folder, model_state, optimizer_state, plain, randomness, shares
 from hvd.train._checkpoint.errors import CheckpointError, step
 from hvd.train._checkpoint.pieces import Reader, Writer
 from hvd.train._together import together
 
-__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
+__all__ = [
+    "CheckpointError",
+    "Copies",
+    "PathLike",
+    "load",
+    "load_checkpoint",
+    "prepare",
+    "save",
+    "save_checkpoint",
+]
 
 PathLike = str | os.PathLike[str]
 Copies = dict[str, dict[str, Any]]  # by name, other values for entries of the model's state dict
@@ -73,12 +80,12 @@ def save(
     writer, is_root = Writer(), _runtime.rank() == 0
     with step(operation, path):
         content = {
-            "model": weights_part.encode(writer, "model", live, live),
+            "model": model_state.encode(writer, "model", live, live),
             "copies": {
-                name: weights_part.encode(writer, name, values, live)
+                name: model_state.encode(writer, name, values, live)
                 for name, values in (copies or {}).items()
             },
-            "optimizer": optimizer and optimizer_part.encode(writer, model, optimizer),
+            "optimizer": optimizer and optimizer_state.encode(writer, model, optimizer),
         }
         own = shares.store_whole(writer, writes=True)
         random = plain.encode(randomness.capture(generators), f"random/{_runtime.rank()}", own)
@@ -112,19 +119,19 @@ def load(
     reader = Reader(folder.verified_files(operation, path))
     with step(operation, path):
         content = reader.notes(0)["content"]
-        weights_part.check(content["model"], live)
+        model_state.check(content["model"], live)
         state = plain.decode(content["state"], reader.read)
         if resumes:
             resumes(state)
         choices = {"last": {}} | content["copies"]
         if weights not in choices:
             raise Unfit(f"it holds no {weights!r} weights. Pass one of {list(choices)}.")
-        values = weights_part.decode(reader, content["model"] | choices[weights], live)
-        stepper = optimizer and optimizer_part.decode(
+        values = model_state.decode(reader, content["model"] | choices[weights], live)
+        stepper = optimizer and optimizer_state.decode(
             reader, content["optimizer"], model, optimizer
         )
         copies = {
-            name: weights_part.decode(reader, nodes, live)
+            name: model_state.decode(reader, nodes, live)
             for name, nodes in (content["copies"] if resumes else {}).items()
         }
         continues = optimizer is not None and reader.ranks == _runtime.size()

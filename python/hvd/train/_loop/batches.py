@@ -16,20 +16,20 @@ def is_iterable(batches: object) -> bool:
     return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
-def iterator(operation: str, batches: Iterable[Any]) -> Iterator[Any]:
+def iterate_batches(operation: str, batches: Iterable[Any]) -> Iterator[Any]:
     if not is_iterable(batches):
         problem = f"batches is a {type(batches).__qualname__}. Pass a DataLoader or other iterable."
         raise TypeError(explain(operation, problem))
     return iter(batches)
 
 
-def moved(batch: Any, device: torch.device) -> Any:
+def move_batch(batch: Any, device: torch.device) -> Any:
     """With every tensor, and every other object that has a `to` method, on `device`."""
     target = torch.device("cpu") if device.type == "cpu" else device  # "cpu:1" would copy
     return tree_map(lambda leaf: leaf.to(target) if hasattr(leaf, "to") else leaf, batch)
 
 
-def copied(batch: Any, gpu: torch.device | None = None) -> Any:
+def copy_batch(batch: Any, gpu: torch.device | None = None) -> Any:
     """A copy that shares nothing with `batch`. Tensors that are not on the host go to `gpu`."""
 
     def copy_of(leaf: Any) -> Any:

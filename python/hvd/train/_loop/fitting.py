@@ -18,7 +18,7 @@ from hvd.train._loop.epoch import check_reporting
 from hvd.train._loop.replicas import LossFunction
 from hvd.train._loop.run import Plan, Run
 from hvd.train._loop.schedule import Given, Schedule
-from hvd.train._store import Device, listed
+from hvd.train._store import Device, device_list
 from hvd.train._together import together
 
 
@@ -67,7 +67,7 @@ def fit(
             else data.Data("validation_batches", validation_batches),
             Schedule(schedule, schedule_every, optimizer),
             Plan(epochs, validate_every, smoothing, patience, keep_best, average_from, accumulate),
-            None if devices is None else listed("fit", devices),
+            None if devices is None else device_list("fit", devices),
             None if checkpoint is None else os.fspath(checkpoint),
             logger,
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hvd import _collectives
 from hvd._common import explain, ops
-from hvd.train._loop.batches import copied, iterator
+from hvd.train._loop.batches import copy_batch, iterate_batches
 from hvd.train._loop.join_context import JoinContext
 from hvd.train._loop.replicas import Replicas, checked_result
 from hvd.train._together import together
@@ -40,7 +40,7 @@ class MicroBatches:
     def __init__(self, operation: str, replicas: Replicas, batches: Iterable[Any]) -> None:
         self._operation = operation
         self._replicas = replicas
-        self._batches = itertools.chain(iterator(operation, batches))  # stays exhausted
+        self._batches = itertools.chain(iterate_batches(operation, batches))  # stays exhausted
         self.join_context = JoinContext(operation, replicas.model)
         self._dummy: list[Any] = []  # the dummy batch, once there is one
         self._loss_sums: list[Any] = [0.0] * len(replicas)  # each stays on its device
@@ -97,7 +97,7 @@ class MicroBatches:
         if not self.join_context.needs_dummies:
             return len(batches)
         if not self._dummy and any(held):
-            self._dummy = [copied(batch) for batch in batches[:1]]
+            self._dummy = [copy_batch(batch) for batch in batches[:1]]
             if not all(held):
                 donor = held.index(max(held))
                 lent = _collectives.broadcast_object(self._dummy, donor, f"{self._operation}.dummy")
@@ -123,7 +123,7 @@ class MicroBatches:
             if not absent:
                 return self._replicas.forward(slot, batches[slot])
             gpu = next((p.device for p in self._replicas.model.parameters() if not p.is_cpu), None)
-            batch = copied(self._dummy[0], gpu)
+            batch = copy_batch(self._dummy[0], gpu)
             return self._replicas.forward_dummy(slot, batch, self.join_context.own_buffers)
 
     def _tally(self, results: list[Any], batches: int) -> tuple[list[ReplicaLoss], "_Tally"]:

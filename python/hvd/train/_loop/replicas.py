@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from hvd._common import explain
-from hvd.train._loop import batches
-from hvd.train._store import Device, ParameterServer, ParameterStore, distinct, listed, named
+from hvd.train._loop.batches import move_batch
+from hvd.train._store import (
+    Device,
+    ParameterServer,
+    ParameterStore,
+    device_list,
+    device_named,
+    distinct_devices,
+)
 
 LossFunction = Callable[[Any, Any], tuple[Tensor, Any]]
 
@@ -47,7 +54,7 @@ class Replicas:
         if not self.devices:
             return self._loss.forward(batch)
         device = self.devices[slot]
-        return self.store.call(self._loss, device, batches.moved(batch, device))
+        return self.store.call(self._loss, device, move_batch(batch, device))
 
     def forward_dummy(self, slot: int, batch: Any, shared: set[Tensor]) -> Any:
         """`forward`, on copies of the buffers other than the `shared` ones."""
@@ -56,7 +63,7 @@ class Replicas:
         for name, buffer in self._loss.named_buffers():
             mirror = self._on(slot, buffer)
             tensors[name] = mirror if buffer in shared else mirror.clone()
-        batch = batch if device is None else batches.moved(batch, device)
+        batch = batch if device is None else move_batch(batch, device)
         return torch.func.functional_call(self._loss, tensors, (batch,))
 
     @contextmanager
@@ -123,7 +130,7 @@ class _NoUpdates(ParameterServer):
 
 def _numbered(operation: str, devices: Iterable[Device]) -> list[torch.device]:
     """The devices, of which the CPU may be listed any number of times."""
-    names = [named(operation, device) for device in listed(operation, devices)]
+    names = [device_named(operation, device) for device in device_list(operation, devices)]
     numbers = iter(range(len(names)))
     names = [torch.device("cpu", next(numbers)) if name.type == "cpu" else name for name in names]
-    return distinct(operation, names)
+    return distinct_devices(operation, names)

@@ -1,6 +1,6 @@
 """One model's parameters on several devices, and what combines their gradients."""
 
-from hvd.train._store.devices import Device, distinct, listed, named
+from hvd.train._store.devices import Device, device_list, device_named, distinct_devices
 from hvd.train._store.manager import MirrorManager
 from hvd.train._store.parameter_store import ParameterStore
 from hvd.train._store.servers import (
@@ -19,8 +19,8 @@ __all__ = [
     "ParameterServer",
     "ParameterStore",
     "ShardedParameterServer",
-    "distinct",
-    "listed",
-    "named",
+    "device_list",
+    "device_named",
+    "distinct_devices",
     "scale_gradients",
 ]

@@ -10,25 +10,25 @@ from hvd._common import explain
 Device = torch.device | str | int
 
 
-def named(operation: str, device: Device) -> torch.device:
+def device_named(operation: str, device: Device) -> torch.device:
     """The one name of `device`, which has an index."""
     try:
         parsed = torch.device(device)
         if parsed.index is not None:
             return parsed
-        return indexed(torch.empty(0, device=parsed).device)
+        return with_index(torch.empty(0, device=parsed).device)
     except (AssertionError, ImportError, RuntimeError, TypeError) as cause:
         raise _unknown(operation, device, cause) from None
 
 
-def indexed(device: torch.device) -> torch.device:
+def with_index(device: torch.device) -> torch.device:
     """The name of a tensor's device."""
     return torch.device(device.type, device.index or 0)
 
 
 def usable(operation: str, device: Device) -> torch.device:
-    """As `named`, having checked that this machine has the device."""
-    name = named(operation, device)
+    """As `device_named`, having checked that this machine has the device."""
+    name = device_named(operation, device)
     try:
         torch.empty(0, device=name)
     except (AssertionError, ImportError, RuntimeError) as cause:
@@ -36,9 +36,9 @@ def usable(operation: str, device: Device) -> torch.device:
     return name
 
 
-def distinct(operation: str, devices: Iterable[Device]) -> list[torch.device]:
+def distinct_devices(operation: str, devices: Iterable[Device]) -> list[torch.device]:
     """`usable` of each, which must all differ."""
-    names = [usable(operation, device) for device in listed(operation, devices)]
+    names = [usable(operation, device) for device in device_list(operation, devices)]
     for index, name in enumerate(names):
         if name in names[:index]:
             problem = (
@@ -49,7 +49,7 @@ def distinct(operation: str, devices: Iterable[Device]) -> list[torch.device]:
     return names
 
 
-def listed(operation: str, devices: Any) -> list[Device]:
+def device_list(operation: str, devices: Any) -> list[Device]:
     found = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else []
     if not found:
         problem = f"devices is {devices!r}. Pass a list of one or more, such as ['cuda:0']."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hvd._common import explain
 from hvd.torch._sharding import placement_of
-from hvd.train._store.devices import Device, distinct, indexed, named
+from hvd.train._store.devices import Device, device_named, distinct_devices, with_index
 from hvd.train._store.manager import MirrorManager
 from hvd.train._store.mirrors import Mirrors
 from hvd.train._store.servers import ParameterServer
@@ -45,7 +45,7 @@ class ParameterStore:
                 "LocalParameterServer(optimizer)."
             )
             raise TypeError(explain(operation, problem))
-        names = distinct(operation, devices)
+        names = distinct_devices(operation, devices)
         self.collect_gradients()
         self.sync()
         for mirrors in self._mirrors.values():
@@ -130,7 +130,7 @@ class ParameterStore:
     def _value(self, tensor: Tensor, device: torch.device, training: bool) -> Tensor:
         if not isinstance(tensor, nn.Parameter) and placement_of(tensor):
             return tensor  # a sharded table's rows, which its own step updates where they are
-        is_own = not self._copy and indexed(tensor.device) == device
+        is_own = not self._copy and with_index(tensor.device) == device
         if is_own and self._manager._dtype_for(tensor) == tensor.dtype:
             return tensor
         mirror = self._mirrors_of(tensor).on(device)
@@ -152,7 +152,7 @@ class ParameterStore:
 
     def _known(self, operation: str, device: Device) -> torch.device:
         self._check_open(operation)
-        name = named(operation, device)
+        name = device_named(operation, device)
         if name not in self._devices:
             problem = (
                 f"device {name} is unknown to this store, which has "

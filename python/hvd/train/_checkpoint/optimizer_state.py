@@ -18,7 +18,7 @@ from hvd.torch._sharding import (
     sharding_of,
     slices,
 )
-from hvd.train._checkpoint import plain, shares, weights
+from hvd.train._checkpoint import model_state, plain, shares
 from hvd.train._checkpoint.pieces import Reader, Share, Writer, dtype_name
 from hvd.train._checkpoint.plain import Json
 
@@ -43,7 +43,7 @@ def encode(writer: Writer, model: nn.Module, optimizer: Optimizer) -> Json:
         "names": names,
         "dtypes": [dtype_name(param.dtype) for param in params],
         "state": state,
-        "parameters": weights.encode(writer, "optimizer", foreign, foreign),
+        "parameters": model_state.encode(writer, "optimizer", foreign, foreign),
         "rest": plain.encode(
             rest, "optimizer", shares.store_whole(writer, writes=_runtime.rank() == 0)
         ),
@@ -58,14 +58,14 @@ def decode(reader: Reader, node: Json, model: nn.Module, optimizer: Optimizer) -
     _check_names(node["names"], _names(model, optimizer))
     params = parameters_of(optimizer)
     foreign = {name: params[int(name[1:])] for name in node["parameters"]}
-    weights.check(node["parameters"], foreign)
+    model_state.check(node["parameters"], foreign)
     state_dict = plain.decode(node["rest"], reader.read) | {"state": {}}
     groups = {index: group for group in state_dict["param_groups"] for index in group["params"]}
     for index, param in enumerate(params):
         if str(index) in node["state"]:
             fetch = partial(_fetch, reader, optimizer, param, node["dtypes"][index], groups[index])
             state_dict["state"][index] = plain.decode(node["state"][str(index)], fetch)
-    values = weights.decode(reader, node["parameters"], foreign)
+    values = model_state.decode(reader, node["parameters"], foreign)
     return Decoded(optimizer, state_dict, [(foreign[name], values[name]) for name in foreign])
 
 

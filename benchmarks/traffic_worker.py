@@ -27,7 +27,11 @@ def main() -> None:
     hvd.init()
     if sys.argv[1] == "round":
         engine = hvd.global_process_set._engine
-        sent = per_allreduce(64 << 10, 10, lambda: engine.butterfly_traffic)
+        sent = per_allreduce(
+            64 << 10,
+            10,
+            lambda: [engine.counters[name] for name in ("round_messages", "round_bytes")],
+        )
         figures = dict(zip(("Messages", "Bytes"), sent, strict=True))
     else:
         counter, size = Path("/sys/class/net", sys.argv[1], "statistics/tx_bytes"), 32 << 20

@@ -110,6 +110,11 @@ def test_only_the_table_of_frameworks_loads_our_modules_by_name():
     [
         (r"#include <(pybind11|Python)", ["bindings/python"]),
         (r"#include <cuda", ["cuda"]),
+        # Horovod's timeline has "MPI_" in the names of its events.
+        (
+            r'(?i)(?<![a-z])mpi(?!_" \+ activity)',
+            ["transport/mpi", "bindings/python/transports.cpp"],
+        ),
     ],
 )
 def test_a_library_is_named_only_in_its_own_folder(pattern, allowed):

@@ -3,7 +3,7 @@
 Importing this starts no MPI and imports no framework.
 """
 
-from hvd import elastic
+from hvd import _moved, elastic  # noqa: F401 (the first opens old pickles)
 from hvd._collectives import (
     allgather,
     allgather_async,

@@ -29,8 +29,7 @@ def test_torch_tensors_equal_numpy(on_ranks, c_exchange):
     def body():
         import torch
 
-        from hvd._arrays import torch as torch_kind
-        from hvd._arrays.torch import _HAS_C_EXCHANGE
+        from hvd._arrays import torch as adapter
 
         def wrap(rng, array):
             if not hasattr(torch, array.dtype.name):  # before 2.3, most unsigned integers
@@ -41,7 +40,9 @@ def test_torch_tensors_equal_numpy(on_ranks, c_exchange):
             return tensor
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch_kind, "_HAS_C_EXCHANGE", c_exchange and _HAS_C_EXCHANGE)
+            if not c_exchange:  # as with an older torch
+                patch.setattr(adapter, "_HAS_C_EXCHANGE", False)
+                patch.setattr(adapter.ADAPTER, "hold", lambda _: None)
             cases.check_many(seed=1, wrap=wrap, unwrap=np.asarray)
 
     on_ranks(3, body)

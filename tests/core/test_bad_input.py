@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvd
-from hvd._common.settings import read
+from hvd._common.settings import read_settings
 
 ones = np.ones
 
@@ -211,7 +211,7 @@ def test_settings_as_people_write_them(monkeypatch):
     monkeypatch.setenv("HVD_SEGMENT_BYTES", "")
     monkeypatch.setenv("HOROVOD_FUSION_THRESHOLD", "1e6")
     monkeypatch.setenv("HOROVOD_TIMELINE_MARK_CYCLES", "True")
-    settings = read()
+    settings = read_settings()
     assert (settings.algorithm, settings.segment_bytes) == ("ring", 128 << 10)
     assert (settings.fusion_bytes, settings.timeline_marks_rounds) == (1_000_000, True)
 

@@ -51,25 +51,15 @@ def test_a_request_completes_while_its_rank_computes(on_ranks, others):
 def test_a_usual_round_is_a_few_short_messages(on_ranks, size, steps):
     def body():
         engine = hvd.global_process_set._engine
-        before = engine.butterfly_traffic
+        before = [engine.counters[name] for name in ("round_messages", "round_bytes")]
         hvd.allreduce(np.ones(1 << 16), name="weight")
-        return np.subtract(engine.butterfly_traffic, before)
+        return np.subtract(
+            [engine.counters[name] for name in ("round_messages", "round_bytes")], before
+        )
 
     messages, sent = np.max(on_ranks(size, body), axis=0)
     assert 0 < messages <= steps
     assert sent <= 40 * messages
-
-
-def test_submitting_and_polling_never_complete_a_request(on_ranks):
-    def body():
-        polls = []
-        for _ in range(20):  # the progress thread may get there first, but not every time
-            handle = hvd.allreduce_async(np.ones(1))
-            polls.append(hvd.poll(handle))
-            hvd.synchronize(handle)
-        assert not all(polls)
-
-    on_ranks(1, body)
 
 
 def test_a_barrier_does_not_wait_for_unmatched_requests(on_ranks):
@@ -142,7 +132,7 @@ def test_a_process_set_through_its_life(on_ranks):
             ([0, 1, 2], "exists already"),
             ([0, 3], "no set of ranks"),
             ([1, 1], "no set of ranks"),
-            ([hvd.rank()], r"rank 0 passed \[0\] and rank 1 passed \[1\]"),
+            ([hvd.rank()], r"the set is \[0\] on rank 0 and \[1\] on rank 1"),
         ]:
             with pytest.raises(ValueError, match=problem):
                 hvd.add_process_set(ranks)

@@ -210,4 +210,4 @@ def test_ctrl_c_interrupts_a_transfer_that_is_moving(launch):
         """
     result = launch(2, source, env={"HVD_ALGORITHM": "ring", "HVD_SEGMENT_BYTES": 64})
     assert "0 KeyboardInterrupt 1.0" in result.stdout
-    assert "1 HorovodInternalError 1.0" in result.stdout
+    assert "1 PeerLostError 1.0" in result.stdout

@@ -13,7 +13,6 @@ import pytest
 
 import hvd
 from gpu.simulator import runtime
-from hvd import _core
 from hvd._arrays import gpu
 from hvd._arrays import gpu as _gpu
 
@@ -29,7 +28,7 @@ class Backend:
     def run(self, function, *args):
         """Call `function(self, *args)`, with this rank's GPU as the current one."""
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in [("_current", None), ("_warned", False), ("in_use", False)]:
+            for name, value in [("_current", None), ("_warned", False)]:
                 patch.setattr(_gpu, name, value)
             patch.setattr(_gpu, "_library", self.simulator or gpu._library)
             if self.simulator:
@@ -87,9 +86,10 @@ class Backend:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in disguise.items():
                 patch.setattr(torch.Tensor, name, value)
-            # The shortcut turns down a real GPU's tensors, but would see through the disguise.
-            for name in set(vars(_core.shortcut)) & set(hvd.__all__):
-                patch.setattr(_core.shortcut, name, lambda *_: None)
+            # The core turns down a real GPU's tensors, but would see through the disguise.
+            patch.setattr(
+                importlib.import_module("hvd._arrays.torch").ADAPTER, "hold", lambda _: None
+            )
             patch.setattr(torch.cuda, "current_stream", lambda _: stream)
             yield torch.device("cpu")
         assert runtime.controls.launches > launches, "the tensors did not reach the GPU"

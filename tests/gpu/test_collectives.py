@@ -7,6 +7,7 @@ import pytest
 
 import hvd
 from harness import cases
+from harness.outputs import check_outputs
 
 RING = {"HVD_ALGORITHM": "ring"}
 TINY = {"HVD_SEGMENT_BYTES": 128}
@@ -31,6 +32,18 @@ LAYOUTS = [
 def run(request, on_gpus):
     size, hosts, env = request.param
     return lambda function: on_gpus(size, function, hosts=hosts, env=env)
+
+
+def test_results_go_to_out(run):
+    run(lambda gpu: check_outputs(0, gpu.cupy.array, lambda array: array.get(), longest=3000))
+
+
+def test_out_must_lie_where_the_tensor_does(on_gpus):
+    def body(gpu):
+        with pytest.raises(hvd.HorovodInternalError, match=r"on the CPU, and the result .* GPU"):
+            hvd.allgather(gpu.cupy.array(np.ones(2)), out=np.zeros(4))
+
+    on_gpus(2, body)
 
 
 def longest():

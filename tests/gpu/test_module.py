@@ -24,9 +24,10 @@ def test_without_a_usable_gpu_every_rank_gets_cudas_reason(launch):
         array = np.ones(4, np.float32)
         hvd._arrays.gpu.device_for(0)
         buffer = hvd._arrays.gpu.Buffer(array, array.ctypes.data, "float32", 4, array.shape, 0)
+        adapter = hvd._arrays.find_adapter(array.view(np.recarray))
+        adapter.exported = lambda _: buffer
         try:
-            engine = hvd.global_process_set._engine
-            engine.allreduce([buffer], [buffer], None, hvd.Sum, 1, 1, False, True).wait()
+            hvd.allreduce_(array.view(np.recarray))
         except hvd.HorovodInternalError as error:
             print(error)
         assert hvd.allreduce(array, op=hvd.Sum).tolist() == [2, 2, 2, 2]

@@ -93,13 +93,14 @@ def test_the_simulator_catches_mistakes(launch, simulator, mistake, status):
 
         def body(gpu):
             array, result = gpu.late(np.ones(5000)), gpu.cupy.empty([5000], float)
-            kind = hvd._arrays.find_adapter(array)
-            hvd._arrays.gpu.device_for(0)
+            adapter = hvd._arrays.find_adapter(array)
 
             def exported(**fields):
-                buffers = [kind.exported(array)._replace(**fields)], [kind.exported(result)]
-                engine = hvd.global_process_set._engine
-                engine.allreduce(*buffers, None, hvd.Sum, 1, 1, False, True).wait()
+                plain = adapter.exported
+                adapter.exported = lambda x: plain(x)._replace(**{{
+                    key: value for key, value in fields.items() if x is array or key == "stream"
+                }})
+                hvd.global_process_set._engine.run("allreduce", [array], [result])
 
             {mistake}
             assert (result.get() == 1).all()

@@ -48,7 +48,7 @@ run_collective_tests() {
 
 run_torch_tests() {
   python -c 'import numpy, torch; print("torch", torch.__version__, "numpy", numpy.__version__)'
-  run_tests tests/core/test_{arithmetic,arrays,collectives,shortcut}.py \
+  run_tests tests/core/test_{arithmetic,arrays,collectives,submit}.py \
     tests/torch_api/test_{collective_gradients,optimizer,sparse_and_join}.py
 }
 

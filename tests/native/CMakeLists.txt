@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${csrc}/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/csrc/(bindings/|transport/mpi/|engine/exit)")
+list(FILTER sources EXCLUDE REGEX "/csrc/(bindings|transport/mpi)/")
 add_executable(native_tests ${sources})
 target_include_directories(native_tests PRIVATE ${csrc})
 target_precompile_headers(native_tests PRIVATE <algorithm> <chrono> <functional> <map> <memory>

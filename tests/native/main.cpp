@@ -7,6 +7,7 @@ int main(int count, char** arguments) {
   using namespace hvd::tests;
   constexpr unsigned kQuickCasesPerSeed = 50;
   const unsigned seeds = count > 1 ? std::stoul(arguments[1]) : 10;
+  test_engine();
   for (unsigned seed = 0; seed < seeds; ++seed) {
     std::fprintf(stderr, "\rseed %u", seed);
     for (unsigned i = 0; i < kQuickCasesPerSeed; ++i) {

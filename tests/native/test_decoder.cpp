@@ -20,6 +20,7 @@ Signature random_signature(Random& random) {
   signature.joinable = random.below(2) != 0;
   signature.uneven = random.below(2) != 0;
   signature.error.assign(random.below(3), 'x');
+  if (!signature.error.empty()) signature.error_cause.assign(random.below(3), 'y');
   signature.may_overflow = random.below(2) != 0;
   signature.tensors.resize(random.below(4));
   for (Layout& tensor : signature.tensors) {
@@ -29,6 +30,8 @@ Signature random_signature(Random& random) {
     tensor.shape.resize(random.below(4));
     for (std::int64_t& length : tensor.shape) length = random.below(1 << random.below(16));
   }
+  if (random.below(2) != 0)
+    signature.output_rows.assign(signature.tensors.size(), random.below(999));
   return signature;
 }
 
@@ -74,6 +77,7 @@ void test_signature(Random& random) {
   damage(message, random, [](Reader& in) {
     const Signature read = Signature::read(in);
     check(read.kind <= Kind::kJoin && read.op <= Op::kProduct && read.root >= 0);
+    check(!read.has_outputs() || read.output_rows.size() == read.tensors.size());
     for (const Layout& tensor : read.tensors) {
       check(tensor.dtype <= DType::kOpaque && tensor.shape.size() <= Layout::kMostDimensions);
       check(std::ranges::all_of(tensor.shape, [](std::int64_t length) { return length >= 0; }));

@@ -7,8 +7,10 @@
 #include <numeric>
 #include <thread>
 
+#include "backends/native/native.h"
 #include "engine/world.h"
 #include "tests.h"
+#include "threaded_transport.h"
 
 namespace hvd::tests {
 namespace {
@@ -77,19 +79,16 @@ class Call {
 
   void verify() const {
     const Operand& operand = request->operands[0];
-    const std::span gathered(reinterpret_cast<const float*>(operand.gathered.get()),
+    const std::span gathered(reinterpret_cast<const float*>(operand.owned.get()),
                              operand.gathered_rows);
-    check(request->error.empty());
+    check(!request->error);
     check(std::ranges::equal(gathers() ? gathered : std::span(out_), expected_));
   }
 
   const RequestPtr request = std::make_shared<Request>();
 
  private:
-  bool gathers() const {
-    return request->signature.kind == Kind::kAllgather ||
-           request->signature.kind == Kind::kAlltoall;
-  }
+  bool gathers() const { return hvd::gathers(request->signature.kind); }
 
   std::vector<float> in_, out_, expected_;
 };
@@ -110,6 +109,7 @@ void work(Engine& engine, const std::vector<int>& members, unsigned seed) {
     for (const auto& call : calls) {
       engine.submit(call->request);
       if (own.below(2) == 0) engine.progress_in_background();
+      if (own.below(8) == 0) engine.wait_in_background(call->request, [] {});
       if (own.below(4) == 0) std::this_thread::sleep_for(own.below(3000) * 1us);
     }
     const std::jthread second_waiter([&] { engine.wait(*calls.back()->request, [] {}); });
@@ -120,10 +120,11 @@ void work(Engine& engine, const std::vector<int>& members, unsigned seed) {
   }
 }
 
-void run_rank(int rank, const std::vector<ProcessSet>& sets, const Settings& settings,
-              unsigned seed) {
-  World world(rank, rank, static_cast<int>(sets[0].members.size()), settings);
-  if (rank == 0) world.services().timeline.start("/dev/null", true);
+void run_rank(const std::shared_ptr<Transport>& transport, const std::vector<ProcessSet>& sets,
+              const Settings& settings, unsigned seed) {
+  const int rank = transport->rank();
+  World world(transport, {native_backend()}, settings);
+  if (rank == 0) world.timeline().start("/dev/null", true);
   std::vector<std::shared_ptr<Engine>> engines;
   std::vector<std::jthread> threads;
   for (ContextId context_id = 0; context_id < sets.size(); ++context_id) {
@@ -144,11 +145,13 @@ void run_rank(int rank, const std::vector<ProcessSet>& sets, const Settings& set
     const Call unmatched(Kind::kAllreduce, 1, 0, sets[0].members, rank);
     engines[0]->submit(unmatched.request);
     engines[0]->wait(*unmatched.request, [] {});
-    check(unmatched.request->error.find("shut down on rank") != std::string::npos);
+    const Failure& error = unmatched.request->error.value();
+    check(error.kind() == ErrorKind::kPeerLost);
+    check(std::string_view(error.what()).find("shut down on rank") != std::string::npos);
   }
   world.stop();
   world.leave();
-  while (!world.services().control.all_have_left()) std::this_thread::sleep_for(1ms);
+  while (!world.health().control.all_have_left()) std::this_thread::sleep_for(1ms);
 }
 
 }  // namespace
@@ -156,11 +159,10 @@ void run_rank(int rank, const std::vector<ProcessSet>& sets, const Settings& set
 void test_job(unsigned seed) {
   Random random(seed);
   const int size = 2 + random.below(4);
-  const Settings settings{.tuning = {Algorithm::kAuto, std::size_t{1024} << random.below(7)},
-                          .fusion_bytes = std::size_t{1} << random.below(22),
-                          .stall_warning = 10ms,
-                          .stall_shutdown = 1h,
-                          .warnings = false};
+  const Settings settings{
+      .tuning = {Algorithm::kAuto, std::size_t{1024} << random.below(7)},
+      .fusion_bytes = std::size_t{1} << random.below(22),
+      .alarms = {.stall_warning = 10ms, .stall_shutdown = 1h, .warnings = false}};
   std::vector<int> everyone(size), hosts(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   const int host_count = 1 + random.below(size);
@@ -171,9 +173,9 @@ void test_job(unsigned seed) {
       make_set({0, size - 1}, hosts, settings.tuning)};
 
   std::vector<std::jthread> ranks;
-  for (const int rank : everyone) ranks.emplace_back(run_rank, rank, sets, settings, seed);
-  ranks.clear();
-  mpi::finalize();
+  for (const auto& transport : threaded_transports(size)) {
+    ranks.emplace_back(run_rank, transport, sets, settings, seed);
+  }
 }
 
 }  // namespace hvd::tests

@@ -7,6 +7,8 @@
 
 namespace hvd::tests {
 
+void test_engine();
+
 // Each runs one case, which the seed decides.
 void test_decoder(unsigned seed);
 void test_matcher(unsigned seed);

@@ -25,7 +25,7 @@ class Adapter(Protocol):
     def note_write(self, value: Any) -> None:
         """A plain tensor has been changed in place."""
 
-    def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
+    def buffer(self, operation: str, value: Any, written: bool) -> Any:
         """`value` as a buffer, copied only if it must be. `written` if a result goes back in."""
 
     def exported(self, buffer: Any) -> object:

@@ -20,7 +20,7 @@ class CuPyAdapter(NumPyAdapter):
 
     types = (cupy.ndarray,)
 
-    def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
+    def buffer(self, operation: str, value: Any, written: bool) -> Any:
         if not value.flags.c_contiguous or value.data.ptr % value.dtype.alignment:
             steps = zip(value.shape, value.strides, strict=True)
             if written and any(length > 1 and not stride for length, stride in steps):

@@ -20,7 +20,7 @@ class NumPyAdapter:
     def note_write(self, value: Any) -> None:
         pass
 
-    def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
+    def buffer(self, operation: str, value: Any, written: bool) -> Any:
         flags, dtype = value.flags, value.dtype
         if written and not flags.writeable:
             problem = f"the array is read-only. Pass a copy, or call {operation} out of place."
@@ -79,7 +79,7 @@ class NumPyAdapter:
 class ScalarAdapter(NumPyAdapter):
     types: tuple[type, ...] = (int, float, complex, np.number, np.bool_)
 
-    def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
+    def buffer(self, operation: str, value: Any, written: bool) -> Any:
         if written:
             problem = f"{value!r} cannot change in place. Call {operation} out of place."
             raise ValueError(explain(operation, problem))

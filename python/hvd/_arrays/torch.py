@@ -23,7 +23,7 @@ class TorchAdapter:
 
     note_write: Any = staticmethod(torch.autograd.graph.increment_version)
 
-    def buffer(self, operation: str, value: Any, *, written: bool) -> Any:
+    def buffer(self, operation: str, value: Any, written: bool) -> Any:
         on_host = value.is_cpu
         if (
             value.layout is not torch.strided

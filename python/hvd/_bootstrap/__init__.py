@@ -4,6 +4,7 @@ from hvd._bootstrap.bootstrap import Bootstrap
 from hvd._bootstrap.channel import ELASTIC_VARIABLE, RUN_VARIABLE, Bytes, Caller, Channel, Kind
 from hvd._bootstrap.choice import connect
 from hvd._bootstrap.mpi import MpiBootstrap
+from hvd._bootstrap.single import SingleBootstrap
 
 __all__ = [
     "ELASTIC_VARIABLE",
@@ -14,5 +15,6 @@ __all__ = [
     "Channel",
     "Kind",
     "MpiBootstrap",
+    "SingleBootstrap",
     "connect",
 ]

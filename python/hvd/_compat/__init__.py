@@ -1,5 +1,6 @@
 """Horovod's leftovers, which `horovod` re-exports."""
 
+from hvd._common import split_list
 from hvd._compat.absent import not_provided
 from hvd._compat.basics import HorovodBasics
 from hvd._compat.data import AsyncDataLoaderMixin, BaseDataLoader
@@ -38,5 +39,6 @@ __all__ = [
     "nccl_built",
     "not_provided",
     "num_rank_is_power_2",
+    "split_list",
     "warn_of_conflict",
 ]

@@ -10,13 +10,13 @@ from hvd._gradients.options import (
     groups_asked_for,
     identity,
 )
-from hvd._gradients.plan import LocalVariables, Plan, buckets_by_size
+from hvd._gradients.plan import LocalVariables, ReductionPlan, buckets_by_size
 
 __all__ = [
     "DistributedOptimizer",
     "Groups",
     "LocalVariables",
-    "Plan",
+    "ReductionPlan",
     "buckets_by_size",
     "check_adasum",
     "check_predivide",

@@ -32,7 +32,7 @@ def buckets_by_size(variables: Sequence[Any]) -> list[list[int]]:
 
 
 @dataclass
-class Plan:
+class ReductionPlan:
     """The arguments that the wrappers share, checked. They have the wrappers' names."""
 
     operation: str
@@ -51,7 +51,7 @@ class Plan:
     local_layers: Any = None
 
     @classmethod
-    def of(cls, operation: str, arguments: Mapping[str, Any]) -> "Plan":
+    def of(cls, operation: str, arguments: Mapping[str, Any]) -> "ReductionPlan":
         """The plan among a wrapper's arguments, which each wrapper lists in an order of its own."""
         given = {field.name for field in fields(cls)} & arguments.keys()
         return cls(operation, **{name: arguments[name] for name in given})
@@ -99,7 +99,7 @@ class Plan:
 class LocalVariables:
     """The variables that each rank keeps to itself, whose gradients are not reduced."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReductionPlan) -> None:
         self._variables: list[Any] = []
         self._layers = plan.local_layers  # their weights may be made later
 

@@ -8,7 +8,7 @@ from typing import Any
 from hvd import _collectives
 from hvd._common import explain, ops
 from hvd._compression import Compression
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras import patches
 from hvd._keras.versions import (
     backend_of,
@@ -38,10 +38,10 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """`hvd.keras.DistributedOptimizer`, with the arguments of `horovod.tensorflow.keras`."""
-    return distribute(optimizer, Plan.of("DistributedOptimizer", locals()))
+    return distribute(optimizer, ReductionPlan.of("DistributedOptimizer", locals()))
 
 
-def distribute(optimizer: Any, plan: Plan) -> Any:
+def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
     """A new, distributed optimizer with the configuration of `optimizer`."""
     if not is_optimizer(optimizer):
         raise plan.refusal(f"got a {type(optimizer).__qualname__}. Pass a Keras optimizer.")
@@ -66,13 +66,13 @@ def distribute(optimizer: Any, plan: Plan) -> Any:
     return wrapped
 
 
-def distribute_in_place(optimizer: Any, plan: Plan) -> None:
+def distribute_in_place(optimizer: Any, plan: ReductionPlan) -> None:
     """This keeps the optimizer's state, be that restored already or only at the first step."""
     object.__setattr__(optimizer, "__class__", _subclass(optimizer, plan))
     _collectives.register_optimizer(optimizer)
 
 
-def _subclass(optimizer: Any, plan: Plan) -> Any:
+def _subclass(optimizer: Any, plan: ReductionPlan) -> Any:
     """A distributed class that Keras saves under the name of the optimizer's own."""
     keras, base = keras_of(optimizer), _base_of(optimizer)
     members = {"_hvd_plan": plan, "_hvd_base": base}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from hvd._common import explain
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras.versions import backend_of, innermost, keras_of
 
 
@@ -20,7 +20,7 @@ class _Variables(list[Any]):
 class Distributed:
     """Its settings belong to the class, so that `from_config` makes a distributed optimizer."""
 
-    _hvd_plan: ClassVar[Plan]
+    _hvd_plan: ClassVar[ReductionPlan]
     _hvd_base: ClassVar[Any]
 
     @functools.cached_property

@@ -17,10 +17,10 @@ import numpy as np
 
 from hvd import _collectives, _runtime
 from hvd._bootstrap import Bytes, Kind
-from hvd._common import explain, ops
+from hvd._common import explain
+from hvd._process_set import global_process_set
 from hvd.elastic import _commits, _launcher
 from hvd.elastic._commits import Damaged, Folder, Version, encoding
-from hvd.exceptions import HorovodInternalError
 
 _NAME = "elastic.commit"
 
@@ -75,17 +75,10 @@ class Journal:
             return
         self._version = self._version._replace(number=self._version.number + is_progress)
         _collectives.barrier()  # or a commit might claim work that some rank never finished
-        failure = None
-        try:
+        with _collectives.failing("barrier", None, global_process_set):
             if self._caller or self._folder:
                 self._keep(encoding.pack(self._version, write_state))
-        except Exception as error:
-            failure = error
-        own = np.array(-1 if failure is None else _runtime.rank())
-        failed = int(_collectives.allreduce(own, name=_NAME, op=ops.Max))
-        if failed >= 0:
-            problem = f"rank {failed} could not store the commit. The error on that rank says why."
-            raise failure or HorovodInternalError(explain("commit", problem))
+        _collectives.barrier()
 
     def _keep(self, data: Bytes) -> None:
         if self._caller:

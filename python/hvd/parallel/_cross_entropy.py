@@ -31,7 +31,7 @@ def vocab_parallel_cross_entropy(
     Costs two allgathers of a few numbers per target, and no communication in backward.
     """
     group = chosen_group(_OPERATION, num_partitions, process_set)
-    with checking(group, _collectives.allgather):
+    with checking(group, "allgather"):
         _check(logits, target, reduction, label_smoothing)
     flat = target.reshape(-1).long()
     counted = flat != ignore_index

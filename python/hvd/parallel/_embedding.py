@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hvd import _collectives
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
@@ -47,9 +46,9 @@ class ParallelEmbedding(ShardedModule):
     ) -> None:
         super().__init__()
         label = name or type(self).__name__
-        with building(label, world_size, process_set) as (group, terms):
+        with building(label, world_size, process_set) as (group, same):
             rows = whole_number(label, "num_embeddings", num_embeddings)
-            terms["the size"] = shape = rows, whole_number(label, "embedding_dim", embedding_dim)
+            same["the size"] = shape = rows, whole_number(label, "embedding_dim", embedding_dim)
             if rank not in (None, group.index, group.ranks[group.index]):
                 problem = f"rank is {rank!r}, in the group {list(group.ranks)}. Pass {group.index}."
                 raise ValueError(explain(label, problem))
@@ -69,7 +68,7 @@ class ParallelEmbedding(ShardedModule):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         group = self.placement.group
-        with checking(group, _collectives.allreduce):
+        with checking(group, "allreduce"):
             check_ids(self.name or type(self).__name__, "the ids", input, self.num_embeddings)
             owned, rows = locate(input.long(), self.placement.ranges[0])
             found = functional.embedding(rows, self.weight, **self._options)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvd._collectives import all_or_none
 from hvd._common import explain
-from hvd.parallel._base import initial, primitives, together, unmarked_metadata
+from hvd.parallel._base import initial, primitives, unmarked_metadata
 from hvd.torch._sharding import Group, placement_of
 
 
@@ -43,7 +44,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: boo
     current = model.state_dict(keep_vars=True)
     with ExitStack() as agreements:
         for group in _groups(current.values()):
-            agreements.enter_context(together(operation, group.process_set))
+            agreements.enter_context(all_or_none(operation, group.process_set))
         if not isinstance(state, Mapping):
             problem = f"state is a {type(state).__qualname__}. Pass a state dict on every rank."
             raise TypeError(explain(operation, problem))

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hvd import _collectives
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
@@ -50,12 +49,12 @@ class ParallelLinear(ShardedModule):
         **factory: Any,
     ) -> None:
         label, (param_attr, bias_attr) = name or type(self).__name__, attrs
-        with building(label, count, process_set) as (group, terms):
+        with building(label, count, process_set) as (group, same):
             if not hasattr(size, "__len__") or len(size) != 2:
                 problem = f"size is {size!r}. Pass (in_features, out_features)."
                 raise ValueError(explain(label, problem))
             inputs, outputs = (whole_number(label, "a number of features", n) for n in size)
-            terms |= {"size": (inputs, outputs), "having a bias": bias_attr is not False}
+            same |= {"size": (inputs, outputs), "having a bias": bias_attr is not False}
             shape, dim = (outputs, inputs), self._SPLIT_DIM
             placement = Placement(shape, dim, div_shares([shape[dim]], group.size), group)
             weight = nn.Parameter(torch.empty(placement.shard_shape(), **factory))
@@ -129,7 +128,7 @@ class ColumnParallelLinear(ParallelLinear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.gather_out:  # so nobody waits for this rank here
             return self._own_features(input)
-        with checking(self.placement.group, _collectives.allgather):
+        with checking(self.placement.group, "allgather"):
             own = self._own_features(input)
         return primitives.gather(own, self.placement)
 
@@ -172,7 +171,7 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         matrix, bias, group = self._matrix(), self.bias, self.placement.group
-        with checking(group, _collectives.allreduce):
+        with checking(group, "allreduce"):
             self._check(input, matrix.shape[1] if self.input_is_parallel else self.in_features)
             own = input if self.input_is_parallel else primitives.split(input, self.placement)
             partial = functional.linear(own, matrix)

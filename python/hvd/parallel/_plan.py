@@ -32,7 +32,7 @@ def parallelize(
     of each group's first rank. `model` is changed in place, or on an error not at all, and is
     returned. Build the optimizer afterwards.
     """
-    with building("parallelize", num_partitions, process_set) as (group, terms):
+    with building("parallelize", num_partitions, process_set) as (group, same):
         styles = _matches(model, plan)
         layers: _Layers = {}
         attributes = {}
@@ -42,11 +42,11 @@ def parallelize(
             else:
                 layers[module] = name, style
         placements = _placements(model, layers, group)
-        terms |= {f"the plan for {name}": style for name, style in styles.values()}
-        terms["the number of planned modules"] = len(styles)
+        same |= {f"the plan for {name}": style for name, style in styles.values()}
+        same["the number of planned modules"] = len(styles)
         for name, param in model.named_parameters():
             if param in placements:
-                terms[name] = tuple(param.shape), param.dtype, "meta" if param.is_meta else "dense"
+                same[name] = tuple(param.shape), param.dtype, "meta" if param.is_meta else "dense"
     shards = {param: _shard(param, placement) for param, placement in placements.items()}
     converted = {}
     for module, (name, style) in layers.items():

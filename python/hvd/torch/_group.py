@@ -1,6 +1,6 @@
-"""The ranks among which a tensor is split, and the ranks that hold the same shard.
+"""A tensor-parallel *group*, among which a tensor is split, and its data-parallel *replicas*.
 
-With groups [0, 1] and [2, 3], rank 0's *replicas* are [0, 2], and rank 1's are [1, 3].
+With groups [0, 1] and [2, 3], rank 0's replicas are [0, 2], and rank 1's are [1, 3].
 """
 
 import enum
@@ -15,9 +15,9 @@ Ranks = tuple[int, ...]
 
 
 class Siblings(enum.Enum):
-    """Which other groups hold the same tensor."""
+    """Which other groups hold the same tensor. Pickles name this class and these values."""
 
-    RUNS = enum.auto()  # every run of as many consecutive ranks
+    RUNS = enum.auto()  # every group of as many consecutive ranks
     UNKNOWN = enum.auto()  # the user named this group, so the other ranks must be asked
     NONE = enum.auto()
 
@@ -43,7 +43,7 @@ class Group:
         self._check_place()
         found = _runtime.find_set(self.ranks)
         if found is None and self.siblings is Siblings.RUNS:
-            register_runs(self.size)
+            register_parallel_groups(self.size)
             found = _runtime.find_set(self.ranks)
         if found is None:
             raise _unregistered(self.ranks)
@@ -76,8 +76,8 @@ class Group:
         self._check_place()
         members = tuple(within.ranks or ())
         if self.siblings is Siblings.RUNS:
-            runs = _runs(self.size)
-            return {rank: runs[rank // self.size] for rank in members}
+            groups = _consecutive_groups(self.size)
+            return {rank: groups[rank // self.size] for rank in members}
         if self.siblings is Siblings.NONE or set(members) <= set(self.ranks):
             return {rank: self.ranks for rank in members if rank in self.ranks}
         key = _runtime.require_world("hvd.parallel").token, members
@@ -102,20 +102,20 @@ class Group:
             raise ValueError(explain("hvd.parallel", problem))
 
 
-def own_run(length: int) -> Group:
-    """This rank's run of `length` consecutive ranks."""
+def consecutive_group(length: int) -> Group:
+    """This rank's group of `length` consecutive ranks."""
     rank = _runtime.rank() if _runtime.is_initialized() else 0
     start = rank - rank % length
     return Group(tuple(range(start, start + length)), rank - start, Siblings.RUNS)
 
 
-def register_runs(length: int) -> None:
-    """Register every run, and every set of replicas across them. Collective over the world."""
-    runs = _runs(length)
-    _runtime.ensure_sets(ranks for ranks in [*runs, *zip(*runs, strict=True)] if len(ranks) > 1)
+def register_parallel_groups(length: int) -> None:
+    """Register each such group, and their sets of replicas. Collective over the world."""
+    groups = _consecutive_groups(length)
+    _runtime.ensure_sets(ranks for ranks in [*groups, *zip(*groups, strict=True)] if len(ranks) > 1)
 
 
-def _runs(length: int) -> list[Ranks]:
+def _consecutive_groups(length: int) -> list[Ranks]:
     return [tuple(range(start, start + length)) for start in range(0, _runtime.size(), length)]
 
 

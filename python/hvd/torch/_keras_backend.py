@@ -8,7 +8,7 @@ import torch
 from hvd import _collectives
 from hvd._common import ops
 from hvd._compression import Compression
-from hvd._gradients import LocalVariables, Plan
+from hvd._gradients import LocalVariables, ReductionPlan
 
 __all__ = ["Accumulator", "Compression", "broadcast_variables", "collective", "global_variables"]
 
@@ -31,7 +31,7 @@ def global_variables() -> None:
 class Accumulator:
     """An optimizer's gradients, summed over `backward_passes_per_step` passes and then reduced."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReductionPlan) -> None:
         self._plan = plan
         self.local = LocalVariables(plan)
         self.counter = 0

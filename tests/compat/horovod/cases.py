@@ -52,7 +52,11 @@ def run(suite_name):
         try:
             outcome = as_json(function(), suite.plain)
         except Exception as error:
-            outcome = {"raises": type(error).__name__}
+            # hvd tells kinds of HorovodInternalError apart, by subclasses.
+            names = [base.__name__ for base in type(error).__mro__]
+            outcome = {
+                "raises": "HorovodInternalError" if "HorovodInternalError" in names else names[0]
+            }
         records[name] = suite.hvd.allgather_object(outcome, name="outcome"), differs
     return records
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hvd._compression import Compression
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras import (
     by_name,
     default_keras,
@@ -37,7 +37,7 @@ def load_model(
     else:  # which tells from an .h5 file's own fields whether the optimizer is a legacy one
         known = built_in | custom if str(filepath).endswith(".keras") else custom
         model = keras.models.load_model(filepath, custom_objects=known)
-    plan = Plan("DistributedOptimizer", compression=compression)
+    plan = ReductionPlan("DistributedOptimizer", compression=compression)
     for part in model._flatten_layers():  # the model first, then any compiled ones inside it
         for optimizer in optimizers_of(part):
             if not is_distributed(optimizer):

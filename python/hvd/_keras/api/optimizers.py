@@ -4,7 +4,7 @@ from typing import Any
 
 from hvd._common import ops
 from hvd._compression import Compression
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras import distribute
 from hvd._process_set import ProcessSet, global_process_set
 
@@ -31,7 +31,7 @@ def DistributedOptimizer(
     With `backward_passes_per_step=k`, gradients are summed locally, and every k-th call reduces
     and applies them, divided by k if `average_aggregated_gradients`.
     """
-    return distribute(optimizer, Plan.of("DistributedOptimizer", locals()))
+    return distribute(optimizer, ReductionPlan.of("DistributedOptimizer", locals()))
 
 
 def PartialDistributedOptimizer(
@@ -51,4 +51,4 @@ def PartialDistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """A `DistributedOptimizer` that leaves the gradients of `local_layers` unreduced."""
-    return distribute(optimizer, Plan.of("PartialDistributedOptimizer", locals()))
+    return distribute(optimizer, ReductionPlan.of("PartialDistributedOptimizer", locals()))

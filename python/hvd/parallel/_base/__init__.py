@@ -2,13 +2,11 @@
 
 from hvd.parallel._base import initial, primitives
 from hvd.parallel._base.checks import (
-    Terms,
     check_ids,
     check_integers,
     check_rate,
     checking,
     collective,
-    together,
     whole_number,
 )
 from hvd.parallel._base.groups import building, chosen_group, named_group
@@ -17,7 +15,6 @@ from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet,
 
 __all__ = [
     "ShardedModule",
-    "Terms",
     "building",
     "check_ids",
     "check_integers",
@@ -33,7 +30,6 @@ __all__ = [
     "mod_shares",
     "named_group",
     "primitives",
-    "together",
     "unmarked_metadata",
     "whole_number",
 ]

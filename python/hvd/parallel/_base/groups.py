@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hvd import _runtime
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import ProcessSet, engine_of, global_process_set
-from hvd.parallel._base.checks import Terms, together, whole_number
-from hvd.torch._sharding import Group, Siblings, own_run, register_runs
+from hvd.parallel._base.checks import whole_number
+from hvd.torch._sharding import Group, Siblings, consecutive_group, register_parallel_groups
 
 
 def named_group(operation: str, process_set: ProcessSet, siblings: Siblings) -> Group:
@@ -34,22 +35,22 @@ def chosen_group(operation: str, count: int | None, process_set: ProcessSet | No
             f"{count} partitions do not divide {_runtime.size()} ranks. Pass one of {divisors}."
         )
         raise ValueError(explain(operation, problem))
-    return own_run(count or _runtime.size())
+    return consecutive_group(count or _runtime.size())
 
 
 @contextmanager
 def building(
     operation: str, count: int | None, process_set: ProcessSet | None
-) -> Iterator[tuple[Group, Terms]]:
+) -> Iterator[tuple[Group, dict[str, object]]]:
     """The chosen group, for a block that succeeds on all the ranks concerned or on none."""
     if process_set is not None:
         engine_of(process_set, operation)  # nobody waits for a rank outside the set
     elif count != 1:
         _runtime.size()  # raises before init
     among = process_set or (None if count == 1 else global_process_set)
-    with together(operation, among) as terms:
+    with all_or_none(operation, among) as same:
         group = chosen_group(operation, count, process_set)
-        terms["the number of partitions"] = group.size
-        yield group, terms
+        same["the number of partitions"] = group.size
+        yield group, same
     if group.siblings is Siblings.RUNS and group.size > 1:
-        register_runs(group.size)
+        register_parallel_groups(group.size)

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from hvd import _storage
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._storage import Unfit
-from hvd.parallel._base import copy_common, locate, may_meet, together
+from hvd.parallel._base import copy_common, locate, may_meet
 from hvd.parallel._tables.shard import Gradients, TableShard, table_placement
 from hvd.torch._sharding import Group, Siblings
 
@@ -71,7 +72,7 @@ def load(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str
 @contextmanager
 def _step(operation: str, group: Group, path: object) -> Iterator[None]:
     """Local work on the save at `path`, which fails on all members or on none."""
-    with together(operation, group.process_set):
+    with all_or_none(operation, group.process_set):
         try:
             yield
         except Unfit as unfit:

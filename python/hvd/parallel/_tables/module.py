@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hvd import _collectives
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.parallel._base import check_ids, check_rate, checking, initial, named_group, together
+from hvd.parallel._base import check_ids, check_rate, checking, initial, named_group
 from hvd.parallel._tables import accumulators, files
 from hvd.parallel._tables.bags import Bags, checked_lengths, pooled
 from hvd.parallel._tables.config import Table
@@ -64,19 +64,19 @@ class ShardedEmbeddingTables(nn.Module):
         `features` maps each feature to its table's name; by default a table is its own feature.
         """
         operation = f"{_NAME}.configure"
-        with together(operation, self._group.process_set) as terms:
+        with all_or_none(operation, self._group.process_set) as same:
             if self.shards:
                 raise RuntimeError(explain(operation, "it has been called. Make another module."))
             numbers = _numbered_features(operation, tables, features)
             shards = [TableShard(table, self._group, *self._factory) for table in tables]
-            terms["the list of tables"] = [shard.table for shard in shards]
-            terms["the dtype"] = shards[0].weight.dtype
+            same["the list of tables"] = [shard.table for shard in shards]
+            same["the dtype"] = shards[0].weight.dtype
         self._features = numbers
         self.shards.extend(shards)
 
     def forward(self, inputs: Mapping[str, torch.Tensor | Bags]) -> dict[str, torch.Tensor]:
         """Each feature's vectors: [*ids.shape, dim] for a tensor of ids, [bags, dim] for Bags."""
-        with checking(self._group, _collectives.alltoall):
+        with checking(self._group, "alltoall"):
             ids, lengths = self._checked(inputs)
             requests = []
             for shard, listed in zip(self.shards, ids, strict=True):
@@ -158,9 +158,9 @@ class ShardedEmbeddingTables(nn.Module):
         The matrices are tensors or arrays. Without `gradient_accumulators`, none are pending.
         """
         operation = "load_rmsprop_parameters"
-        with together(operation, self._group.process_set) as terms:
+        with all_or_none(operation, self._group.process_set) as same:
             shard = self._rmsprop_shard(operation, num_shards, shard_id, table_id, table_name)
-            terms["the table"] = shard.table.name
+            same["the table"] = shard.table.name
             shape = shard.placement.shard_shape()
             given = {"parameters": parameters, "ms": ms, "mom": mom}
             matrices = [initial.matrix_like(operation, *item, shape) for item in given.items()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd._gradients import Plan, identity
+from hvd._gradients import ReductionPlan, identity
 from hvd.tensorflow._ops import kernels, provenance
 from hvd.tensorflow._training.reducer import Reducer
 from hvd.tensorflow._training.scratch import Scratch
@@ -15,7 +15,7 @@ from hvd.tensorflow._training.scratch import Scratch
 class Accumulator:
     """Optimizers that reduce when computing call `computed`, then `apply`; others, `step`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReductionPlan) -> None:
         self._plan = plan
         self._reducer = Reducer(plan)
         self.local = self._reducer.local

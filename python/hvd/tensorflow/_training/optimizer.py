@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvd._common import ops
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras import distribute, is_optimizer
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.tensorflow._training.v1_optimizer import AdasumOptimizer, GradientOptimizer
@@ -35,7 +35,7 @@ def DistributedOptimizer(
     and applies them, divided by k if `average_aggregated_gradients`. `op=Adasum` combines the
     changes that a v1 optimizer makes. The rest is as for `DistributedGradientTape`.
     """
-    plan = Plan.of("DistributedOptimizer", locals())
+    plan = ReductionPlan.of("DistributedOptimizer", locals())
     if is_optimizer(optimizer):
         return distribute(optimizer, plan)
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvd._common import explain, ops
-from hvd._gradients import LocalVariables, Plan
+from hvd._gradients import LocalVariables, ReductionPlan
 from hvd.tensorflow._ops import Origin, kernels, provenance, reduce_dense, reduce_slices
 from hvd.tensorflow.compression import Compression
 
@@ -24,7 +24,7 @@ _ADVICE = (
 class Reducer:
     """Gradients are paired by position, so ranks need not agree on any name."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReductionPlan) -> None:
         self.plan = plan
         self.local = LocalVariables(plan)
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvd._common import ops
-from hvd._gradients import Plan
+from hvd._gradients import ReductionPlan
 from hvd._keras import default_keras, patches
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.tensorflow._training.reducer import Reducer
@@ -97,7 +97,7 @@ def DistributedGradientTape(
     `gradient_predivide_factor` divides before the sum and multiplies after it. With
     `scale_local_gradients`, those of local sources are divided by the number of ranks.
     """
-    return _distribute(gradtape, Plan.of("DistributedGradientTape", locals()))
+    return _distribute(gradtape, ReductionPlan.of("DistributedGradientTape", locals()))
 
 
 def PartialDistributedGradientTape(
@@ -115,10 +115,10 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """A `DistributedGradientTape` whose local sources are the weights of `local_layers`."""
-    return _distribute(gradtape, Plan.of("PartialDistributedGradientTape", locals()))
+    return _distribute(gradtape, ReductionPlan.of("PartialDistributedGradientTape", locals()))
 
 
-def _distribute(gradtape: Any, plan: Plan) -> Any:
+def _distribute(gradtape: Any, plan: ReductionPlan) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
         raise plan.refusal(f"got a {type(gradtape).__qualname__}. Pass a tf.GradientTape.")
     local_tape = getattr(gradtape, "_local_tape", gradtape)

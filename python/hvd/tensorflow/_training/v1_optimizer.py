@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd._gradients import Plan, check_adasum
+from hvd._gradients import ReductionPlan, check_adasum
 from hvd.tensorflow._ops import kernels
 from hvd.tensorflow._training.accumulator import Accumulator, after
 from hvd.tensorflow._training.reducer import Reducer
@@ -34,7 +34,9 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
 class GradientOptimizer(_Wrapper):
     """Reduces gradients when it computes them."""
 
-    def __init__(self, optimizer: Any, name: str | None, use_locking: bool, plan: Plan) -> None:
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, plan: ReductionPlan
+    ) -> None:
         if plan.backward_passes_per_step > 1 and tf.executing_eagerly():
             raise plan.refusal(
                 "backward_passes_per_step needs a graph with a v1 optimizer. Wrap a Keras one."
@@ -66,7 +68,9 @@ class GradientOptimizer(_Wrapper):
 class AdasumOptimizer(_Wrapper):
     """Steps on local gradients, then combines the changes that the ranks made to the weights."""
 
-    def __init__(self, optimizer: Any, name: str | None, use_locking: bool, plan: Plan) -> None:
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, plan: ReductionPlan
+    ) -> None:
         if plan.average_aggregated_gradients:
             raise plan.refusal("Adasum takes no average_aggregated_gradients. Leave it False.")
         check_adasum(plan.process_set)

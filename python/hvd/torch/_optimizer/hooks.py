@@ -1,21 +1,33 @@
 """The autograd hooks of one parameter. They run in every backward pass, so they do little."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from hvd.torch._optimizer.gradient import Gradient
-
-if TYPE_CHECKING:
-    from hvd.torch._optimizer.reducer import Reducer
+from hvd.torch._optimizer.options import Options
 
 by_parameter: dict[int, "Hooks"] = {}  # keyed by id
+
+
+class Owner(Protocol):
+    """What the hooks need of their `Reducer`."""
+
+    options: Options
+    world: Any
+    on_use: Callable[[], None]
+    in_backward: bool
+    sends: bool
+    synchronized: bool
+
+    def enter_backward(self) -> bool: ...
 
 
 class Hooks:
     """Optimizers that share a parameter share these. They serve the one built or stepped last."""
 
-    def __init__(self, gradient: Gradient, reducer: "Reducer") -> None:
+    def __init__(self, gradient: Gradient, reducer: Owner) -> None:
         self.gradient = gradient
         self.reducer = reducer
         self.group: list[Gradient] | None = None  # gradients that wait for each other

@@ -67,7 +67,7 @@ class Reducer:
         self.in_backward = False
         self.sends = False  # whether this pass sends the gradients that it completes
         self.on_use = lambda: self._run(Agreement.reduce_for_use)
-        self._world: _runtime.World | None = None
+        self.world: _runtime.World | None = None
         self._param_ids: list[int] = []
         self._names: dict[int, str] = {}
         self._routes: dict[int, Route] = {}
@@ -78,9 +78,9 @@ class Reducer:
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Cover the parameters that `optimizer` has now, in the job as it is now."""
-        if self._world is not _runtime.current_world():
+        if self.world is not _runtime.current_world():
             self.close()
-            self._world = _runtime.current_world()
+            self.world = _runtime.current_world()
         params = parameters_of(optimizer)
         ids = list(map(id, params))
         if ids == self._param_ids or not has_peers(self.options.process_set):
@@ -132,7 +132,7 @@ class Reducer:
 
     def enter_backward(self) -> bool:
         """Prepare for a pass that completes gradients. False if there is no one to send to."""
-        if self._agreement is None or self._world is not _runtime.current_world():
+        if self._agreement is None or self.world is not _runtime.current_world():
             return False
         # Only sums can be reduced in parts, which a further pass would call for.
         self.sends = self.options.op in (ops.Average, ops.Sum)
@@ -155,7 +155,7 @@ class Reducer:
     def _run(self, reduce: Callable[[Agreement], None]) -> None:
         self.in_backward = False
         agreement = self._agreement
-        if agreement is None or self._world is not _runtime.current_world():
+        if agreement is None or self.world is not _runtime.current_world():
             self._abandon()
             return
         try:
@@ -173,7 +173,7 @@ class Reducer:
         hooks = by_parameter.get(id(param))
         if hooks is None:
             hooks = Hooks(Gradient(param, self._names[id(param)], self.options), self)
-        elif hooks.reducer._world is not self._world:
+        elif hooks.reducer.world is not self.world:
             hooks.gradient.abandon()
         if isinstance(optimizer, torch.optim.SparseAdam):
             hooks.gradient.sparse_dim = 1

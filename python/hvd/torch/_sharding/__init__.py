@@ -1,6 +1,6 @@
 """Who holds which part of a tensor, or of an optimizer's state."""
 
-from hvd.torch._group import Group, Siblings, own_run, register_runs
+from hvd.torch._group import Group, Siblings, consecutive_group, register_parallel_groups
 from hvd.torch._placement import Placement, place, placement_of, replicas_of
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
@@ -26,14 +26,14 @@ __all__ = [
     "base_class",
     "broadcast_all",
     "broadcast_placed",
+    "consecutive_group",
     "has_step_hooks",
     "is_distributed",
     "local_state_dict",
-    "own_run",
     "parameters_of",
     "place",
     "placement_of",
-    "register_runs",
+    "register_parallel_groups",
     "replicas_of",
     "routes",
     "shard",

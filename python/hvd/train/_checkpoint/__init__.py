@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import global_process_set
 from hvd._storage import Unfit
@@ -17,7 +18,6 @@ from hvd.torch._sharding import parameters_of, replicas_of
 from hvd.train._checkpoint import folder, model_state, optimizer_state, plain, randomness, shares
 from hvd.train._checkpoint.errors import CheckpointError, step
 from hvd.train._checkpoint.pieces import Reader, Writer
-from hvd.train._together import together
 
 __all__ = [
     "CheckpointError",
@@ -150,7 +150,7 @@ def _begin(
     operation: str, path: PathLike, model: nn.Module, optimizer: Optimizer | None
 ) -> tuple[Path, dict[str, Any]]:
     """Check the arguments. Returns the path, and the model's own tensors."""
-    with together(operation):
+    with all_or_none(operation):
         for name, value, kind, expected in (
             ("path", path, str | os.PathLike, "the path of a folder"),
             ("model", model, nn.Module, "a torch.nn.Module"),

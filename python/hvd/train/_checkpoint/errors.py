@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._storage import Unfit
-from hvd.train._together import together
 
 
 class CheckpointError(RuntimeError):
@@ -19,7 +19,7 @@ class CheckpointError(RuntimeError):
 def step(operation: str, path: Path) -> Iterator[None]:
     """Local work on the checkpoint at `path`, which fails on all ranks or on none."""
     try:
-        with together(operation), _explained(operation, path):
+        with all_or_none(operation), _explained(operation, path):
             yield
     except RuntimeError as failure:
         if type(failure) is not RuntimeError:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
+from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import _join_context, broadcast_parameters
@@ -19,7 +20,6 @@ from hvd.train._loop import accumulation
 from hvd.train._loop.micro_batches import MicroBatches
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._store import Device
-from hvd.train._together import together
 
 Callback = Callable[[int, float], object]
 
@@ -48,7 +48,7 @@ def one_epoch(
     `callback(epoch, loss)`, and rank 0 writes a line to `logger`.
     """
     operation = "one_epoch"
-    with together(operation):
+    with all_or_none(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
     micro_batches = train(
@@ -69,7 +69,7 @@ def validation_one_epoch(
 ) -> float:
     """The mean loss over all ranks' examples, in eval mode. The arguments are `one_epoch`'s."""
     operation = "validation_one_epoch"
-    with together(operation):
+    with all_or_none(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
     micro_batches = evaluate(operation, model, batches, loss_fn, devices)
@@ -103,14 +103,14 @@ def train(
     after_step: Callable[[], object] = lambda: None,
 ) -> MicroBatches:
     with ExitStack() as stack:
-        with together(operation) as terms:
+        with all_or_none(operation) as same:
             accumulation.check_optimizer(operation, optimizer)
             whole_number(operation, "accumulate", accumulate)
             check_rate(operation, "learning_rate_factor", factor)
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=True))
             micro_batches = MicroBatches(operation, replicas, batches)
-            terms |= {"accumulate": accumulate, "learning_rate_factor": factor}
+            same |= {"accumulate": accumulate, "learning_rate_factor": factor}
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_rates_times(factor, optimizer))
         stack.enter_context(accumulation.adapted(optimizer, accumulate, replicas))
@@ -134,7 +134,7 @@ def evaluate(
 ) -> MicroBatches:
     """Run every batch forward. With `training`, that updates the model's statistics."""
     with ExitStack() as stack:
-        with together(operation):
+        with all_or_none(operation):
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=training))
             micro_batches = MicroBatches(operation, replicas, batches)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
+from hvd._collectives import all_or_none
 from hvd._common import ops
 from hvd.train import _checkpoint
 from hvd.train._history import EpochResult
@@ -16,10 +17,9 @@ from hvd.train._loop import data
 from hvd.train._loop.accumulation import check_optimizer
 from hvd.train._loop.epoch import check_reporting
 from hvd.train._loop.replicas import LossFunction
-from hvd.train._loop.run import Plan, Run
+from hvd.train._loop.run import FitOptions, Run
 from hvd.train._loop.schedule import Given, Schedule
 from hvd.train._store import Device, device_list
-from hvd.train._together import together
 
 
 def fit(
@@ -54,7 +54,7 @@ def fit(
 
     docs/training.md describes every argument.
     """
-    with together("fit") as terms:
+    with all_or_none("fit") as same:
         check_optimizer("fit", optimizer)
         check_reporting("fit", callback, logger)
         run = Run(
@@ -66,12 +66,14 @@ def fit(
             if validation_batches is None
             else data.Data("validation_batches", validation_batches),
             Schedule(schedule, schedule_every, optimizer),
-            Plan(epochs, validate_every, smoothing, patience, keep_best, average_from, accumulate),
+            FitOptions(
+                epochs, validate_every, smoothing, patience, keep_best, average_from, accumulate
+            ),
             None if devices is None else device_list("fit", devices),
             None if checkpoint is None else os.fspath(checkpoint),
             logger,
         )
-        terms |= vars(run.plan) | run.features()
+        same |= vars(run.plan) | run.features()
     run.start()
     while (factor := run.next_factor()) > 0:
         result = run.epoch(factor, progress and _runtime.rank() == 0)

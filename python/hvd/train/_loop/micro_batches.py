@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from hvd import _collectives
+from hvd._collectives import all_or_none
 from hvd._common import explain, ops
+from hvd._process_set import global_process_set
+from hvd.exceptions import RankError
 from hvd.train._loop.batches import copy_batch, iterate_batches
 from hvd.train._loop.join_context import JoinContext
 from hvd.train._loop.replicas import Replicas, checked_result
-from hvd.train._together import together
 
 
 class ReplicaLoss(NamedTuple):
@@ -109,7 +111,7 @@ class MicroBatches:
         if not groups or min(held) == max(held):
             return
         uneven = [g.ranks for g in groups if len({held[rank] for rank in g.ranks}) > 1]
-        with together(self._operation):
+        with all_or_none(self._operation):
             if uneven:
                 problem = (
                     f"ranks {list(uneven[0])} share a parallel layer, but only some have run out "
@@ -127,21 +129,16 @@ class MicroBatches:
             return self._replicas.forward_dummy(slot, batch, self.join_context.own_buffers)
 
     def _tally(self, results: list[Any], batches: int) -> tuple[list[ReplicaLoss], "_Tally"]:
-        losses, failure = [], None
-        try:
+        losses, name = [], f"{self._operation}.tally"
+        with _collectives.failing("allreduce", name, global_process_set):
             for slot, result in enumerate(results):
                 loss, count = checked_result(self._operation, result)
                 losses.append(ReplicaLoss(slot, loss, count if slot < batches else 0.0))
-        except (TypeError, ValueError) as problem:
-            failure = problem
-        own = np.array(_Tally(batches, sum(each.examples for each in losses), bool(failure)), float)
-        tally = _Tally(
-            *_collectives.allreduce_(own, name=f"{self._operation}.tally", op=ops.Sum).tolist()
-        )
-        if tally.failures:
-            with together(self._operation):
-                if failure:
-                    raise failure
+        own = np.array(_Tally(batches, sum(each.examples for each in losses)), float)
+        try:
+            tally = _Tally(*_collectives.allreduce_(own, name=name, op=ops.Sum).tolist())
+        except RankError as error:
+            raise _collectives.as_raised(self._operation, error) from None
         for slot, loss, count in losses:
             if count:
                 self._loss_sums[slot] += loss.detach().double() * count
@@ -152,4 +149,3 @@ class MicroBatches:
 class _Tally(NamedTuple):
     batches: float
     examples: float
-    failures: float

@@ -28,7 +28,7 @@ from hvd.train._store import Device
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitOptions:
     epochs: int
     validate_every: int
     smoothing: float
@@ -59,7 +59,7 @@ class Run:
     training: Data
     validation: Data | None
     schedule: Schedule
-    plan: Plan
+    plan: FitOptions
     devices: list[Device] | None
     path: str | None
     logger: logging.Logger | None

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hvd import _collectives
+from hvd._collectives import all_or_none
 from hvd._common import explain
-from hvd.train._together import together
 
 Function = Callable[[int, float | None], float]
 Given = LRScheduler | ReduceLROnPlateau | Function | None
@@ -45,7 +45,7 @@ class Schedule:
         """Rank 0's, in case the function depends on a clock or the like."""
         if not self.is_function:
             return 1.0
-        with together("fit"):
+        with all_or_none("fit"):
             factor = self._function(epoch, loss)
             if not isinstance(factor, numbers.Real) or not math.isfinite(factor):
                 problem = f"schedule returned {factor!r} for epoch {epoch}. Return a number."

@@ -1,0 +1,96 @@
+// One rank's engine, with no progress thread unless a test starts it, and a back end of the test's.
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "backends/native/native.h"
+#include "engine/world.h"
+#include "tests.h"
+#include "transport/single.h"
+
+namespace hvd::tests {
+namespace {
+
+// Takes the broadcasts, writes 7 as their result, and says so only at the third time of asking.
+class LateBackend final : public Backend {
+  struct Late final : Communicator {
+    Completion run(std::span<const Task> tasks) override {
+      return [tasks, polls = 0]() mutable {
+        for (const Task& task : tasks) check(!task.request->done);
+        if (++polls < 3) return false;
+        for (const Task& task : tasks) *task.request->operands[0].out = std::byte{7};
+        return true;
+      };
+    }
+    bool abort() override { return true; }
+  };
+
+ public:
+  bool supports(const Signature& signature) const override {
+    return signature.kind == Kind::kBroadcast;
+  }
+  std::unique_ptr<Communicator> open(Group&) override { return std::make_unique<Late>(); }
+};
+
+struct Call {
+  Call(Engine& engine, Kind kind) {
+    request->signature.kind = kind;
+    request->signature.tensors.push_back({DType::kUInt8, 1, {1}});
+    request->operands.push_back({&in, &out});
+    engine.submit(request);
+  }
+
+  std::byte in{1}, out{0};
+  const RequestPtr request = std::make_shared<Request>();
+};
+
+void submitting_completes_nothing(Engine& engine) {
+  const Call call(engine, Kind::kAllreduce);
+  int callbacks = 0;
+  call.request->when_done([&] { ++callbacks; });
+  check(!call.request->done && call.out == std::byte{0} && callbacks == 0);
+  engine.wait(*call.request, [] {});
+  call.request->when_done([&] { ++callbacks; });
+  check(call.out == call.in && callbacks == 2);
+}
+
+void each_task_goes_to_the_first_backend_that_supports_it(Engine& engine) {
+  const Call first(engine, Kind::kBroadcast), second(engine, Kind::kReducescatter),
+      third(engine, Kind::kBroadcast);
+  engine.wait(*third.request, [] {});
+  check(first.out == std::byte{7} && second.out == std::byte{1} && third.out == std::byte{7});
+}
+
+// `hurry` is all that a poll does.
+template <class Start>
+void only_another_thread_completes(Engine& engine, Start start) {
+  const Call call(engine, Kind::kAllreduce);
+  const auto completer = std::make_shared<std::promise<std::thread::id>>();
+  call.request->when_done([completer] { completer->set_value(std::this_thread::get_id()); });
+  start(call.request);
+  check(completer->get_future().get() != std::this_thread::get_id() && call.out == call.in);
+}
+
+}  // namespace
+
+void test_engine() {
+  const Settings settings{
+      .tuning = {}, .fusion_bytes = 1024, .alarms = {Seconds(3600), Seconds(3600), false}};
+  const auto with_engine = [&](auto test) {
+    World world(std::make_shared<SingleTransport>(),
+                {std::make_shared<LateBackend>(), native_backend()}, settings);
+    test(*world.add_engine(0, {0}, {0}, nullptr));
+    world.stop();
+  };
+  with_engine(submitting_completes_nothing);
+  with_engine(each_task_goes_to_the_first_backend_that_supports_it);
+  with_engine([](Engine& engine) {
+    only_another_thread_completes(engine, [&](const RequestPtr&) { engine.hurry(); });
+  });
+  with_engine([](Engine& engine) {
+    only_another_thread_completes(
+        engine, [&](const RequestPtr& request) { engine.wait_in_background(request, [] {}); });
+  });
+}
+
+}  // namespace hvd::tests

@@ -80,7 +80,7 @@ $(VENV)/test-tools: $(VENV)/build-tools pyproject.toml | install
 	touch $@
 
 $(VENV)/linters: $(VENV)/build-tools
-	$(PIP) ruff mypy types-PyYAML types-tqdm clang-format clang-tidy
+	$(PIP) ruff mypy types-psutil types-PyYAML types-tqdm clang-format clang-tidy
 	touch $@
 
 clean:

@@ -15,7 +15,7 @@ import pytest
 from hvd.elastic._commits import encoding
 from hvd.elastic._commits.folder import Folder
 from hvd.launch._elastic import host_probes
-from hvd.launch._elastic.commit_store import Keeper
+from hvd.launch._elastic.commit_store import CommitStore
 
 COUNT = """
     import os, sys
@@ -117,9 +117,9 @@ def test_spare_copies_stay_if_the_last_commit_cannot_be_written_out(monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", "no such folder")
     probes = mock.Mock(return_value=[])
     monkeypatch.setattr(host_probes, "unreached", probes)
-    keeper = Keeper()
-    keeper.variables_for(SimpleNamespace(placement=[SimpleNamespace(name="far", is_local=False)]))
-    keeper.keep(0, as_documented(1, 1))
-    assert "To resume on far, use HVD_COMMIT_DIR=" in keeper.hand_over()
-    keeper.remove_spares(None, None)
+    store = CommitStore()
+    store.variables_for(SimpleNamespace(placement=[SimpleNamespace(name="far", is_local=False)]))
+    store.keep(0, as_documented(1, 1))
+    assert "To resume on far, use HVD_COMMIT_DIR=" in store.hand_over()
+    store.remove_spares(None, None)
     assert probes.call_args.args[0] == []

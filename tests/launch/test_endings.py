@@ -1,6 +1,7 @@
 """Jobs that fail or are interrupted. The `horovodrun` fixture checks that no process is left."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from hvd.launch._hosts.lists import Host
 from hvd.launch._job import monitor
 from hvd.launch._mpi import installation
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 WAIT = """
     import subprocess, time
@@ -78,7 +79,8 @@ def test_a_rank_that_finishes_without_init_is_named(horovodrun):
 
 def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
     Path("mpi4py.py").write_text("import time; open('probing', 'w'); time.sleep(600)")
-    process = horovodrun.start("-np", 1, "true", env={"PYTHONPATH": str(Path.cwd())})
+    path = os.pathsep.join([str(Path.cwd()), os.environ.get("PYTHONPATH", "")])
+    process = horovodrun.start("-np", 1, "true", env={"PYTHONPATH": path})
     while not Path("probing").exists():
         assert process.poll() is None
         time.sleep(0.02)
@@ -89,7 +91,7 @@ def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
 
 def test_a_launcher_that_claims_success_is_not_taken_at_its_word():
     found = installation.find(sys.executable)
-    job = Job(["true"], 2, [Host("localhost", 2)], 30)
+    job = JobSpec(["true"], 2, [Host("localhost", 2)], 30)
     outcome = monitor.run(job, replace(found, launcher=Path("/bin/true")), owns_process=False)
     assert (outcome.status, outcome.cause) == (
         1,

@@ -11,36 +11,10 @@ import pytest
 import horovod
 import horovod.runner
 import hvd
-from harness import mpi
 from horovod.common import basics, process_sets, util
-from horovod.runner import launch, mpi_run
+from horovod.runner import launch
 from horovod.runner.common.util.env import get_env_rank_and_size
 from horovod.runner.util.threads import in_thread
-
-
-def test_importing_horovod_loads_nothing_and_run_starts_no_mpi():
-    source = """if True:
-        import sys, horovod
-        assert not {"hvd", "numpy"} & set(sys.modules)
-        assert callable(horovod.run)
-        assert not {"mpi4py.MPI", "torch"} & set(sys.modules)
-    """
-    result = mpi.run([sys.executable, "-c", source])
-    assert (result.returncode, result.stderr) == (0, "")
-
-
-@pytest.mark.parametrize("front_end", ["torch", "tensorflow", "keras"])
-def test_a_front_end_brings_the_common_modules_as_attributes(front_end):
-    source = f"""if True:
-        import horovod.{front_end}, hvd
-        assert horovod.common.exceptions.HorovodInternalError is hvd.HorovodInternalError
-        assert horovod.common.elastic.ObjectState is hvd.elastic.ObjectState
-        assert horovod.common.basics.ProcessSet is horovod.common.process_sets.ProcessSet
-        assert horovod.common.util.mpi_built()
-        assert horovod.runner.run is horovod.run
-    """
-    result = mpi.run([sys.executable, "-c", source])
-    assert result.returncode == 0, result.stderr
 
 
 def test_run_is_a_function_and_no_package():
@@ -107,13 +81,6 @@ def test_rank_and_size_before_init(monkeypatch):
         monkeypatch.setenv(f"{prefix}_RANK", str(rank))
         monkeypatch.setenv(f"{prefix}_SIZE", "4")
         assert get_env_rank_and_size() == (rank, 4)
-
-
-def test_exactly_one_mpi_is_in_use():
-    assert mpi_run.mpi_available()
-    kinds = [mpi_run.is_open_mpi, mpi_run.is_mpich, mpi_run.is_intel_mpi, mpi_run.is_spectrum_mpi]
-    assert sum(kind() for kind in kinds) == 1
-    assert not mpi_run.mpi_available(os.environ | {"MPI4PY_LIBMPI": "/absent"})
 
 
 @pytest.mark.filterwarnings("error")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hvd.launch import _runner
@@ -130,6 +131,25 @@ def test_other_hosts_are_not_told_to_call_localhost(horovodrun, fake_ssh):
     log = fake_ssh()
     assert horovodrun("-np", 2, "-H", "localhost:1,127.0.0.2:1", "true").returncode == 0
     assert f"--control-port {os.uname().nodename}:" in log.read_text()
+
+
+@through_ssh
+def test_hosts_need_reach_no_port_but_mpis_own(horovodrun, fake_ssh):
+    """A firewall may let nothing else through. Starts and failures are heard all the same."""
+    fake_ssh()
+    command = """
+        echo ready
+        until [ -e fail ] && [ $OMPI_COMM_WORLD_RANK = 1 ]; do sleep 0.02; done
+        exit 3
+    """
+    process = horovodrun.start("-np", 2, "-H", "127.0.0.2:1,127.0.0.3:1", "sh", "-c", command)
+    for _ in range(2):
+        assert "ready" in process.stdout.readline()
+    assert psutil.Process(process.pid).net_connections() == []
+    Path("fail").touch()
+    result = horovodrun.finish(process)
+    assert result.returncode == 3
+    assert re.match("horovodrun: rank 1 on .* status 3", result.stderr.splitlines()[-1])
 
 
 @through_ssh

@@ -23,7 +23,7 @@ def read(data):
         "alpha slots=4\rgpu-2.example slots=2\r",
         "alpha\u00a0slots=4 max_slots=8\nspare slots=0\ngpu-2.example SLOTS=2\n",
         "alpha\nalpha\ngpu-2.example\nalpha:2\ngpu-2.example\n",
-        "alpha slots=4\r\ngpu-2.example slots=2\r\n".encode("utf-16"),
+        "\ufeffalpha slots=4\n\ufeffgpu-2.example slots=2\n",
         "alpha:4 # café\ngpu-2.example:2\n".encode("cp1252"),
     ],
 )
@@ -49,6 +49,21 @@ def test_a_wrong_line_is_named(line, cause):
     with pytest.raises(ValueError, match=r"^hosts, line 3: ") as error:
         read(f"a:1\r\n# note\r\n{line}\r\n")
     assert cause in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
+@pytest.mark.parametrize("start", ["", "\n", "# the rack\r\n"])
+def test_utf_16_is_named_as_the_cause(encoding, mark, start):
+    data = f"{mark}{start}alpha slots=4\r\n".encode(encoding)
+    for parse in (read, lambda data: lists.parse_discovered(data, "hosts", 1)):
+        with pytest.raises(ValueError, match=r"^hosts, line \d: .*UTF-16.*Save it as UTF-8"):
+            parse(data)
+
+
+def test_a_byte_that_is_not_utf_8_is_named_outside_a_comment():
+    with pytest.raises(ValueError, match=r"line 2: .*not UTF-8\. Save it as UTF-8"):
+        read("a:1 # café\nb\xa0slots=2\n".encode("latin-1"))
 
 
 def test_the_wrong_file_is_refused():

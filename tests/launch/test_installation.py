@@ -1,6 +1,7 @@
 """Finding the right launcher, refusing the wrong one, and --check-build."""
 
 import importlib.util
+import os
 import re
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import mpi
+from horovod.runner import mpi_run
 from hvd import _core
 from hvd.launch import cli
 from hvd.launch._mpi.installation import Library, find, find_launcher
@@ -57,6 +59,13 @@ def test_init_refuses_to_train_alone_under_another_launcher(launch, variable):
     result = launch(None, "import hvd; hvd.init(); print('training')", env={variable: 2})
     assert (result.returncode, result.stdout) == (1, "")
     assert re.search(f"started 2 ranks .{variable}.* horovodrun", result.stderr)
+
+
+def test_exactly_one_mpi_is_in_use():
+    assert mpi_run.mpi_available()
+    kinds = [mpi_run.is_open_mpi, mpi_run.is_mpich, mpi_run.is_intel_mpi, mpi_run.is_spectrum_mpi]
+    assert sum(kind() for kind in kinds) == 1
+    assert not mpi_run.mpi_available(os.environ | {"MPI4PY_LIBMPI": "/absent"})
 
 
 def test_check_build(capsys):

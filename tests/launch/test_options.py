@@ -102,8 +102,10 @@ def test_flags_become_variables():
         CONFIG.replace("true", "Yes").replace("32", '"32"').replace("INFO", "info"),
         CONFIG.replace("  cycle", "\tcycle").replace(": ", ":\xa0"),
         CONFIG.encode("utf-16"),
+        ("\ufeff" + CONFIG.replace("  ", "\t")).encode("utf-16-be"),
+        CONFIG.replace("\n", " # café\n").encode("latin-1"),
     ],
-    ids=["plain", "windows", "tabs", "spellings", "pasted", "utf-16"],
+    ids=["plain", "windows", "tabs", "spellings", "pasted", "utf-16", "utf-16-tabs", "latin-1"],
 )
 def test_a_config_file_does_the_same(data, capsys):
     described = configured(data)
@@ -141,12 +143,18 @@ def test_empty_and_unknown_parts_of_a_config_are_passed_over(capsys):
         ("- a\n", "line 1: the file must hold"),
         ("params:\n  a: 1\n b: 2\n", "line 3: this is not valid YAML"),
         ("params:\n  a: \x00\n", "line 2: this is not valid YAML"),
+        (b"timeline:\n  filename: caf\xe9\n", "line 2: timeline.filename is 'caf\ufffd', which is"),
         pytest.param("- " * 2000, "line 1: this is not valid YAML", id="deep"),
     ],
 )
 def test_a_wrong_config_names_the_line(text, message):
     with pytest.raises(ValueError, match=re.escape(f"c.yaml, {message}")):
         configured(text)
+
+
+def test_utf_16_without_its_mark_is_named_as_the_cause():
+    with pytest.raises(ValueError, match=r"line 1: .*UTF-16.*Save it as UTF-8"):
+        configured(CONFIG.encode("utf-16-le"))
 
 
 @pytest.mark.parametrize(

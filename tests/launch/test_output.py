@@ -1,81 +1,93 @@
-"""From a launcher's tagged bytes to the console and the ranks' files."""
+"""From the frames in mpiexec's stream to the console and the ranks' files."""
 
 import random
-import re
 from pathlib import Path
 
 import pytest
 
-from hvd.launch import _rank
 from hvd.launch._job import output
-from hvd.launch._job import output as _output
-from hvd.launch._mpi.tags import HYDRA, OPEN_MPI_4, OPEN_MPI_5
-from hvd.launch._spec import Job
+from hvd.launch._rank import Event, Frame
+from hvd.launch._rank.frames import FRAME_BYTES
+from hvd.launch._spec import JobSpec
 
-WIRE_TAGS = {
-    HYDRA: "\x1d{}\x1f",
-    OPEN_MPI_4: "[1,{}]<stdout>:",
-    OPEN_MPI_5: "[prterun-node-77@1,{}]<stdout>: ",
-}
+FAILURE = Frame(Event.FAILED, 1, b"-9 node")
 
 
-def stream(tags, size=3, reports=None, **options):
-    job = Job(["true"], size, [], 30, **options)
-    return output.Stream("stdout", job, tags, lambda *report: reports.append(report))
+def receiver(size=3, reports=None, is_relayed=True, **options):
+    job = JobSpec(["true"], size, [], 30, **options)
+    return output.Output(job, "[{rank}] ", is_relayed, lambda report: reports.append(report))
 
 
-def as_launcher_sends(tags, texts, rng):
-    """The ranks' texts, cut anywhere, tagged and interleaved."""
-    texts, wire = dict(texts), ""
-    while texts:
-        rank, length = rng.choice(list(texts)), rng.randint(1, 20)
-        piece, texts[rank] = texts[rank][:length], texts[rank][length:]
-        lines = re.findall(r"[^\n]*\n|[^\n]+", piece) if tags.on_every_line else [piece]
-        wire += "".join(WIRE_TAGS[tags].format(rank) + line for line in lines)
-        texts = {rank: text for rank, text in texts.items() if text}
-    return wire.encode()
+def printed(rank, text):
+    return Frame(Event.STDOUT, rank, text).encode()
 
 
-@pytest.mark.parametrize("tags", WIRE_TAGS, ids=["hydra", "open-mpi-4", "open-mpi-5"])
+def deliver(wire, out, rng):
+    while wire:
+        length = rng.randint(1, 2 * FRAME_BYTES)
+        out.receive(Event.STDERR, wire[:length])
+        wire = wire[length:]
+    out.end()
+
+
+@pytest.mark.parametrize("prefix", [b"", b"[1,0]<stderr>:"], ids=["plain", "tagged-by-mpiexec"])
 @pytest.mark.parametrize("seed", range(10))
-def test_lines_stay_whole_however_they_are_cut(tags, seed, capsys):
+def test_lines_stay_whole_however_they_are_cut(prefix, seed, capsysbinary):
     rng = random.Random(seed)
-    words = ["loss", "[1,2]", "[", "é", "%s {rank}", "\r", "\n", "\n", "\\1"]
-    texts = {rank: " ".join(rng.choices(words, k=60)) + "end\n" for rank in range(3)}
-    report = f"{_rank.REPORT}failed -9 node\n"
-    wire = as_launcher_sends(tags, texts | {1: texts[1].replace("end", report + "end")}, rng)
+    words = [b"loss", b"[1,2]", "é".encode(), b"%s {rank}", b"\r", b"\n", b"\n", b"\\1", b"\0\xff"]
+    words.append(FAILURE.encode())  # as a horovodrun within the job might show it
+    texts = {rank: b" ".join(rng.choices(words, k=60)) + b"end\n" for rank in range(3)}
+    unsent, sent = dict(texts), [FAILURE.encode()]
+    while unsent:
+        rank, length = rng.choice(list(unsent)), rng.choice([1, 7, 20, 1000])
+        sent.append(printed(rank, unsent[rank][:length]))
+        unsent[rank] = unsent[rank][length:]
+        unsent = {rank: text for rank, text in unsent.items() if text}
+    lines = [prefix + frame for frame in b"".join(sent).splitlines(keepends=True)]
+    lines.insert(rng.randrange(len(lines)), b"mpiexec's own\n")
 
     reports = []
-    out = stream(tags, reports=reports, output_folder="out")
-    while wire:
-        length = rng.randint(1, 40)
-        out.receive(wire[:length])
-        wire = wire[length:]
-    out.receive(b"")
+    deliver(b"".join(lines), receiver(reports=reports, output_folder="out"), rng)
 
-    assert reports == [(1, "failed", -9, "node")]
-    shown = capsys.readouterr().out.split("\n")
+    assert reports == [FAILURE]
+    out, err = capsysbinary.readouterr()
+    assert err == b"mpiexec's own\n"
     for rank, text in texts.items():
-        tag = tags.shown.format(rank=rank, stream="stdout")
-        assert "".join(s.removeprefix(tag) + "\n" for s in shown if s.startswith(tag)) == text
-        assert Path(f"out/rank.{rank}/stdout").read_bytes() == text.encode()
+        tag = b"[%d] " % rank
+        own = [line.removeprefix(tag) for line in out.split(b"\n") if line.startswith(tag)]
+        assert b"\n".join(own) + b"\n" == text
+        assert Path(f"out/rank.{rank}/stdout").read_bytes() == text
+
+
+def test_frames_have_one_size():
+    for length in range(3 * FRAME_BYTES):
+        assert set(map(len, printed(7, bytes(length)).splitlines(keepends=True))) == {FRAME_BYTES}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_output_that_is_not_relayed_loses_only_the_reports(seed, capsys):
+    reports = []
+    wire = b"10%\r\x1e20%" + FAILURE.encode() + b"\r30%\n"
+    deliver(wire, receiver(reports=reports, is_relayed=False), random.Random(seed))
+    assert (reports, capsys.readouterr().err) == ([FAILURE], "10%\r\x1e20%\r30%\n")
 
 
 def test_a_progress_bar_shows_before_its_line_ends(capsys, monkeypatch):
-    monkeypatch.setattr(_output, "PATIENCE_SECONDS", 0)
-    out = stream(HYDRA)
-    for piece in (b"\x1d0\x1f10%", b"\x1d0\x1f\r20%"):
-        out.receive(piece)
+    monkeypatch.setattr(output, "LINE_WAIT_SECONDS", 0)
+    out = receiver()
+    for piece in (b"10%", b"\r20%"):
+        out.receive(Event.STDERR, printed(0, piece))
         out.show_overdue()
     assert capsys.readouterr().out == "[0] 10%\r20%"
-    out.receive(b"\x1d1\x1fdone\nthe launcher's own\n")
+    out.receive(Event.STDERR, printed(1, b"done\n"))
+    out.receive(Event.STDOUT, b"the launcher's own\n")
     assert capsys.readouterr().out == "\n[1] done\nthe launcher's own\n"
 
 
 def test_folders_sort_by_rank_and_start_empty():
     Path("out/rank.00").mkdir(parents=True)
     Path("out/rank.00/stdout").write_text("an earlier job")
-    stream(HYDRA, size=11, output_folder="out")
+    receiver(size=11, output_folder="out")
     files = sorted(Path("out").glob("*/stdout"))
     assert [file.parent.name for file in files] == [f"rank.{rank:02}" for rank in range(11)]
     assert files[0].read_text() == ""

@@ -1,9 +1,6 @@
 """`horovod.run`. Its functions are nested, so they travel by value as a script's do."""
 
-import json
 import os
-import pickle
-import socket
 import sys
 from pathlib import Path
 
@@ -11,11 +8,7 @@ import numpy as np
 import pytest
 
 import horovod
-from hvd._bootstrap.channel import Channel, Kind
 from hvd.launch import _runner
-from hvd.launch._hosts.lists import Host
-from hvd.launch._job.server import serving
-from hvd.launch._spec import Job
 
 
 def test_each_rank_returns_its_result(monkeypatch, capsys):
@@ -96,49 +89,3 @@ def test_across_hosts(fake_ssh):
 def test_wrong_options_are_refused(options):
     with pytest.raises(ValueError, match=r"\. [A-Z]"):  # a cause, then a mend
         horovod.run(print, **options)
-
-
-def test_one_host_needs_no_port():
-    with serving(Job([], 1, [Host("localhost", 1)], 30), print) as secret:
-        (address,) = json.loads(secret)[1]
-        assert address.startswith("\0")
-
-
-def test_only_the_holder_of_the_key_is_heard():
-    heard = []
-
-    def answer(kind, rank, body):
-        heard.append(body)
-        return b"the task"
-
-    def exchange(connection, key):
-        channel = Channel(connection, key)
-        channel.send(Kind.RESULT, 0, pickle.dumps(key))
-        return channel.receive(Kind.ANSWER)[2]
-
-    def connect():
-        return socket.create_connection(address, timeout=60)
-
-    with serving(Job([], 1, [Host("127.0.0.2", 1)], 30), answer) as secret:
-        key, addresses, _ = json.loads(secret)
-        key, address = bytes.fromhex(key), ("127.0.0.1", addresses[0][1])
-        with connect(), connect() as stranger:  # one that says nothing holds up nobody
-            with pytest.raises(ConnectionError):
-                exchange(stranger, b"another key")
-            rank = connect()
-            assert exchange(rank, key) == b"the task"
-    with rank, pytest.raises(ConnectionError):  # its job has ended
-        exchange(rank, key)
-    assert heard == [pickle.dumps(key)]
-
-
-@pytest.mark.parametrize("position", [0, 6, 20, 47, -1])
-def test_a_changed_message_is_refused(position):
-    near, far = socket.socketpair()
-    with near, far:
-        Channel(near, b"key").send(Kind.RESULT, 1, b"result")
-        message = bytearray(far.recv(1000))
-        message[position] ^= 1
-        near.sendall(message)
-        with pytest.raises(ConnectionError, match="signature"):
-            Channel(far, b"key").receive(*Kind)

@@ -1,7 +1,14 @@
 """How ranks find each other, and how they reach their launcher."""
 
 from hvd._bootstrap.bootstrap import Bootstrap
-from hvd._bootstrap.channel import ELASTIC_VARIABLE, RUN_VARIABLE, Bytes, Caller, Channel, Kind
+from hvd._bootstrap.channel import (
+    ELASTIC_VARIABLE,
+    RUN_VARIABLE,
+    Bytes,
+    Caller,
+    Message,
+    SignedConnection,
+)
 from hvd._bootstrap.choice import connect
 from hvd._bootstrap.mpi import MpiBootstrap
 from hvd._bootstrap.single import SingleBootstrap
@@ -12,9 +19,9 @@ __all__ = [
     "Bootstrap",
     "Bytes",
     "Caller",
-    "Channel",
-    "Kind",
+    "Message",
     "MpiBootstrap",
+    "SignedConnection",
     "SingleBootstrap",
     "connect",
 ]

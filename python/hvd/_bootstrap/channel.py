@@ -12,13 +12,15 @@ import socket
 import struct
 import time
 
+from hvd._common import launchers
+
 Bytes = bytes | bytearray | memoryview
 
 # Each holds a launcher's key and addresses. Unlike a command line, other users cannot read it.
 RUN_VARIABLE = "HVD_RUN_CHANNEL"
 ELASTIC_VARIABLE = "HVD_ELASTIC_CHANNEL"
 
-_HEADER = struct.Struct("!BIQ")  # kind, subject, bytes in the body
+_HEADER = struct.Struct("!BIQ")  # message, subject, bytes in the body
 _SIGNATURE_BYTES = 32
 # A body is signed piece by piece, so that both ends work on it while it travels.
 _PIECE_BYTES = 256 << 10
@@ -28,7 +30,7 @@ _FIRST_WAIT_SECONDS = 1.0
 _KEEP_ALIVE_SECONDS = 30
 
 
-class Kind(enum.IntEnum):
+class Message(enum.IntEnum):
     """What a rank asks. The subject is the rank, unless noted. Asking twice does no harm."""
 
     ANSWER = 0  # being signed, no question can pass for its own answer
@@ -43,10 +45,10 @@ class Kind(enum.IntEnum):
     NEWS = 7  # have the hosts changed?
     RESIZE = 8  # the ranks are leaving, because they have
     FAULT = 9  # this rank's program has failed
-    BYSTANDER = 10  # this rank is leaving, because a collective has failed
+    SECONDARY_FAILURE = 10  # this rank is leaving, because a collective has failed
 
 
-class Channel:
+class SignedConnection:
     """One rank's connection, from either end."""
 
     def __init__(self, connection: socket.socket, key: bytes) -> None:
@@ -57,8 +59,8 @@ class Channel:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
 
-    def send(self, kind: Kind, subject: int, body: Bytes = b"") -> None:
-        header = _HEADER.pack(kind, subject, len(body))
+    def send(self, message: Message, subject: int, body: Bytes = b"") -> None:
+        header = _HEADER.pack(message, subject, len(body))
         self.connection.sendall(header + self._signer(b"header", header).digest())
         signer = self._signer(b"body", header)
         for start in range(0, len(body), _PIECE_BYTES):
@@ -67,18 +69,18 @@ class Channel:
             signer.update(piece)
         self.connection.sendall(signer.digest())
 
-    def receive(self, *kinds: Kind) -> tuple[Kind, int, bytearray]:
-        """The next kind, subject and body. ConnectionError unless signed and one of `kinds`."""
+    def receive(self, *expected: Message) -> tuple[Message, int, bytearray]:
+        """The next message, subject and body. ConnectionError unless signed and `expected`."""
         header = self._read(_HEADER.size)
         self._verify(self._signer(b"header", header))
-        kind, subject, length = _HEADER.unpack(header)
-        if kind not in kinds:
+        message, subject, length = _HEADER.unpack(header)
+        if message not in expected:
             raise ConnectionError("the message is out of turn")
         self.connection.settimeout(None)  # only strangers are on the clock
         signer = self._signer(b"body", header)
         body = self._read(length, signer)
         self._verify(signer)
-        return Kind(kind), subject, body
+        return Message(message), subject, body
 
     def _signer(self, part: bytes, header: bytes | bytearray) -> hmac.HMAC:
         return hmac.new(self._key, part + header, "sha256")
@@ -103,14 +105,14 @@ class Caller:
     """A rank's end. `secret` is the value of one of the variables above."""
 
     def __init__(self, secret: str) -> None:
-        key, self._addresses, self._patience = json.loads(secret)
+        key, self._addresses, self._connect_seconds = json.loads(secret)
         self._key = bytes.fromhex(key)
-        self._channel: Channel | None = None
-        self.rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        self._channel: SignedConnection | None = None
+        self.rank = int(os.environ[launchers.OPEN_MPI.rank])  # horovodrun sets it under any MPI
 
-    def ask(self, kind: Kind, body: Bytes = b"", subject: int | None = None) -> bytearray:
+    def ask(self, message: Message, body: Bytes = b"", subject: int | None = None) -> bytearray:
         """The launcher's answer. A connection that has broken is replaced once."""
-        question = kind, self.rank if subject is None else subject, body
+        question = message, self.rank if subject is None else subject, body
         try:
             if self._channel is not None:
                 return self._exchange(self._channel, *question)
@@ -124,18 +126,20 @@ class Caller:
             self._channel.connection.close()
             self._channel = None
 
-    def _exchange(self, channel: Channel, kind: Kind, subject: int, body: Bytes) -> bytearray:
+    def _exchange(
+        self, channel: SignedConnection, message: Message, subject: int, body: Bytes
+    ) -> bytearray:
         self._channel = channel
         try:
-            channel.send(kind, subject, body)
-            return channel.receive(Kind.ANSWER)[2]
+            channel.send(message, subject, body)
+            return channel.receive(Message.ANSWER)[2]
         except BaseException:
             self.close()  # or the next question would get this one's answer
             raise
 
-    def _connect(self) -> Channel:
+    def _connect(self) -> SignedConnection:
         """Greet each of the launcher's addresses, until one answers."""
-        deadline, wait = time.monotonic() + self._patience, _FIRST_WAIT_SECONDS
+        deadline, wait = time.monotonic() + self._connect_seconds, _FIRST_WAIT_SECONDS
         while True:
             errors = []
             for address in self._addresses:
@@ -152,10 +156,10 @@ class Caller:
             time.sleep(_FIRST_WAIT_SECONDS)
             wait *= 2
 
-    def _greet(self, address: str | list[object], wait: float) -> Channel:
+    def _greet(self, address: str | list[object], wait: float) -> SignedConnection:
         connection = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
-        self._channel = channel = Channel(connection, self._key)
+        self._channel = channel = SignedConnection(connection, self._key)
         connection.settimeout(wait)
         connection.connect(address if isinstance(address, str) else tuple(address))
-        self._exchange(channel, Kind.HELLO, self.rank, b"")
+        self._exchange(channel, Message.HELLO, self.rank, b"")
         return channel

@@ -1,16 +1,12 @@
 """Finding and starting MPI through mpi4py, and handing it to the core."""
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from hvd import _core
 from hvd._bootstrap import exit
-
-# What launchers call the number of ranks that they started. SLURM_NTASKS is not among them: a
-# batch script has it too.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "HOROVOD_SIZE")
+from hvd._common import launchers
 
 _started = False
 
@@ -56,12 +52,9 @@ def load(single_threaded: bool, before_finalize: Callable[[], None]) -> Any:
 
 
 def _refuse_if_launched(problem: str) -> None:
-    for variable in _SIZE_VARIABLES:
-        announced = os.environ.get(variable, "")
-        if announced.isdecimal() and int(announced) > 1:
-            raise RuntimeError(
-                f"init: the launcher started {announced} ranks ({variable}), but {problem}"
-            )
+    if job := launchers.announced_job():
+        variable, size = job
+        raise RuntimeError(f"init: the launcher started {size} ranks ({variable}), but {problem}")
 
 
 def _bind(mpi: Any) -> None:

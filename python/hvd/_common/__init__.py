@@ -1,6 +1,6 @@
 """Rules and wording that every layer shares."""
 
-from hvd._common import ops, settings
+from hvd._common import launchers, ops, settings
 from hvd._common.errors import NOT_INITIALIZED, explain, require_rank, set_rank
 from hvd._common.ops import Adasum, Average, Max, Min, Product, Sum
 from hvd._common.settings import ALGORITHMS, LOG_LEVELS, SWITCH_WORDS, Settings, read_settings
@@ -19,6 +19,7 @@ __all__ = [
     "Settings",
     "Sum",
     "explain",
+    "launchers",
     "ops",
     "read_settings",
     "require_rank",

@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import Bytes, Kind
+from hvd._bootstrap import Bytes, Message
 from hvd._common import explain
 from hvd._process_set import global_process_set
 from hvd.elastic import _commits, _launcher
@@ -82,7 +82,7 @@ class Journal:
 
     def _keep(self, data: Bytes) -> None:
         if self._caller:
-            self._caller.ask(Kind.KEEP, data, self._index)
+            self._caller.ask(Message.KEEP, data, self._index)
         if self._folder is None:
             return
         try:
@@ -100,7 +100,7 @@ class Journal:
         """The last commit within this rank's reach, and what went wrong with a copy."""
         found: list[Bytes | None] = []
         failure: Exception | None = None
-        if self._caller and (data := self._caller.ask(Kind.RECALL, subject=self._index)):
+        if self._caller and (data := self._caller.ask(Message.RECALL, subject=self._index)):
             try:
                 encoding.check(data, f"the file that horovodrun read from {_commits.VARIABLE}")
                 found.append(data)

@@ -6,7 +6,7 @@ import signal
 import sys
 from types import TracebackType
 
-from hvd._bootstrap import ELASTIC_VARIABLE, Caller, Kind
+from hvd._bootstrap import ELASTIC_VARIABLE, Caller, Message
 
 # The time that a rank on its way to a restart has for its `finally` blocks and exit handlers.
 # Longer would let a thread that never ends hold up the next job.
@@ -18,7 +18,7 @@ _process = os.getpid()
 caller = Caller(secret) if (secret := os.environ.get(ELASTIC_VARIABLE)) else None
 
 
-def tell(kind: Kind) -> None:
+def tell(kind: Message) -> None:
     """Say why this rank is about to end. Without a launcher to hear it, it ends all the same."""
     if caller is not None and os.getpid() == _process:
         with contextlib.suppress(OSError):
@@ -41,7 +41,7 @@ def _report_faults() -> None:
     ) -> None:
         show(kind, error, trace)
         if isinstance(error, Exception):
-            tell(Kind.FAULT)
+            tell(Message.FAULT)
 
     sys.excepthook = show_and_tell
 

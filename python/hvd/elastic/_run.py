@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import Kind
+from hvd._bootstrap import Message
 from hvd._collectives import handles
 from hvd._common import explain
 from hvd.elastic import _launcher
@@ -97,18 +97,18 @@ def _supervised(call: Callable[[], T], state: State) -> T:
             state._keep(is_progress=True)  # a change of hosts loses nothing, committed or not
             _leave_for_new_hosts()
     except HorovodInternalError:
-        _launcher.tell(Kind.BYSTANDER)
+        _launcher.tell(Message.SECONDARY_FAILURE)
         _launcher.limit_time_to_leave()
         raise
     except SystemExit as leaving:
         if leaving.code:
-            _launcher.tell(Kind.FAULT)
+            _launcher.tell(Message.FAULT)
         raise
 
 
 def _leave_for_new_hosts() -> NoReturn:
     if _launcher.caller and _runtime.rank() == 0:
-        _launcher.caller.ask(Kind.RESIZE)
+        _launcher.caller.ask(Message.RESIZE)
     _launcher.limit_time_to_leave()
     raise SystemExit(0)
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import Kind
+from hvd._bootstrap import Message
 from hvd._common import explain
 from hvd.elastic import _launcher
 from hvd.elastic._journal import Journal
@@ -109,7 +109,7 @@ class State:
             return
         if time.monotonic() - self._asked_at >= _NEWS_SECONDS:
             self._asked_at = time.monotonic()
-            if _launcher.caller.ask(Kind.NEWS):
+            if _launcher.caller.ask(Message.NEWS):
                 self.on_hosts_updated(time.time(), _HOSTS_MIXED)
 
     def _keep(self, *, is_progress: bool) -> None:

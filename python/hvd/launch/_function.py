@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from hvd._bootstrap import RUN_VARIABLE, Kind
+from hvd._bootstrap import RUN_VARIABLE, Message
 from hvd.launch import _hosts, _job, _spec
 from hvd.launch._elastic import describe, supervisor
 from hvd.launch._job import monitor
@@ -77,9 +77,9 @@ def run(
         reset_limit=reset_limit,
         cooldown=cooldown_range,
     )
-    _spec.announce_stand_in("gloo" if use_gloo else None)
+    _spec.announce_mpi("gloo" if use_gloo else None)
     python = os.fspath(executable or sys.executable)
-    job = _spec.Job(
+    job = _spec.JobSpec(
         [python, "-m", "hvd.launch._task"],
         *((size, elasticity.hosts) if elasticity else _hosts.choose(size, hosts, hostfile)),
         start_seconds=_spec.start_seconds(start_timeout),
@@ -120,7 +120,7 @@ class _Calls:
         self._results: dict[int, bytearray] = {}
         self._failures: dict[int, bytearray] = {}  # tracebacks, in order of arrival
 
-    def attempt(self, job: _spec.Job) -> monitor.Outcome:
+    def attempt(self, job: _spec.JobSpec) -> monitor.Outcome:
         self._results, self._failures = {}, {}
         with _job.serving(job, self._answer) as secret:
             job = replace(job, variables={**job.variables, RUN_VARIABLE: secret})
@@ -140,8 +140,8 @@ class _Calls:
             )
         return [pickle.loads(self._results.pop(rank)) for rank in range(size)]
 
-    def _answer(self, kind: Kind, rank: int, body: bytearray) -> bytes:
-        if kind is Kind.TASK:
+    def _answer(self, message: Message, rank: int, body: bytearray) -> bytes:
+        if message is Message.TASK:
             return self._task
-        (self._results if kind is Kind.RESULT else self._failures)[rank] = body
+        (self._results if message is Message.RESULT else self._failures)[rank] = body
         return b""

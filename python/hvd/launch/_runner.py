@@ -1,12 +1,12 @@
 """The helpers under `horovod.runner` that other libraries call."""
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hvd._common import launchers
 from hvd.launch._mpi import Family, installation
 
 _Env = Mapping[str, str] | None
@@ -14,11 +14,7 @@ _Env = Mapping[str, str] | None
 
 def get_env_rank_and_size() -> tuple[int, int]:
     """The rank and size that a launcher announced, or (0, 1). Needs no `init`."""
-    for prefix in ("HOROVOD", "OMPI_COMM_WORLD", "PMI"):
-        rank, size = os.environ.get(f"{prefix}_RANK"), os.environ.get(f"{prefix}_SIZE")
-        if rank is not None and size is not None:
-            return int(rank), int(size)
-    return 0, 1
+    return launchers.rank_and_size(launchers.GLOO, launchers.OPEN_MPI, launchers.HYDRA) or (0, 1)
 
 
 def in_thread(

@@ -14,7 +14,7 @@ _START_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     """A command on `size` ranks, which fill the slots of `hosts` in order."""
 
     command: Sequence[str]
@@ -69,7 +69,7 @@ def seconds(what: str, given: float | None, default: float) -> float:
     return limit
 
 
-def announce_stand_in(controller: str | None) -> None:
+def announce_mpi(controller: str | None) -> None:
     """Tell a user who asked for something other than MPI that they get MPI."""
     if controller not in (None, "mpi"):
         say(f"{controller} was asked for; the job runs on MPI, through its own launcher.")

@@ -7,12 +7,12 @@ import traceback
 
 import cloudpickle
 
-from hvd._bootstrap import RUN_VARIABLE, Caller, Kind
+from hvd._bootstrap import RUN_VARIABLE, Caller, Message
 
 
 def _main() -> None:
     caller = Caller(os.environ.pop(RUN_VARIABLE))
-    search_path, call = pickle.loads(caller.ask(Kind.TASK))
+    search_path, call = pickle.loads(caller.ask(Message.TASK))
     caller.close()  # a large job has more ranks than the caller may keep connections
     sys.path[:0] = [entry for entry in search_path if entry not in sys.path]
     try:
@@ -20,10 +20,10 @@ def _main() -> None:
         del call
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException:
-        caller.ask(Kind.FAILURE, traceback.format_exc().encode(errors="backslashreplace"))
+        caller.ask(Message.FAILURE, traceback.format_exc().encode(errors="backslashreplace"))
         raise
     else:
-        caller.ask(Kind.RESULT, result)
+        caller.ask(Message.RESULT, result)
     finally:
         caller.close()
 

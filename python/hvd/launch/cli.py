@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(outcome.status)
 
 
-def _run(job: _spec.Job, elasticity: Elasticity | None) -> monitor.Outcome:
+def _run(job: _spec.JobSpec, elasticity: Elasticity | None) -> monitor.Outcome:
     if conflict := find_conflict():
         say(conflict)
     mpi = installation.find(sys.executable)
@@ -60,7 +60,7 @@ def _die_of(number: int) -> NoReturn:
     sys.exit(128 + number)  # a container's first process is immune
 
 
-def _describe(flags: argparse.Namespace) -> tuple[_spec.Job, Elasticity | None]:
+def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | None]:
     """The job that parsed flags ask for. Raises ValueError if they make no sense."""
     values = config.read(flags.config_file) if flags.config_file is not None else {}
     configured = values.pop(config.CONTROLLER, None)
@@ -88,8 +88,8 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.Job, Elasticity | None]:
         size, hosts = elasticity.first, list(elasticity.hosts)
     if not flags.command:
         raise ValueError("no command was given. Try: horovodrun -np 2 python train.py")
-    _spec.announce_stand_in(controller)
-    job = _spec.Job(
+    _spec.announce_mpi(controller)
+    job = _spec.JobSpec(
         command=flags.command,
         size=size,
         hosts=hosts,

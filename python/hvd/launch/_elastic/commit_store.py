@@ -13,14 +13,16 @@ from hvd.elastic._commits import Folder, encoding
 from hvd.launch._elastic import host_probes
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 # A host that takes longer keeps its spare copy. Longer would delay the end of each job that has
 # lost one.
 _SWEEP_SECONDS = 5.0
 
 
-class Keeper:
+class CommitStore:
+    """Outlives the MPI jobs that make up an elastic one."""
+
     def __init__(self) -> None:
         self._commits: dict[int, Bytes] = {}
         self._folder = Folder.named_by_user()
@@ -50,7 +52,7 @@ class Keeper:
                 say(f"passing over a commit on this host: {error}")
         return self._commits.get(state, b"")
 
-    def variables_for(self, job: Job) -> dict[str, str]:
+    def variables_for(self, job: JobSpec) -> dict[str, str]:
         """What tells the ranks of `job` where to put their hosts' copies."""
         remote = [host.name for host in job.placement if not host.is_local]
         if self._folder is not None or not remote:
@@ -77,7 +79,7 @@ class Keeper:
             return problem
         return f" To resume from the last commit, run again with {_commits.VARIABLE}={folder.path}"
 
-    def remove_spares(self, job: Job, mpi: Installation) -> None:
+    def remove_spares(self, job: JobSpec, mpi: Installation) -> None:
         command = ["rm", "-rf", self._spares]
         if kept := host_probes.unreached(
             list(self._spare_hosts), command, job, mpi, _SWEEP_SECONDS

@@ -9,9 +9,9 @@ import tempfile
 import threading
 import time
 
-from hvd.launch import _hosts
-from hvd.launch._hosts import Host, excerpt, lines_in
-from hvd.launch._messages import say
+from hvd.launch import _hosts, _text_files
+from hvd.launch._hosts import Host
+from hvd.launch._messages import excerpt, say
 
 _PAUSE_SECONDS = 1.0
 # Enough for a cloud's slow answer. A script that hangs would otherwise freeze the list for good.
@@ -38,13 +38,13 @@ class Discovery:
         self._thread.join()
 
     def _keep_asking(self) -> None:
-        complaint = ""
+        warning = ""
         while not self._closed.wait(_PAUSE_SECONDS):
             try:
-                self.hosts, complaint = self._ask(), ""
+                self.hosts, warning = self._ask(), ""
             except (ValueError, OSError) as error:
-                if not complaint and not self._closed.is_set():
-                    say(complaint := f"{error} Until it answers, its last list stands.")
+                if not warning and not self._closed.is_set():
+                    say(warning := f"{error} Until it answers, its last list stands.")
 
     def _ask(self) -> list[Host]:
         # Files rather than pipes, which something that the script left running could hold open.
@@ -59,13 +59,14 @@ class Discovery:
             self._await(script)
             output.seek(0)
             if script.returncode == 0:
-                lines = lines_in(output, self._source)
-                return _hosts.parse_discovered(lines, self._source, self._default_slots)
+                data = _text_files.read_open(output, self._source)
+                return _hosts.parse_discovered(data, self._source, self._default_slots)
             errors.seek(0)
-            said = [line for line in lines_in(errors, self._source) if line.strip()]
+            said = _text_files.decode(_text_files.read_open(errors, self._source)).strip()
+        last_line = said.rpartition("\n")[2][:200]
         raise ValueError(
             f"{self._source} exited with status {script.returncode}"
-            f"{f' ({said[-1][:200]})' if said else ''}. It must be executable, print 'name:slots' "
+            f"{f' ({last_line})' if said else ''}. It must be executable, print 'name:slots' "
             "on each line, and exit with 0."
         )
 

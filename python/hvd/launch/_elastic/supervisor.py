@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hvd._bootstrap import ELASTIC_VARIABLE, Bytes, Kind
+from hvd._bootstrap import ELASTIC_VARIABLE, Bytes, Message
 from hvd.launch import _job
 from hvd.launch._elastic import host_probes, root_cause
-from hvd.launch._elastic.commit_store import Keeper
+from hvd.launch._elastic.commit_store import CommitStore
 from hvd.launch._elastic.discovery import Discovery
 from hvd.launch._elastic.elasticity import Elasticity
 from hvd.launch._elastic.pool import Pool
@@ -19,7 +19,7 @@ from hvd.launch._hosts import Host
 from hvd.launch._job import Outcome, signals
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation, mpiexec
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 # After this many errors with no commit between them, the program is at fault, and not its hosts.
 _MOST_FRUITLESS_ERRORS = 5
@@ -31,18 +31,18 @@ class _GivingUp(Exception):
 
 
 def run(
-    job: Job,
+    job: JobSpec,
     elasticity: Elasticity,
     mpi: Installation,
-    attempt: Callable[[Job], Outcome],
+    attempt: Callable[[JobSpec], Outcome],
     owns_process: bool,
 ) -> Outcome:
     """Supervise `job`, whose size and hosts are replaced. `attempt` runs one MPI job to its end."""
-    keeper = Keeper()
+    store = CommitStore()
     with contextlib.ExitStack() as cleanup:
         if owns_process:
             cleanup.enter_context(signals.handled(signals.Interrupter()))
-        cleanup.callback(keeper.remove_spares, job, mpi)
+        cleanup.callback(store.remove_spares, job, mpi)
         if elasticity.script is None:
             pool = Pool(lambda: elasticity.hosts, elasticity.cooldown)
         else:
@@ -50,18 +50,23 @@ def run(
             cleanup.callback(discovery.close)
             pool = Pool(lambda: discovery.hosts, elasticity.cooldown)
         try:
-            outcome = _Supervisor(job, elasticity, mpi, pool, keeper).run(attempt)
+            outcome = _Supervisor(job, elasticity, mpi, pool, store).run(attempt)
         except signals.Interrupted as interruption:
             outcome = Outcome(128 + interruption.number, signal=interruption.number)
         # Ctrl-C says that the work is unwanted. Other signals come from a scheduler or a shutdown.
-        if outcome.signal not in (None, signal.SIGINT) and (advice := keeper.hand_over()):
+        if outcome.signal not in (None, signal.SIGINT) and (advice := store.hand_over()):
             say(f"the job was told to stop.{advice}")
         return outcome
 
 
 class _Supervisor:
     def __init__(
-        self, job: Job, elasticity: Elasticity, mpi: Installation, pool: Pool, keeper: Keeper
+        self,
+        job: JobSpec,
+        elasticity: Elasticity,
+        mpi: Installation,
+        pool: Pool,
+        store: CommitStore,
     ) -> None:
         self._template = replace(
             job,
@@ -73,60 +78,60 @@ class _Supervisor:
         self._elasticity = elasticity
         self._mpi = mpi
         self._pool = pool
-        self._keeper = keeper
+        self._store = store
         self._restarts = 0
         self._fruitless_errors = 0
         self._progress = 0  # as of the last failure
         # Of the MPI job that is running, or that ran last:
         self._placement: Sequence[Host] = []
-        self._reports: dict[int, Kind] = {}
+        self._reports: dict[int, Message] = {}
         self._is_resizing = False
 
-    def run(self, attempt: Callable[[Job], Outcome]) -> Outcome:
+    def run(self, attempt: Callable[[JobSpec], Outcome]) -> Outcome:
         outcome = Outcome()
         try:
             while True:
                 job = self._next_job()
                 self._placement, self._reports, self._is_resizing = job.placement, {}, False
                 with _job.serving(job, self._answer) as secret:
-                    variables = {ELASTIC_VARIABLE: secret, **self._keeper.variables_for(job)}
+                    variables = {ELASTIC_VARIABLE: secret, **self._store.variables_for(job)}
                     outcome = attempt(replace(job, variables={**job.variables, **variables}))
                 if outcome.signal is not None:
                     return outcome
                 if self._is_resizing:
                     say("the hosts have changed.")
                     outcome = Outcome()
-                elif outcome.status != 0 or Kind.BYSTANDER in self._reports.values():
+                elif outcome.status != 0 or Message.SECONDARY_FAILURE in self._reports.values():
                     self._deal_with_failure(job, outcome)
                 else:
                     return outcome
                 self._count_restart()
         except _GivingUp as reason:
-            return Outcome(outcome.status or 1, f"{reason}{self._keeper.hand_over()}")
+            return Outcome(outcome.status or 1, f"{reason}{self._store.hand_over()}")
 
-    def _answer(self, kind: Kind, subject: int, body: bytearray) -> Bytes:
-        if kind is Kind.KEEP:
-            self._keeper.keep(subject, body)
-        elif kind is Kind.RECALL:
-            return self._keeper.recall(subject)
-        elif kind is Kind.NEWS:
+    def _answer(self, message: Message, subject: int, body: bytearray) -> Bytes:
+        if message is Message.KEEP:
+            self._store.keep(subject, body)
+        elif message is Message.RECALL:
+            return self._store.recall(subject)
+        elif message is Message.NEWS:
             return b"changed" if dict(self._best_placement()) != dict(self._placement) else b""
-        elif kind is Kind.RESIZE:
+        elif message is Message.RESIZE:
             self._is_resizing = True
         else:
-            self._reports.setdefault(subject, kind)
+            self._reports.setdefault(subject, message)
         return b""
 
     def _best_placement(self) -> list[Host]:
         return self._pool.placement(self._elasticity.most, self._placement)
 
-    def _next_job(self) -> Job:
+    def _next_job(self) -> JobSpec:
         hosts = self._await_hosts()
         size = sum(host.slots for host in hosts)
         job = replace(self._template, size=size, hosts=hosts, is_restart=self._restarts > 0)
         if self._restarts or job.verbose:
             where = ",".join(f"{name}:{ranks}" for name, ranks in hosts)
-            origin = f"commit {self._keeper.progress}" if self._keeper.progress else "the start"
+            origin = f"commit {self._store.progress}" if self._store.progress else "the start"
             say(f"starting on {where}" + (f", from {origin}." if self._restarts else "."))
         return mpiexec.as_placed(job, self._mpi)
 
@@ -148,25 +153,25 @@ class _Supervisor:
                 say(f"{shortage} Waiting up to {options.wait_seconds:g} s for more.")
             time.sleep(_POLL_SECONDS)
 
-    def _deal_with_failure(self, job: Job, outcome: Outcome) -> None:
-        verdict = root_cause.judge(
+    def _deal_with_failure(self, job: JobSpec, outcome: Outcome) -> None:
+        cause = root_cause.find(
             job,
             outcome,
             self._reports,
             lambda names: host_probes.unreached(names, ["true"], job, self._mpi, job.start_seconds),
         )
-        spans = {name: self._pool.exclude(name) for name in verdict.hosts}
+        spans = {name: self._pool.exclude(name) for name in cause.hosts}
         notes = [
             f"Excluding {n}{f' for {s:g} s' if s < math.inf else ''}." for n, s in spans.items()
         ]
-        say(" ".join([verdict.cause, *notes]))
+        say(" ".join([cause.description, *notes]))
 
-        if self._keeper.progress > self._progress:
-            self._progress, self._fruitless_errors = self._keeper.progress, 0
-        self._fruitless_errors += verdict.is_error
+        if self._store.progress > self._progress:
+            self._progress, self._fruitless_errors = self._store.progress, 0
+        self._fruitless_errors += cause.is_error
         if self._fruitless_errors >= _MOST_FRUITLESS_ERRORS:
             raise _GivingUp(f"the job has failed {self._fruitless_errors} times without a commit.")
-        if verdict.is_everywhere and self._elasticity.cooldown is None and not self._has_new_host():
+        if cause.is_everywhere and self._elasticity.cooldown is None and not self._has_new_host():
             raise _GivingUp("the job failed on every host.")
 
     def _has_new_host(self) -> bool:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from hvd.launch import _text_files
 from hvd.launch._hosts import network
-from hvd.launch._hosts.text_file import excerpt, read_lines
+from hvd.launch._messages import excerpt
 
 # Launchers put names on ssh's command line, so none may look like an option or like shell syntax.
 _NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
@@ -68,14 +69,14 @@ def parse_list(text: str) -> list[Host]:
 
 def read_file(path: str) -> list[Host]:
     """The hosts in a file with `name slots=4`, `name:4` or, for one slot, `name` on each line."""
-    if not (hosts := _merged(_parse_lines(read_lines(path), path, default_slots=1))):
+    if not (hosts := _merged(_parse_lines(_text_files.read(path), path, default_slots=1))):
         raise ValueError(f"{path} lists no host with a slot. Write 'name slots=4' on each line.")
     return hosts
 
 
-def parse_discovered(lines: Sequence[str], source: str, default_slots: int) -> list[Host]:
+def parse_discovered(data: bytes, source: str, default_slots: int) -> list[Host]:
     """The hosts in a discovery script's output. One that is listed again counts once."""
-    return _merged(map(Host._make, dict(_parse_lines(lines, source, default_slots)).items()))
+    return _merged(map(Host._make, dict(_parse_lines(data, source, default_slots)).items()))
 
 
 def place(hosts: Sequence[Host], size: int) -> list[Host]:
@@ -88,13 +89,15 @@ def place(hosts: Sequence[Host], size: int) -> list[Host]:
     return filled
 
 
-def _parse_lines(lines: Sequence[str], source: str, default_slots: int) -> Iterator[Host]:
-    for number, line in enumerate(lines, start=1):
+def _parse_lines(data: bytes, source: str, default_slots: int) -> Iterator[Host]:
+    text = _text_files.decode(data)
+    for number, line in enumerate(text.split("\n"), start=1):
         if entry := line.partition("#")[0].strip():
             try:
                 yield _parse(entry, str(default_slots))
             except ValueError as error:
-                raise ValueError(f"{source}, line {number}: {error}") from None
+                advice = _text_files.encoding_advice(text, entry)
+                raise ValueError(f"{source}, line {number}: {error}{advice}") from None
 
 
 def _parse(entry: str, default_slots: str) -> Host:

@@ -1,26 +1,23 @@
 """This host's names and addresses."""
 
 import contextlib
-import fcntl
 import socket
 from collections.abc import Sequence
 from functools import cache
 
-_SIOCGIFADDR = 0x8915
-_ADDRESS_IN_IFREQ = slice(20, 24)
+import psutil
 
 # Bridges to containers and virtual machines, which have the same address on every host.
 _PRIVATE_BRIDGES = ("docker", "virbr", "br-")
 
 
 def addresses() -> dict[str, str]:
-    """The IPv4 address of each interface that has one."""
-    found = {}
-    with socket.socket(type=socket.SOCK_DGRAM) as query:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(query, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                found[name] = socket.inet_ntoa(reply[_ADDRESS_IN_IFREQ])
+    """The first IPv4 address of each interface that has one."""
+    found: dict[str, str] = {}
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family == socket.AF_INET:
+                found.setdefault(name, entry.address)
     return found
 
 

@@ -2,21 +2,21 @@
 
 import math
 
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 
-class Attendance:
-    """Its clock runs only while horovodrun listens.
+class HeartbeatMonitor:
+    """Follows the ranks' reports. Its clock runs only while horovodrun listens.
 
     While that is suspended, or held up by the reader of its output, no rank can be heard.
     """
 
-    def __init__(self, job: Job, is_heard: bool) -> None:
+    def __init__(self, job: JobSpec, is_heard: bool) -> None:
         """Unless `is_heard`, the ranks' reports go elsewhere, and their lack means nothing."""
         self._hosts = job.host_of_each_rank
         self._start_seconds = job.start_seconds if is_heard and not job.is_local else math.inf
         self._silence_seconds = job.silence_seconds if is_heard else math.inf
-        self._patience = job.start_seconds
+        self._early_seconds = job.start_seconds
         self._is_heard = is_heard
         self._now = 0.0
         self._started: set[int] = set()
@@ -69,9 +69,9 @@ class Attendance:
         if self._first_to_finish is None or not self._heard_at:
             return None
         rank, finished = self._first_to_finish
-        if self._now - finished < self._patience:
+        if self._now - finished < self._early_seconds:
             return None
-        self._patience = math.inf
+        self._early_seconds = math.inf
         return rank
 
     def _hosts_of(self, ranks: set[int]) -> list[str]:

@@ -1,35 +1,62 @@
 """The ranks' output: in whole, tagged lines on the console, and in a file for each rank."""
 
-import re
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hvd.launch._mpi import Splitter, Tags
-from hvd.launch._rank import REPORT
-from hvd.launch._spec import Job
+from hvd.launch._rank import Decoder, Event, Frame
+from hvd.launch._spec import JobSpec
 
 # How long an unfinished line waits for its end. Shorter would let another rank's line cut into
 # one `print`; longer would delay progress bars and prompts.
-PATIENCE_SECONDS = 0.25
-
-_GLOO_TAG = "[{rank}]<{stream}>:"
-_REPORT_START = REPORT.encode()
-_REPORT = re.compile(re.escape(_REPORT_START) + rb"(\w+) (-?\d+) (.*)\n")
-
-OnReport = Callable[[int, str, int, str], None]  # the rank, then what `_rank.py` reported
+LINE_WAIT_SECONDS = 0.25
 
 
-class Stream:
-    """The job's "stdout" or its "stderr"."""
+class Output:
+    """Takes all that mpiexec writes. Shows the text in it, and hands the reports to `on_report`."""
 
-    def __init__(self, name: str, job: Job, tags: Tags, on_report: OnReport) -> None:
+    def __init__(
+        self, job: JobSpec, tag: str, is_relayed: bool, on_report: Callable[[Frame], None]
+    ) -> None:
+        self._on_report = on_report
+        self._streams = {
+            Event.STDOUT: _Stream("stdout", job, tag),
+            Event.STDERR: _Stream("stderr", job, tag),
+        }
+        self._decoders = {pipe: Decoder(is_relayed) for pipe in self._streams}
+
+    def receive(self, pipe: Event, data: bytes) -> None:
+        """Take the next bytes of mpiexec's STDOUT or STDERR."""
+        texts: dict[tuple[Event, int | None], list[bytes]] = {}  # so that each is written once
+        for piece in self._decoders[pipe].decode(data):
+            if isinstance(piece, bytes):
+                texts.setdefault((pipe, None), []).append(piece)
+            elif piece.event in self._streams:
+                texts.setdefault((piece.event, piece.rank), []).append(piece.body)
+            else:
+                self._on_report(piece)
+        for (stream, rank), pieces in texts.items():
+            self._streams[stream].receive(rank, b"".join(pieces))
+
+    def show_overdue(self) -> None:
+        for stream in self._streams.values():
+            stream.show_overdue()
+
+    def end(self) -> None:
+        for pipe in self._decoders:
+            self.receive(pipe, b"")
+        for stream in self._streams.values():
+            stream.end()
+
+
+class _Stream:
+    """The job's "stdout" or its "stderr". In place of a rank, None stands for mpiexec itself."""
+
+    def __init__(self, name: str, job: JobSpec, tag: str) -> None:
         self._name = name
         self._job = job
-        self._tag = _GLOO_TAG if job.as_gloo else tags.shown
-        self._splitter = Splitter(tags)
-        self._on_report = on_report
+        self._tag = tag
         self._unfinished: dict[int | None, tuple[bytes, float]] = {}  # with the time it began
         self._open_on_console: set[int | None] = set()  # who is mid-line: at most one rank
         self._open_in_file: set[int | None] = set()
@@ -38,41 +65,33 @@ class Stream:
                 self._file(rank).parent.mkdir(parents=True, exist_ok=True)
                 self._file(rank).open("ab" if job.is_restart else "wb").close()
 
-    def receive(self, data: bytes) -> None:
-        """Take the launcher's next bytes; none, at the end."""
+    def receive(self, rank: int | None, text: bytes) -> None:
         now = time.monotonic()
-        pieces: dict[int | None, list[bytes]] = {}
-        for rank, piece in self._splitter.split(data):
-            pieces.setdefault(rank, []).append(piece)
-        for rank, fresh in pieces.items():
-            held, since = self._unfinished.pop(rank, (b"", now))
-            lines, newline, rest = b"".join([held, *fresh]).rpartition(b"\n")
-            if rest:
-                self._unfinished[rank] = rest, now if newline else since
-            self._show(rank, _REPORT.sub(b"", lines + newline))
-            for event, number, host in _REPORT.findall(lines + newline):
-                self._on_report(rank or 0, event.decode(), int(number), host.decode())
-        if not data:
-            self._end()
+        held, since = self._unfinished.pop(rank, (b"", now))
+        lines, newline, rest = (held + text).rpartition(b"\n")
+        if rest:
+            self._unfinished[rank] = rest, now if newline else since
+        self._show(rank, lines + newline)
 
     def show_overdue(self) -> None:
         """Show the unfinished lines that have waited long enough."""
         for rank, (text, since) in list(self._unfinished.items()):
-            if time.monotonic() - since >= PATIENCE_SECONDS and _REPORT_START not in text:
+            if time.monotonic() - since >= LINE_WAIT_SECONDS:
                 del self._unfinished[rank]
                 self._show(rank, text)
+
+    def end(self) -> None:
+        """Show all that is still held."""
+        for rank, (text, _) in self._unfinished.items():
+            self._show(rank, text)
+        self._unfinished.clear()
+        self._finish_line()
 
     def _finish_line(self) -> None:
         """Make sure that whatever reaches the console next starts a line."""
         if self._open_on_console:
             self._open_on_console.clear()
             self._write(b"\n")
-
-    def _end(self) -> None:
-        for rank, (text, _) in self._unfinished.items():
-            self._show(rank, text)
-        self._unfinished.clear()
-        self._finish_line()
 
     def _show(self, rank: int | None, text: bytes) -> None:
         if not text:

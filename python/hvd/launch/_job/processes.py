@@ -7,7 +7,8 @@ import secrets
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 # A launcher that dies unasked leaves orphans, such as an ssh. This shows whose they were.
@@ -31,55 +32,40 @@ class Tree:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
-        self._members: set[tuple[int, bytes]] = set()  # ids get reused, so with the start time
+        self._members: set[psutil.Process] = set()  # which tells a reused id from the original
 
     def note_members(self) -> None:
         """Remember the descendants: once their parent has died, nothing leads to them."""
-        children: dict[int, list[tuple[int, bytes]]] = {}
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-            if status := _status(pid):
-                children.setdefault(status[0], []).append((pid, status[1]))
-                if f"{_MARK}={self._mark}".encode() in _environment(pid):
-                    self._members.add((pid, status[1]))
-        parents = [pid for pid, _ in self._living()]
+        children: dict[int, list[psutil.Process]] = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):  # gone, or another user's
+                process = psutil.Process(pid)
+                children.setdefault(process.ppid(), []).append(process)
+                if process.environ().get(_MARK) == self._mark:
+                    self._members.add(process)
+        parents = [member.pid for member in self._living()]
         if self.root.poll() is None:
             parents.append(self.root.pid)
         while parents:
             found = children.pop(parents.pop(), [])
             self._members.update(found)
-            parents += [pid for pid, _ in found]
+            parents += [child.pid for child in found]
 
     def kill(self) -> None:
         """End them all. On other hosts, the launcher's daemons notice and do the same."""
         self.note_members()
         self.root.kill()
-        killed: set[tuple[int, bytes]] = set()
-        while members := set(self._living()) - killed:
-            for pid, _ in members:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+        killed: set[psutil.Process] = set()
+        while members := self._living() - killed:
+            for member in members:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
             killed |= members
             self.note_members()  # one may have forked since we looked
         self.root.wait()
 
-    def _living(self) -> list[tuple[int, bytes]]:
-        return [(pid, born) for pid, born in self._members if born in _status(pid)]
-
-
-def _status(pid: int) -> tuple[int, bytes] | tuple[()]:
-    """A process's parent and its start time; nothing if it is gone."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return int(fields[1]), fields[19]
-    except (OSError, IndexError):
-        return ()
-
-
-def _environment(pid: int) -> list[bytes]:
-    try:
-        return Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-    except OSError:
-        return []
+    def _living(self) -> set[psutil.Process]:
+        return {member for member in self._members if member.is_running()}
 
 
 def _may_read_stdin() -> bool:

@@ -7,21 +7,21 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from hvd._bootstrap import Bytes, Channel, Kind
+from hvd._bootstrap import Bytes, Message, SignedConnection
 from hvd.launch import _hosts
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 # How long a connection may take to prove that it is a rank's. It sends the proof at once.
 _PROOF_SECONDS = 30.0
 _RETRY_SECONDS = 0.1
 
-_QUESTIONS = [kind for kind in Kind if kind is not Kind.ANSWER]
+_QUESTIONS = [message for message in Message if message is not Message.ANSWER]
 
-Answer = Callable[[Kind, int, bytearray], Bytes]  # given a question's kind, subject and body
+Answer = Callable[[Message, int, bytearray], Bytes]  # given a question, its subject and body
 
 
 @contextlib.contextmanager
-def serving(job: Job, answer: Answer) -> Iterator[str]:
+def serving(job: JobSpec, answer: Answer) -> Iterator[str]:
     """Answer the ranks of `job`, one at a time. Yields what they need to find us; it is a secret.
 
     Afterwards `answer` is never called, whatever a straggler may still send.
@@ -78,16 +78,16 @@ class _Server:
         # A rank whose connection breaks says so itself, and a stranger is owed nothing.
         with connection, contextlib.suppress(OSError):
             connection.settimeout(_PROOF_SECONDS)
-            channel = Channel(connection, self.key)
+            channel = SignedConnection(connection, self.key)
             while self._answer_next(channel):
                 pass
         self._connections.discard(connection)
 
-    def _answer_next(self, channel: Channel) -> bool:
-        kind, subject, body = channel.receive(*_QUESTIONS)
+    def _answer_next(self, channel: SignedConnection) -> bool:
+        message, subject, body = channel.receive(*_QUESTIONS)
         with self._turn:
             if self._closed.is_set():
                 return False
-            reply = b"" if kind is Kind.HELLO else self._answer(kind, subject, body)
-        channel.send(Kind.ANSWER, subject, reply)
+            reply = b"" if message is Message.HELLO else self._answer(message, subject, body)
+        channel.send(Message.ANSWER, subject, reply)
         return True

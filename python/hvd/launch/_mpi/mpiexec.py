@@ -12,37 +12,50 @@ from pathlib import Path
 
 from hvd.launch import _hosts, _rank
 from hvd.launch._mpi.installation import Family, Installation
-from hvd.launch._mpi.tags import HYDRA, HYDRA_PATTERN, OPEN_MPI_4, OPEN_MPI_5, Tags
-from hvd.launch._spec import Job
+from hvd.launch._spec import JobSpec
 
 # As with Horovod, these stay on this host under Open MPI; so do names that it cannot forward.
 _KEPT_BACK = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY|.*\W.*|")
 _LOOPBACK = ("localhost", "127.0.0.1")
+_DIVERSION = re.compile(r"--?(outfile|errfile|output|xml|merge-stderr)")
 
 
 @dataclass
 class Invocation:
-    """A launcher's command line up to the ranks' own, its environment, and how it tags output."""
+    """A launcher's command line up to the ranks' own, and its environment."""
 
     arguments: list[str]
     env: dict[str, str]
-    tags: Tags
 
     def prefer(self, **defaults: str) -> None:
         self.env = defaults | self.env
 
 
-def as_placed(job: Job, mpi: Installation) -> Job:
+def as_placed(job: JobSpec, mpi: Installation) -> JobSpec:
     """`job` with its hosts in the order that they fill: Open MPI 4 always starts with this one."""
     if mpi.library.family is Family.OPEN_MPI and mpi.library.version[0] < 5:
         return replace(job, hosts=sorted(job.hosts, key=lambda host: not host.is_local))
     return job
 
 
-def invocation(job: Job, mpi: Installation, scratch: Path) -> Invocation:
+def diverts_output(job: JobSpec) -> bool:
+    """Whether the user has told the launcher where to put the ranks' output, or in what form."""
+    return any(map(_DIVERSION.match, job.mpi_arguments))
+
+
+def output_tag(job: JobSpec, mpi: Installation) -> str:
+    """What Horovod's users see before each line, as a format with a `rank` and a `stream`."""
+    if job.as_gloo:
+        return "[{rank}]<{stream}>:"
+    if mpi.library.family is Family.OPEN_MPI:
+        return "[1,{rank}]<{stream}>:" + (" " if mpi.library.version[0] >= 5 else "")
+    return "[{rank}] "
+
+
+def invocation(job: JobSpec, mpi: Installation, scratch: Path) -> Invocation:
     """How to start `job`. Files that the launcher needs go in the folder `scratch`."""
     env = {name: value for name, value in os.environ.items() if name not in _rank.PLACE_VARIABLES}
-    call = Invocation([str(mpi.launcher), "-n", str(job.size)], env | dict(job.variables), HYDRA)
+    call = Invocation([str(mpi.launcher), "-n", str(job.size)], env | dict(job.variables))
     # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
     call.prefer(PYTHONUNBUFFERED="1")
     if job.interfaces:
@@ -60,7 +73,7 @@ def invocation(job: Job, mpi: Installation, scratch: Path) -> Invocation:
     return call
 
 
-def _ssh_options(job: Job, scratch: Path) -> str:
+def _ssh_options(job: JobSpec, scratch: Path) -> str:
     options = []
     if job.ssh_port is not None:
         if not 0 < job.ssh_port < 1 << 16:
@@ -82,19 +95,15 @@ def _extend(call: Invocation, variable: str, words: str) -> None:
         call.env[variable] = f"{words} {call.env.get(variable, '')}".strip()
 
 
-def _for_open_mpi(call: Invocation, job: Job, major: int, ssh_options: str) -> None:
+def _for_open_mpi(call: Invocation, job: JobSpec, major: int, ssh_options: str) -> None:
     # Open MPI 5 moved its launcher to a project of its own, which renamed the parameters.
     if major >= 5:
-        call.tags = OPEN_MPI_5
-        call.arguments += ["--output", "tag:raw"]  # raw, or it would hold back progress bars
         ssh = "PRTE_MCA_plm_ssh"
         unbound = {
             "PRTE_MCA_hwloc_default_binding_policy": "none",
             "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
         }
     else:
-        call.tags = OPEN_MPI_4
-        call.arguments += ["--tag-output"]
         ssh = "OMPI_MCA_plm_rsh"
         unbound = {
             "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -115,7 +124,7 @@ def _for_open_mpi(call: Invocation, job: Job, major: int, ssh_options: str) -> N
             call.arguments += ["-x", name]
 
 
-def _choose_open_mpi_interfaces(call: Invocation, job: Job) -> None:
+def _choose_open_mpi_interfaces(call: Invocation, job: JobSpec) -> None:
     if any("btl_tcp_if_" in word for word in (*job.mpi_arguments, *call.env)):
         return
     if job.interfaces:
@@ -125,13 +134,13 @@ def _choose_open_mpi_interfaces(call: Invocation, job: Job) -> None:
         call.env["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(["127.0.0.1/8", *bridges])
 
 
-def _for_hydra(call: Invocation, job: Job, scratch: Path) -> None:
+def _for_hydra(call: Invocation, job: JobSpec, scratch: Path) -> None:
     """Hydra, the launcher of MPICH and Intel MPI, forwards the whole environment unasked."""
     machines = scratch / "hosts"
     # It tells other hosts to call back at the name that this one has in the list.
     aliases = {} if job.is_local else dict.fromkeys(_LOOPBACK, socket.gethostname())
     machines.write_text("".join(f"{aliases.get(n, n)}:{slots}\n" for n, slots in job.hosts))
-    call.arguments += ["-machinefile", str(machines), "-prepend-pattern", HYDRA_PATTERN]
+    call.arguments += ["-machinefile", str(machines)]
     if job.interfaces and not job.is_local:
         # It takes one interface, and its libraries choose theirs apart from it.
         own = _hosts.addresses()
@@ -146,7 +155,7 @@ def _for_hydra(call: Invocation, job: Job, scratch: Path) -> None:
             call.prefer(UCX_NET_DEVICES=",".join(job.interfaces))
 
 
-def _for_intel(call: Invocation, job: Job, ssh_options: str) -> None:
+def _for_intel(call: Invocation, job: JobSpec, ssh_options: str) -> None:
     _extend(call, "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", ssh_options)
     if job.ssh_identity_file is not None:
         call.env["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # only this host has the key

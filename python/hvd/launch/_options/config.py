@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import yaml
 
-from hvd.launch._hosts import excerpt, read_lines
-from hvd.launch._messages import say
+from hvd.launch import _text_files
+from hvd.launch._messages import excerpt, say
 from hvd.launch._options.tuning import OPTIONS, Option
 
 CONTROLLER = "CONTROLLER"  # among the values that `read` returns, the one that is no variable
@@ -23,9 +23,16 @@ _OPTIONS = {o.key: o for o in (*OPTIONS, Option(CONTROLLER, "controller", _contr
 _SECTIONS = {option.key.partition(".")[0] for option in OPTIONS}
 
 
+class _Reader(yaml.reader.Reader):
+    """PyYAML's reader of bytes, except that a Latin-1 letter in a comment does not stop it."""
+
+    def update(self, length: int) -> None:
+        self.buffer = self.raw_buffer.decode(self.encoding, errors="replace")
+
+
 def read(path: str) -> dict[str, str]:
     """The file's parsed values by `Option.variable`. A ValueError names the line at fault."""
-    text = _without_tabs("\n".join(read_lines(path)))
+    text = _without_tabs(_text_files.plain(_Reader(_text_files.read(path)).buffer))
     try:
         # Nodes, rather than loaded values, know their lines, and keep a number's text.
         root = yaml.compose(text, yaml.SafeLoader)
@@ -38,7 +45,8 @@ def read(path: str) -> dict[str, str]:
         line, cause = text.count("\n", 0, error.position) + 1, error.reason
     except RecursionError:
         line, cause = 1, "it is nested too deeply"
-    raise ValueError(f"{path}, line {line}: this is not valid YAML: {cause}.")
+    advice = _text_files.encoding_advice(text, "".join(text.split("\n")[line - 1 : line]))
+    raise ValueError(f"{path}, line {line}: this is not valid YAML: {cause}.{advice}")
 
 
 def _without_tabs(text: str) -> str:
@@ -72,6 +80,8 @@ def _values(path: str, parent: yaml.Node, prefix: str) -> Iterator[tuple[str, st
 def _parse(option: Option, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("holds a list or a section. Give a single value.")
+    if _text_files.UNDECODABLE in node.value:
+        raise ValueError(f"is {excerpt(node.value)}, which is not UTF-8. Save the file as UTF-8.")
     return option.parse(node.value)
 
 

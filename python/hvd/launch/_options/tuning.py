@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hvd._common import LOG_LEVELS, SWITCH_WORDS
-from hvd.launch._hosts import excerpt
+from hvd.launch._messages import excerpt
 
 _SWITCHES = SWITCH_WORDS | {"1": True, "0": False}
 _LEVELS = [level.upper() for level in LOG_LEVELS]

@@ -1,0 +1,35 @@
+"""What horovodrun tells a rank's process, on that process's command line."""
+
+import base64
+import json
+import os
+import sys
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_WORD_BYTES = 60_000  # Linux refuses an argument of 128 KiB
+
+
+class Orders(NamedTuple):
+    command: Sequence[str]
+    path: str  # the user's PATH
+    size: int
+    gloo_placement: Sequence[tuple[str, int]]  # empty unless ranks are to get Gloo's variables
+    silence_seconds: float  # a rank reports that it is alive well within this
+    relays_output: bool  # or the command writes straight to mpiexec
+
+    def command_line(self) -> list[str]:
+        """What mpiexec should start.
+
+        The orders travel encoded, because launchers act on a ":" or a "--mca" anywhere in them,
+        and compressed, because Open MPI copies them into one environment variable.
+        """
+        text = base64.b64encode(zlib.compress(json.dumps(self).encode())).decode()
+        words = [text[start : start + _WORD_BYTES] for start in range(0, len(text), _WORD_BYTES)]
+        script = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+        return [sys.executable, "-I", "-S", "-B", script, *words]
+
+    @classmethod
+    def from_arguments(cls, words: Sequence[str]) -> "Orders":
+        return cls(*json.loads(zlib.decompress(base64.b64decode("".join(words)))))

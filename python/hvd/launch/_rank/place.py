@@ -1,0 +1,37 @@
+"""A rank's place in its job, in the variables that Horovod's scripts read."""
+
+import os
+from collections.abc import Sequence
+
+from hvd._common import launchers
+
+_NODE_RANK = "OMPI_COMM_WORLD_NODE_RANK"
+_GLOO_HOST = ("HOROVOD_HOSTNAME", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE")
+
+# What describes one process's place in a job, and would mislead the ranks of another.
+PLACE_VARIABLES = frozenset(
+    [name for launcher in (*launchers.MPIEXEC, launchers.GLOO) for name in launcher if name]
+    + [_NODE_RANK, *_GLOO_HOST, "PMI_FD", "PMI_PORT"]
+    + ["HOROVOD_ELASTIC", "HVD_ELASTIC_CHANNEL", "HVD_ELASTIC_SPARE_DIR"]
+)
+
+
+def variables(size: int, gloo_placement: Sequence[tuple[str, int]]) -> dict[str, str]:
+    """Open MPI's variables under any mpiexec, and Gloo's too if there is a placement for them."""
+    facts = {"size": str(size)}
+    for launcher in reversed(launchers.MPIEXEC):
+        stated = launcher._asdict().items()
+        facts |= {fact: os.environ[name] for fact, name in stated if name in os.environ}
+    found = _as_named_by(launchers.OPEN_MPI, facts)
+    found[_NODE_RANK] = os.environ.get(_NODE_RANK) or facts["local_rank"]
+    if gloo_placement:
+        hosts = [name for name, ranks in gloo_placement for _ in range(ranks)]
+        host, local_rank = hosts[int(facts["rank"]) % len(hosts)], int(facts["local_rank"])
+        peers = [name for name, ranks in gloo_placement if ranks > local_rank or name == host]
+        found.update(zip(_GLOO_HOST, (host, str(peers.index(host)), str(len(peers))), strict=True))
+        found |= _as_named_by(launchers.GLOO, facts)
+    return found
+
+
+def _as_named_by(launcher: launchers.Variables, facts: dict[str, str]) -> dict[str, str]:
+    return {getattr(launcher, fact): value for fact, value in facts.items()}

@@ -23,8 +23,9 @@ add_library(hvd_core STATIC ${core_sources})
 target_include_directories(hvd_core PUBLIC csrc)
 target_link_libraries(hvd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add rounds differently, and only some hosts have one. A switch that missed a kind
-# of collective would move no data.
-target_compile_options(hvd_core PUBLIC -ffp-contract=off -Wall -Wextra -Wshadow -Werror=switch
+# of collective would move no data. A small call enters Python and libc dozens of times, which is
+# quicker without the PLT.
+target_compile_options(hvd_core PUBLIC -ffp-contract=off -fno-plt -Wall -Wextra -Wshadow -Werror=switch
                        $<$<BOOL:${HVD_WARNINGS_AS_ERRORS}>:-Werror>)
 # Lets the kernels vectorise, selects included. They run with floating-point exceptions masked.
 set_source_files_properties(csrc/reduce/reduce.cpp PROPERTIES

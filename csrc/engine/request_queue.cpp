@@ -13,7 +13,7 @@ void RequestQueue::add(const RequestPtr& request, const RankContext& context, Ti
         kind, std::to_string(pending_.size()) + " requests are pending. Synchronize some first."));
   }
   complete_name(*request);
-  if (!pending_.try_emplace(request->name, request).second) {
+  if (!insert(request)) {
     throw std::invalid_argument(context.explain(
         kind, "the name " + label(*request) +
                   " belongs to a request that is still pending. Synchronize that one first, or "
@@ -25,6 +25,13 @@ void RequestQueue::add(const RequestPtr& request, const RankContext& context, Ti
                        !request->signature.uses_device();
   unsent_.push_back(request);
   unsent_bytes_ += request->signature.bytes();
+}
+
+bool RequestQueue::insert(const RequestPtr& request) {
+  if (spare_.empty()) return pending_.try_emplace(request->name, request).second;
+  spare_.key() = request->name;
+  spare_.mapped() = request;
+  return pending_.insert(std::move(spare_)).inserted;
 }
 
 void RequestQueue::complete_name(Request& request) {
@@ -100,7 +107,9 @@ void RequestQueue::remove(const Request& request) {
   trace.kind = request.signature.kind;
   trace.name = request.name;  // into the memory that it has
   const auto found = pending_.find(request.name);
-  if (found != pending_.end() && found->second.get() == &request) pending_.erase(found);
+  if (found == pending_.end() || found->second.get() != &request) return;
+  spare_ = pending_.extract(found);
+  spare_.mapped() = nullptr;
 }
 
 void RequestQueue::restart_numbering() {

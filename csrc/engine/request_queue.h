@@ -64,10 +64,12 @@ class RequestQueue {
  private:
   // These expect the mutex to be held.
   void complete_name(Request& request);
+  bool insert(const RequestPtr& request);
   std::vector<RequestPtr> all() const;
 
   mutable std::mutex mutex_;
   std::unordered_map<std::string_view, RequestPtr> pending_;  // keys are the requests' own names
+  decltype(pending_)::node_type spare_;  // the last to be removed, which saves an allocation
   std::vector<RequestPtr> unsent_;
   std::size_t unsent_bytes_ = 0;
   bool unsent_may_linger_ = false;

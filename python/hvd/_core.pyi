@@ -29,7 +29,7 @@ class _Submit(Protocol[_Result]):
         inputs: list[Any],
         outputs: list[Any] | None = None,
         name: str | None = None,
-        op: int = ...,
+        op: int | None = 1,  # Sum; None is Average
         prescale: float = 1.0,
         postscale: float = 1.0,
         *,
@@ -41,8 +41,10 @@ class _Submit(Protocol[_Result]):
     ) -> _Result:
         """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
 
-        `outputs` is None for new tensors, or `inputs` itself to work in place. `grouped` tensors
-        must share a device. A `joinable` allgather takes no rows from ranks that have joined.
+        `outputs` is None for new tensors, or `inputs` itself for an allreduce or a broadcast in
+        place. `grouped` tensors must share a device. A `joinable` allgather takes no rows from
+        ranks that have joined.
+
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.
         """

@@ -94,9 +94,11 @@ def check_registered(operation: str, process_set: ProcessSet) -> None:
 
 def engine_of(process_set: ProcessSet, operation: str) -> _core.Engine:
     """The engine that runs `operation` for this set, or the error that says why there is none."""
-    engine: _core.Engine | None = getattr(process_set, "_engine", None)
-    if engine is not None:
-        return engine
+    try:
+        if process_set._engine is not None:
+            return process_set._engine
+    except AttributeError:
+        pass  # it is no ProcessSet; `suppress` or `getattr` would slow every small call
     require_rank(operation, HorovodInternalError)
     check_process_set(operation, process_set)
     check_registered(operation, process_set)

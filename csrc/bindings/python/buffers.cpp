@@ -144,6 +144,11 @@ std::byte* borrow_if_plain(py::handle tensor, bool written, Layout& layout) {
 
 bool is_numpy(py::handle tensor) { return py::isinstance<py::array>(tensor); }
 
+py::object numpy_like(py::handle like, std::span<const std::int64_t> shape) {
+  const py::dtype dtype = py::reinterpret_borrow<py::array>(like).dtype();
+  return py::array(dtype, py::array::ShapeContainer(shape));
+}
+
 py::object as_array(Allocation memory, std::size_t bytes) {
   const py::capsule owner(memory.get(), [](void* data) { FreeMemory()(data); });
   const auto* data = reinterpret_cast<std::uint8_t*>(memory.release());

@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 #include "request/signature.h"
 
@@ -18,6 +20,9 @@ std::byte* borrow(pybind11::handle buffer, Layout* layout);
 std::byte* borrow_if_plain(pybind11::handle tensor, bool written, Layout& layout);
 
 bool is_numpy(pybind11::handle tensor);
+
+// A new NumPy array with the dtype of the array `like`.
+pybind11::object numpy_like(pybind11::handle like, std::span<const std::int64_t> shape);
 
 // A NumPy array of bytes that owns `memory`.
 pybind11::object as_array(Allocation memory, std::size_t bytes);

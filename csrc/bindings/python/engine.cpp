@@ -3,16 +3,16 @@
 
 #include <pybind11/stl.h>
 
+#include <array>
 #include <memory>
-#include <optional>
 #include <string>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "bindings/python/adapter.h"
 #include "bindings/python/bindings.h"
+#include "bindings/python/fast_call.h"
 #include "bindings/python/work.h"
 
 namespace py = pybind11;
@@ -21,7 +21,19 @@ using namespace py::literals;
 namespace hvd {
 namespace {
 
-Kind kind_named(std::string_view name) {
+bool is_given(py::handle value) { return value && !value.is_none(); }
+
+py::handle as_list(py::handle value) {
+  if (!value || !PyList_Check(value.ptr()))
+    throw std::logic_error("tensors that are not in a list");
+  return value;
+}
+
+Kind kind_named(py::handle text) {
+  py::ssize_t length = 0;
+  const char* letters = PyUnicode_AsUTF8AndSize(text.ptr(), &length);
+  if (letters == nullptr) throw py::error_already_set();
+  const std::string_view name(letters, length);
   for (int i = 0; i <= static_cast<int>(Kind::kJoin); ++i) {
     if (name_of(static_cast<Kind>(i)) == name) return static_cast<Kind>(i);
   }
@@ -40,7 +52,6 @@ class Options {
   Options(const Engine& engine, Request& request) : engine_(engine), request_(request) {}
 
   void set_name(py::handle name) const {
-    if (name.is_none()) return;
     if (!PyUnicode_Check(name.ptr())) refuse("name", name, "a string, or None");
     request_.name = utf8(name);
   }
@@ -68,33 +79,41 @@ class Options {
 // A blocking call needs neither a Python object for its work nor the progress thread, and each of
 // those costs about as much as a small allreduce.
 template <bool kBlocking>
-py::object submit(Engine& engine, std::string_view kind, const py::list& inputs, py::handle outputs,
-                  py::handle name, int op, py::handle prescale, py::handle postscale,
-                  py::handle root, py::handle splits, bool grouped, bool joinable,
-                  py::handle error) {
-  auto request = std::make_shared<Request>();
-  Signature& signature = request->signature;
-  signature.kind = kind_named(kind);
-  const Options options(engine, *request);
-  options.set_name(name);
-  signature.op = static_cast<Op>(op);
-  signature.prescale = options.number<double>("prescale_factor", prescale);
-  signature.postscale = options.number<double>("postscale_factor", postscale);
-  signature.root = options.number<int>("root_rank", root);
-  signature.joinable = joinable;
-  request->grouped = grouped;
-  if (!splits.is_none()) request->splits = splits.cast<std::vector<std::int64_t>>();
-  if (!error.is_none()) {
-    const auto [cause, text] = error.cast<std::pair<std::string, py::str>>();
-    signature.error_cause = cause;
-    signature.error = utf8(text);
+struct Submit {
+  static constexpr std::array kParameters{"kind",   "inputs",   "outputs",   "name",
+                                          "op",     "prescale", "postscale", "root",
+                                          "splits", "grouped",  "joinable",  "error"};
+
+  static py::object call(py::handle self,
+                         const std::array<py::handle, kParameters.size()>& values) {
+    const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
+                 joinable, error] = values;
+    auto& engine = self.cast<Engine&>();
+    auto request = std::make_shared<Request>();
+    Signature& signature = request->signature;
+    signature.kind = kind_named(kind);
+    const Options options(engine, *request);
+    if (is_given(name)) options.set_name(name);
+    if (op) signature.op = op.is_none() ? Op::kAverage : static_cast<Op>(op.cast<int>());
+    if (prescale) signature.prescale = options.number<double>("prescale_factor", prescale);
+    if (postscale) signature.postscale = options.number<double>("postscale_factor", postscale);
+    if (root) signature.root = options.number<int>("root_rank", root);
+    if (is_given(splits)) request->splits = splits.cast<std::vector<std::int64_t>>();
+    request->grouped = grouped.ptr() == Py_True;
+    signature.joinable = joinable.ptr() == Py_True;
+    if (is_given(error)) {
+      const auto [cause, text] = error.cast<std::pair<std::string, py::str>>();
+      signature.error_cause = cause;
+      signature.error = utf8(text);
+    }
+    Operands operands(engine, *request, as_list(inputs),
+                      is_given(outputs) ? as_list(outputs) : py::handle());
+    if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).run();
+    auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
+    engine.progress_in_background();
+    return py::cast(std::move(work));
   }
-  Operands operands(engine, *request, inputs, outputs);
-  if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).wait();
-  auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
-  engine.progress_in_background();
-  return py::cast(std::move(work));
-}
+};
 
 // The engine's own rules, for use before there is a tensor.
 void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
@@ -126,13 +145,8 @@ void bind_engine(py::module_& module) {
   engine.def_property_readonly("rank", &Engine::rank)
       .def_property_readonly("size", &Engine::size)
       .def_property_readonly("counters", counters);
-  for (const auto& [name, function] :
-       {std::pair("submit", &submit<false>), std::pair("run", &submit<true>)}) {
-    engine.def(name, function, "kind"_a, "inputs"_a, "outputs"_a = py::none(),
-               "name"_a = py::none(), "op"_a = static_cast<int>(Op::kSum), "prescale"_a = 1.0,
-               "postscale"_a = 1.0, "root"_a = 0, "splits"_a = py::none(), "grouped"_a = false,
-               "joinable"_a = false, "error"_a = py::none());
-  }
+  FastCall<Submit<false>>::define(engine, "submit");
+  FastCall<Submit<true>>::define(engine, "run");
 
   module.def("find_adapters_with", Adapter::find_with);
   module.def("check_adasum", check_adasum);

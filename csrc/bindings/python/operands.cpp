@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <unordered_set>
@@ -14,6 +15,12 @@ namespace py = pybind11;
 
 namespace hvd {
 namespace {
+
+py::handle item(py::handle list, std::size_t index) {
+  PyObject* found = PyList_GetItem(list.ptr(), static_cast<py::ssize_t>(index));
+  if (found == nullptr) throw py::error_already_set();
+  return found;
+}
 
 std::string describe(const Layout& tensor, bool any_rows) {
   return tensor.dtype_text() + " " + tensor.shape_text(any_rows) +
@@ -32,7 +39,8 @@ class Operands::Reader {
     const bool in_place =
         output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
     Layout& layout = request_.signature.tensors.emplace_back();
-    Pair pair{Tensor(name_of(kind_), input, in_place, layout, streams_), {}, !output.is_none()};
+    Pair pair{
+        Tensor(name_of(kind_), input, in_place, layout, streams_), {}, static_cast<bool>(output)};
     const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
     if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
       request_.operands.push_back({pair.input.data(), pair.input.data()});
@@ -41,10 +49,9 @@ class Operands::Reader {
     if (pair.is_callers) {
       pair.output = read_output(output, layout);
     } else if (kind_ == Kind::kReducescatter) {
-      const py::tuple shape = shape_with_rows(layout, engine_.own_rows(layout.rows()));
-      pair.output = pair.input.empty_like(shape, streams_);
+      pair.output = pair.input.empty_like(layout, engine_.own_rows(layout.rows()), streams_);
     } else if (!gathers(kind_)) {
-      pair.output = pair.input.empty_like(Py_None, streams_);
+      pair.output = pair.input.empty_like(layout, std::nullopt, streams_);
     }
     request_.operands.push_back({pair.input.data(), pair.output.data()});
     return pair;
@@ -105,8 +112,7 @@ class Operands::Reader {
   Streams streams_;
 };
 
-Operands::Operands(const Engine& engine, Request& request, const py::list& inputs,
-                   py::handle outputs) {
+Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py::handle outputs) {
   Signature& signature = request.signature;
   const auto carry = [&](std::string error) {
     signature.error = std::move(error);
@@ -116,18 +122,17 @@ Operands::Operands(const Engine& engine, Request& request, const py::list& input
   };
   try {
     Reader reader(engine, request);
-    pairs_.reserve(inputs.size());
+    const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
+    pairs_.reserve(count);
     // Tied weights list a tensor twice, and in place it must be reduced once.
-    const bool may_repeat = outputs.is(inputs) && inputs.size() > 1;
-    std::unordered_set<PyObject*> seen;
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      const py::object input = inputs[i];
-      if (may_repeat && !seen.insert(input.ptr()).second) continue;
-      const py::object output =
-          outputs.is_none() ? py::none() : py::object(py::reinterpret_borrow<py::list>(outputs)[i]);
-      pairs_.push_back(reader.read(input, output));
+    std::optional<std::unordered_set<PyObject*>> seen;
+    if (outputs.is(inputs) && count > 1) seen.emplace(count);
+    for (std::size_t i = 0; i < count; ++i) {
+      const py::handle input = item(inputs, i);
+      if (seen && !seen->insert(input.ptr()).second) continue;
+      pairs_.push_back(reader.read(input, outputs ? item(outputs, i) : py::handle()));
     }
-    if (pairs_.size() < inputs.size()) repeated_ = py::tuple(inputs);
+    if (outputs.is(inputs)) in_place_ = py::reinterpret_borrow<py::list>(inputs);
     if (request.grouped) reader.require_one_device(pairs_);
     reader.follow_streams();
   } catch (const Failure& failure) {
@@ -142,7 +147,11 @@ Operands::Operands(const Engine& engine, Request& request, const py::list& input
   }
 }
 
-py::list Operands::results(Request& request) const {
+py::object Operands::results(Request& request) const {
+  if (in_place_) {
+    for (const Pair& pair : pairs_) pair.input.written();
+    return in_place_;
+  }
   py::list results(pairs_.size());
   for (std::size_t i = 0; i < pairs_.size(); ++i) {
     const auto& [input, output, is_callers] = pairs_[i];
@@ -156,7 +165,7 @@ py::list Operands::results(Request& request) const {
   }
   if (request.signature.kind == Kind::kAlltoall) results.append(request.received_splits);
   if (request.signature.kind == Kind::kJoin) results.append(request.last_to_join);
-  return repeated_ ? py::list(repeated_) : std::move(results);
+  return results;
 }
 
 }  // namespace hvd

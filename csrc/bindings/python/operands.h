@@ -15,14 +15,15 @@ class Operands {
  public:
   Operands() = default;
 
-  // `outputs` is None for new ones, `inputs` itself to work in place, or a list of as many. A bad
-  // input throws. A fault that the other ranks are unlikely to share would leave them waiting, so
-  // it becomes the request's error instead: a bad output, mixed devices, or a GPU's failure.
-  Operands(const Engine& engine, Request& request, const pybind11::list& inputs,
+  // Both are lists. `outputs` is null for new ones, or `inputs` itself for an allreduce or a
+  // broadcast in place. A bad input throws. A fault that the other ranks are unlikely to share
+  // would leave them waiting, so it becomes the request's error instead: a bad output, mixed
+  // devices, or a GPU's failure.
+  Operands(const Engine& engine, Request& request, pybind11::handle inputs,
            pybind11::handle outputs);
 
   // One for each input, then an alltoall's received splits or a join's last rank. Call it once.
-  pybind11::list results(Request& request) const;
+  pybind11::object results(Request& request) const;
 
  private:
   class Reader;
@@ -33,7 +34,7 @@ class Operands {
   };
 
   std::vector<Pair> pairs_;
-  pybind11::object repeated_;  // the inputs of a call in place, if it lists some tensor twice
+  pybind11::object in_place_;  // the list of inputs, if it is that of the outputs too
 };
 
 }  // namespace hvd

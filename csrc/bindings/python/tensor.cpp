@@ -1,6 +1,8 @@
 #include "bindings/python/tensor.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "bindings/python/buffers.h"
 
@@ -9,7 +11,22 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
+// Copying a longer result takes more time than a library does to adopt its memory.
+constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 10;
+
 std::uint64_t plain_tensors = 0;  // guarded by the GIL
+
+std::vector<std::int64_t> with_rows(const Layout& layout, std::size_t rows) {
+  std::vector<std::int64_t> shape = layout.shape;
+  shape[0] = static_cast<std::int64_t>(rows);
+  return shape;
+}
+
+py::tuple as_tuple(const std::vector<std::int64_t>& shape) {
+  py::tuple lengths(shape.size());
+  for (std::size_t i = 0; i < shape.size(); ++i) lengths[i] = shape[i];
+  return lengths;
+}
 
 }  // namespace
 
@@ -29,7 +46,9 @@ bool Tensor::read_if_plain(bool written, Layout& layout) {
   data_ = borrow_if_plain(given_, written, layout);
   if (data_ == nullptr) return false;
   buffer_ = given_;
-  owner_ = is_numpy(given_) ? given_ : adapter_->call(methods().hold, given_);
+  plain_numpy_ = is_numpy(given_);
+  if (plain_numpy_) return true;
+  owner_ = adapter_->call(methods().hold, given_);
   return !owner_.is_none();
 }
 
@@ -38,12 +57,20 @@ void Tensor::read_buffer(Layout* layout, Streams& streams) {
   data_ = is_gpu_buffer(owner_) ? borrow_from_gpu(owner_, layout, streams) : borrow(owner_, layout);
 }
 
-Tensor Tensor::empty_like(py::handle shape, Streams& streams) const {
+Tensor Tensor::empty_like(const Layout& layout, std::optional<std::size_t> rows,
+                          Streams& streams) const {
   Tensor output;
   output.adapter_ = adapter_;
   output.given_ = given_;
   output.plain_ = plain_;
-  output.buffer_ = adapter_->call(methods().empty, buffer_, shape);
+  if (plain_numpy_) {
+    output.buffer_ =
+        rows ? numpy_like(given_, with_rows(layout, *rows)) : numpy_like(given_, layout.shape);
+  } else if (rows) {
+    output.buffer_ = adapter_->call(methods().empty, buffer_, as_tuple(with_rows(layout, *rows)));
+  } else {
+    output.buffer_ = adapter_->call(methods().empty, buffer_);
+  }
   if (plain_) {
     output.data_ = borrow(output.buffer_, nullptr);
   } else {
@@ -54,7 +81,7 @@ Tensor Tensor::empty_like(py::handle shape, Streams& streams) const {
 
 py::object Tensor::written() const {
   if (!plain_) return adapter_->call(methods().write_back, buffer_, given_);
-  if (!is_numpy(given_)) adapter_->call(methods().note_write, given_);
+  if (!plain_numpy_) adapter_->call(methods().note_write, given_);
   return given_;
 }
 
@@ -63,27 +90,25 @@ py::object Tensor::filled() const {
 }
 
 py::object Tensor::gathered(const Layout& layout, Operand& operand) const {
-  const std::size_t bytes = operand.gathered_rows * layout.row_bytes();
-  const py::tuple shape = shape_with_rows(layout, operand.gathered_rows);
-  if (layout.on_device) {
-    // A copy, because a library tracks the streams of its own allocations only.
-    Streams streams;
-    const Tensor output = empty_like(shape, streams);
-    move_on_device(streams[0], std::move(operand.owned_on_device), bytes, output.data_);
-    return output.filled();
+  const std::size_t rows = operand.gathered_rows;
+  const std::size_t bytes = rows * layout.row_bytes();
+  if (!layout.on_device && bytes > kMostCopiedBytes) {
+    const py::object memory = as_array(std::move(operand.owned), bytes);
+    py::object output =
+        adapter_->call(methods().adopt, memory, buffer_, as_tuple(with_rows(layout, rows)));
+    return plain_ ? std::move(output) : adapter_->call(methods().result, output, given_);
   }
-  py::object output =
-      adapter_->call(methods().adopt, as_array(std::move(operand.owned), bytes), buffer_, shape);
-  return plain_ ? std::move(output) : adapter_->call(methods().result, output, given_);
+  // A GPU's result is always copied, because a library tracks the streams of its own memory only.
+  Streams streams;
+  const Tensor output = empty_like(layout, rows, streams);
+  if (layout.on_device) {
+    move_on_device(streams[0], std::move(operand.owned_on_device), bytes, output.data_);
+  } else {
+    std::copy_n(operand.owned.get(), bytes, output.data_);
+  }
+  return output.filled();
 }
 
 std::uint64_t Tensor::plain_count() { return plain_tensors; }
-
-py::tuple shape_with_rows(const Layout& layout, std::size_t rows) {
-  py::tuple shape(layout.shape.size());
-  shape[0] = rows;
-  for (std::size_t i = 1; i < layout.shape.size(); ++i) shape[i] = layout.shape[i];
-  return shape;
-}
 
 }  // namespace hvd

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "bindings/python/adapter.h"
@@ -24,8 +25,8 @@ class Tensor {
   Tensor(std::string_view operation, pybind11::handle given, bool written, Layout& layout,
          Streams& streams);
 
-  // A new tensor of this one's library and dtype, and by default its shape.
-  Tensor empty_like(pybind11::handle shape, Streams& streams) const;
+  // A new tensor like this one, which has `layout`, but for its rows if those are given.
+  Tensor empty_like(const Layout& layout, std::optional<std::size_t> rows, Streams& streams) const;
 
   explicit operator bool() const { return adapter_ != nullptr; }
   std::byte* data() const { return data_; }
@@ -51,10 +52,7 @@ class Tensor {
   pybind11::object given_, buffer_;
   pybind11::object owner_;  // of the memory
   std::byte* data_ = nullptr;
-  bool plain_ = false;
+  bool plain_ = false, plain_numpy_ = false;  // the second needs no adapter at all
 };
-
-// `layout`'s shape with another first dimension.
-pybind11::tuple shape_with_rows(const Layout& layout, std::size_t rows);
 
 }  // namespace hvd

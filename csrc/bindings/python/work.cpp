@@ -119,10 +119,19 @@ bool Work::done() const {
   return false;
 }
 
-py::object Work::wait() {
+void Work::await_success() const {
   static const Interrupt interrupt = run_signal_handlers;
   if (!request_->done) without_gil([&] { engine_->wait(*request_, interrupt); });
   if (const std::optional<Failure>& error = request_->error) throw Failure(*error);
+}
+
+py::object Work::run() const {
+  await_success();
+  return operands_.results(*request_);
+}
+
+py::object Work::wait() {
+  await_success();
   std::unique_lock lock(making_results_, std::try_to_lock);
   if (!lock) without_gil([&] { lock.lock(); });
   if (!results_) results_ = operands_.results(*request_);

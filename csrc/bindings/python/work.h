@@ -26,10 +26,15 @@ class Work {
   // same each time, or throws the request's failure.
   pybind11::object wait();
 
+  // `wait`, for the only holder of this work, once.
+  pybind11::object run() const;
+
   // Has `callback()` called on the callback thread, once the request is done.
   void then(pybind11::object callback) const;
 
  private:
+  void await_success() const;
+
   std::shared_ptr<Engine> engine_;
   RequestPtr request_;
   Operands operands_;

@@ -68,7 +68,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> T:
     """`allreduce` into `tensor` itself, which is returned."""
-    op = ops.resolve("allreduce", op, average)
+    if average is not None or op not in ops.USUAL:
+        op = ops.resolve("allreduce", op, average)
     engine, both = engine_of(process_set, "allreduce"), [tensor]
     engine.run("allreduce", both, both, name, op, prescale_factor, postscale_factor)
     return tensor
@@ -104,7 +105,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce_` and return a handle. Leave `tensor` alone until `synchronize`."""
-    op = ops.resolve("allreduce", op, average)
+    if average is not None or op not in ops.USUAL:
+        op = ops.resolve("allreduce", op, average)
     engine, both = engine_of(process_set, "allreduce"), [tensor]
     return issue(
         engine.submit("allreduce", both, both, name, op, prescale_factor, postscale_factor)

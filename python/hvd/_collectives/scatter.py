@@ -27,13 +27,21 @@ def reducescatter(
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
     With `out`, the share is written there, and that is returned.
     """
-    options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
+    op = ops.resolve("reducescatter", op)
     engine = engine_of(process_set, "reducescatter")
     if out is not None and compression is not Compression.none:
         problem = "a compressed result cannot be written to out. Drop one of the two."
         raise ValueError(explain("reducescatter", problem))
     sent, context = compression.compress(tensor)
-    (reduced,) = engine.run("reducescatter", [sent], None if out is None else [out], *options)
+    (reduced,) = engine.run(
+        "reducescatter",
+        [sent],
+        None if out is None else [out],
+        name,
+        op,
+        prescale_factor,
+        postscale_factor,
+    )
     result: T = compression.decompress(reduced, context)
     return result
 

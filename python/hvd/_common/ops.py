@@ -13,6 +13,8 @@ Max: Final = 4
 Product: Final = 5
 
 NAMES: Final = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+# The core takes these as they are. Resolving them would be a twentieth of a small allreduce.
+USUAL: Final = (Sum, None, Average)
 _OPS: Final = tuple(range(len(NAMES)))
 
 
@@ -21,7 +23,7 @@ def resolve(operation: str, op: int | None, average: bool | None = None) -> int:
     if average is None:
         if op is None:
             return Average
-        if op is Sum or op is Average:  # each test here is a twentieth of a small allreduce
+        if op is Sum or op is Average:
             return op
         if op not in _OPS:
             problem = f"op is {op!r}. Pass one of " + ", ".join(f"hvd.{name}" for name in NAMES)

@@ -1,28 +1,45 @@
 """The exceptions of Horovod's API, and the kinds of failure that hvd tells apart."""
 
+from typing import TypeVar
+
 
 class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed, one of them left, or the transport broke."""
 
 
+_Kind = TypeVar("_Kind", bound=type[HorovodInternalError])
+
+
+def _kind(kind: _Kind) -> _Kind:
+    """Nest it in its base, so that a traceback has the name for which people search their logs."""
+    kind.__qualname__ = f"{HorovodInternalError.__name__}.{kind.__name__}"
+    setattr(HorovodInternalError, kind.__name__, kind)
+    return kind
+
+
+@_kind
 class MismatchError(HorovodInternalError):
     """The ranks asked for different things. All of them raise this, and later calls work."""
 
 
+@_kind
 class RankError(HorovodInternalError):
     """Some rank could not do its part. All of them raise this, and later calls work."""
 
     _cause = ""  # the name of the class that it had there, if it was an exception
 
 
+@_kind
 class PeerLostError(HorovodInternalError):
     """Another rank has left, given up or been cut off. The process set takes no more calls."""
 
 
+@_kind
 class StallError(HorovodInternalError):
     """A wait outlasted HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. The process set takes no more calls."""
 
 
+@_kind
 class ShutdownError(HorovodInternalError):
     """This rank shut down, removed the process set, or had to break off a transfer in it."""
 

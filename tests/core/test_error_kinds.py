@@ -1,6 +1,8 @@
 """The class with which a request fails, and failing on all ranks together."""
 
+import pickle
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -12,7 +14,10 @@ from hvd.exceptions import MismatchError, PeerLostError, RankError, ShutdownErro
 
 def test_each_kind_is_a_horovod_internal_error():
     for kind in MismatchError, RankError, PeerLostError, StallError, ShutdownError:
-        assert issubclass(kind, hvd.HorovodInternalError)
+        copy = pickle.loads(pickle.dumps(kind("why")))
+        assert type(copy) is kind
+        assert isinstance(copy, hvd.HorovodInternalError)
+        assert "HorovodInternalError" in traceback.format_exception_only(copy)[0]
 
 
 def test_a_mismatch_or_a_ranks_own_error_leaves_the_set_usable(on_ranks):
@@ -67,7 +72,7 @@ def test_all_raise_what_one_rank_did(on_ranks, raised, heard):
             if hvd.rank() == 2:
                 raise raised("cause")
         assert caught.type is (raised if hvd.rank() == 2 else heard)
-        assert hvd.rank() == 2 or f"step on rank {hvd.rank()}: rank 2 failed." in str(caught.value)
+        assert hvd.rank() == 2 or "step: rank 2 failed." in str(caught.value)
         with all_or_none("step") as same:
             same["the size"] = 4
 

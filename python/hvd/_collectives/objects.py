@@ -24,7 +24,7 @@ def broadcast_object(
     engine = engine_of(process_set, "broadcast_object")
     is_root = require_rank("broadcast_object") == root_rank
     length_name, data_name = (f"{name}.{suffix}" if name else None for suffix in ("sz", "t"))
-    with failing("broadcast", length_name, process_set):
+    with failing("broadcast_object", "broadcast", length_name, process_set):
         data = _pickled(obj) if is_root else np.empty(0, np.uint8)
     (length,) = engine.run("broadcast", [data.size], None, length_name, root=root_rank)
     both = [data if is_root else np.empty(length, np.uint8)]
@@ -42,7 +42,7 @@ def allgather_object(
 def gather_objects(obj: T, name: str | None, process_set: ProcessSet, joinable: bool) -> list[T]:
     """If `joinable`, ranks that have joined are left out, and not a mistake."""
     engine = engine_of(process_set, "allgather_object")
-    with failing("allgather", name, process_set, grouped=True):
+    with failing("allgather_object", "allgather", name, process_set, grouped=True):
         data = _pickled(obj)
     parts = [np.array([data.size]), data]
     lengths, joined = engine.run("allgather", parts, None, name, grouped=True, joinable=joinable)

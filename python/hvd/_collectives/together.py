@@ -29,12 +29,12 @@ def all_or_none(
         yield same
         return
     require_rank(operation)
-    with failing("allgather", _NAME, process_set, grouped=True):
+    with failing(operation, "allgather", _NAME, process_set, grouped=True):
         yield same
     try:
         everyones = _by_rank(same, _NAME, process_set)
     except RankError as error:
-        raise as_raised(operation, error) from None
+        raise as_raised(error) from None
     for what in next(iter(everyones.values())):
         check_same(operation, what, {rank: own.get(what) for rank, own in everyones.items()})
 

@@ -72,7 +72,7 @@ def test_all_raise_what_one_rank_did(on_ranks, raised, heard):
             if hvd.rank() == 2:
                 raise raised("cause")
         assert caught.type is (raised if hvd.rank() == 2 else heard)
-        assert hvd.rank() == 2 or "step: rank 2 failed." in str(caught.value)
+        assert hvd.rank() == 2 or f"step on rank {hvd.rank()}: rank 2 failed." in str(caught.value)
         with all_or_none("step") as same:
             same["the size"] = 4
 

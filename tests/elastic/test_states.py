@@ -226,7 +226,7 @@ def test_a_commit_that_cannot_be_stored_fails_on_every_rank(on_ranks, tmp_path):
 
     (own, files), (other, _) = on_ranks(2, work, env={"HVD_COMMIT_DIR": tmp_path})
     assert "cannot pickle 'generator'" in own
-    assert "commit: rank 0 failed. cannot pickle 'generator'" in other
+    assert "commit on rank 1: rank 0 failed. cannot pickle 'generator'" in other
     assert len(files) == 1
 
 

@@ -1,7 +1,7 @@
 """The collectives. They know process sets, and nothing of how the job began."""
 
 from hvd._collectives import handles
-from hvd._collectives.failures import as_raised, failing
+from hvd._collectives.failures import as_raised, explaining, failing
 from hvd._collectives.handles import poll, synchronize
 from hvd._collectives.movement import (
     allgather,
@@ -62,6 +62,7 @@ __all__ = [
     "broadcast_global_variables",
     "broadcast_object",
     "check_same",
+    "explaining",
     "failing",
     "gather_objects",
     "grouped_allgather",

@@ -7,7 +7,7 @@ import cloudpickle
 import numpy as np
 import numpy.typing as npt
 
-from hvd._collectives.failures import failing
+from hvd._collectives.failures import explaining, failing
 from hvd._common import require_rank
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 
@@ -24,9 +24,10 @@ def broadcast_object(
     engine = engine_of(process_set, "broadcast_object")
     is_root = require_rank("broadcast_object") == root_rank
     length_name, data_name = (f"{name}.{suffix}" if name else None for suffix in ("sz", "t"))
-    with failing("broadcast_object", "broadcast", length_name, process_set):
+    with failing("broadcast", length_name, process_set):
         data = _pickled(obj) if is_root else np.empty(0, np.uint8)
-    (length,) = engine.run("broadcast", [data.size], None, length_name, root=root_rank)
+    with explaining("broadcast_object"):
+        (length,) = engine.run("broadcast", [data.size], None, length_name, root=root_rank)
     both = [data if is_root else np.empty(length, np.uint8)]
     engine.run("broadcast", both, both, data_name, root=root_rank)
     return obj if is_root else pickle.loads(both[0].data)
@@ -36,13 +37,14 @@ def allgather_object(
     obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
     """Every member's `obj`, in rank order."""
-    return gather_objects(obj, name, process_set, joinable=False)
+    with explaining("allgather_object"):
+        return gather_objects(obj, name, process_set, joinable=False)
 
 
 def gather_objects(obj: T, name: str | None, process_set: ProcessSet, joinable: bool) -> list[T]:
     """If `joinable`, ranks that have joined are left out, and not a mistake."""
     engine = engine_of(process_set, "allgather_object")
-    with failing("allgather_object", "allgather", name, process_set, grouped=True):
+    with failing("allgather", name, process_set, grouped=True):
         data = _pickled(obj)
     parts = [np.array([data.size]), data]
     lengths, joined = engine.run("allgather", parts, None, name, grouped=True, joinable=joinable)

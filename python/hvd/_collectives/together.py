@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from hvd._collectives.failures import as_raised, failing
-from hvd._collectives.objects import allgather_object
+from hvd._collectives.objects import gather_objects
 from hvd._common import explain, require_rank
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.exceptions import RankError
@@ -29,12 +29,12 @@ def all_or_none(
         yield same
         return
     require_rank(operation)
-    with failing(operation, "allgather", _NAME, process_set, grouped=True):
+    with failing("allgather", _NAME, process_set, grouped=True):
         yield same
     try:
         everyones = _by_rank(same, _NAME, process_set)
     except RankError as error:
-        raise as_raised(error) from None
+        raise as_raised(operation, error) from None
     for what in next(iter(everyones.values())):
         check_same(operation, what, {rank: own.get(what) for rank, own in everyones.items()})
 
@@ -67,5 +67,5 @@ def check_same(
 
 
 def _by_rank(value: T, name: str, process_set: ProcessSet) -> dict[int, T]:
-    values = allgather_object(value, name, process_set)
+    values = gather_objects(value, name, process_set, joinable=False)
     return dict(zip(process_set.ranks or (), values, strict=True))

@@ -75,10 +75,11 @@ class Journal:
             return
         self._version = self._version._replace(number=self._version.number + is_progress)
         _collectives.barrier()  # or a commit might claim work that some rank never finished
-        with _collectives.failing("commit", "barrier", None, global_process_set):
+        with _collectives.failing("barrier", None, global_process_set):
             if self._caller or self._folder:
                 self._keep(encoding.pack(self._version, write_state))
-        _collectives.barrier()
+        with _collectives.explaining("commit"):
+            _collectives.barrier()
 
     def _keep(self, data: Bytes) -> None:
         if self._caller:

@@ -31,7 +31,7 @@ def checking(group: Group, kind: str) -> Iterator[None]:
     except Exception:
         if group.size == 1:
             raise
-        with _collectives.failing(_CHANNEL, kind, _CHANNEL, group.process_set):
+        with _collectives.failing(kind, _CHANNEL, group.process_set):
             raise
 
 
@@ -40,7 +40,7 @@ def collective(call: Callable[..., T], group: Group, *args: Any, **kwargs: Any) 
     try:
         return call(*args, name=_CHANNEL, process_set=group.process_set, **kwargs)
     except RankError as error:
-        raise _collectives.as_raised(error) from None
+        raise _collectives.as_raised(_CHANNEL, error) from None
 
 
 def whole_number(operation: str, what: str, value: Any, least: int = 1) -> int:

@@ -130,7 +130,7 @@ class MicroBatches:
 
     def _tally(self, results: list[Any], batches: int) -> tuple[list[ReplicaLoss], "_Tally"]:
         losses, name = [], f"{self._operation}.tally"
-        with _collectives.failing(self._operation, "allreduce", name, global_process_set):
+        with _collectives.failing("allreduce", name, global_process_set):
             for slot, result in enumerate(results):
                 loss, count = checked_result(self._operation, result)
                 losses.append(ReplicaLoss(slot, loss, count if slot < batches else 0.0))
@@ -138,7 +138,7 @@ class MicroBatches:
         try:
             tally = _Tally(*_collectives.allreduce_(own, name=name, op=ops.Sum).tolist())
         except RankError as error:
-            raise _collectives.as_raised(error) from None
+            raise _collectives.as_raised(self._operation, error) from None
         for slot, loss, count in losses:
             if count:
                 self._loss_sums[slot] += loss.detach().double() * count

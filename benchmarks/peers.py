@@ -19,6 +19,8 @@ ENVIRONMENTS = {
     "Intel MPI": "impi-rt",
 }
 
+BASELINE = " (baseline)"  # after a name of hvd's, for the other build
+
 Table = dict[str, dict[str, float]]  # by row, then by column
 
 
@@ -29,12 +31,19 @@ class Launch:
     runs: int
     hosts: str | None = None  # as mpiexec's -host takes them
     interface: str = "lo"
+    baseline: Path | None = None  # an environment with another build of hvd
     steady_heap: bool = False  # or page faults come and go with the order of allocations
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("peers", type=Path, help="the folder that install_peers.sh filled")
+    result.add_argument(
+        "peers",
+        type=Path,
+        nargs="?",
+        default="peers",
+        help="the folder that install_peers.sh filled",
+    )
     result.add_argument("--ranks", type=int, default=2)
     result.add_argument("--runs", type=int, default=5, help="launches of each library")
     return result
@@ -45,6 +54,8 @@ def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, floa
     programs = Path(sys.executable).parent
     if library in ENVIRONMENTS:
         programs = options.peers.absolute() / ENVIRONMENTS[library] / "bin"
+    if options.baseline and library.endswith(BASELINE):
+        programs, library = options.baseline.absolute() / "bin", library.removesuffix(BASELINE)
     env = os.environ | {
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "MPIEXEC_TIMEOUT": "600",
@@ -67,17 +78,23 @@ def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, floa
     return dict(json.loads(output.splitlines()[-1]))
 
 
-def medians(libraries: Sequence[str], options: Launch, command: Sequence[str]) -> Table:
-    """Each library's median for each case. Runs alternate, so a noisy minute hits all alike."""
-    samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in libraries}
+def samples(
+    libraries: Sequence[str], options: Launch, command: Sequence[str]
+) -> dict[str, dict[str, list[float]]]:
+    """Each library's figures for each case. Runs alternate, so a noisy minute hits all alike."""
+    found: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in libraries}
     for number in range(options.runs):
         for library in libraries:
             print(f"run {number + 1} of {options.runs}: {library}", file=sys.stderr)
             for case, value in run(library, options, command).items():
-                samples[library][case].append(value)
+                found[library][case].append(value)
+    return found
+
+
+def medians(libraries: Sequence[str], options: Launch, command: Sequence[str]) -> Table:
     return {
         library: {case: statistics.median(values) for case, values in cases.items()}
-        for library, cases in samples.items()
+        for library, cases in samples(libraries, options, command).items()
     }
 
 

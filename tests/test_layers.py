@@ -9,17 +9,21 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PYTHON, NATIVE = ROOT / "python", ROOT / "csrc"
+PAGE = (ROOT / "docs/architecture.md").read_text()
+
+
+def path_of(name):
+    return (ROOT if name.startswith("csrc/") else PYTHON) / name
 
 
 def listed_layers():
-    """The folders and lone modules in the table's first column, lowest first."""
-    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
-    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    """The table's folders and lone modules, lowest first."""
+    table = PAGE.split("## Layers")[1].split("\n## ")[0]
     layers = []
-    for first, *others in (re.findall(r"`(.*?)`", cell) for cell in cells):
-        path = (ROOT if first.startswith("csrc/") else PYTHON) / first
-        layers += [path, *(path.parent / other for other in others)]
-    return [layer.resolve() for layer in layers]
+    for row in re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.MULTILINE):
+        names, parts = (re.findall(r"`(.*?)`", cell) for cell in row)
+        layers += [*(path_of(names[0]) / part for part in parts), *map(path_of, names)]
+    return layers
 
 
 LAYERS = listed_layers()
@@ -61,6 +65,12 @@ def exports(package):
     body = ast.parse((package / "__init__.py").read_text()).body
     (names,) = (n.value for n in body if isinstance(n, ast.Assign) and n.targets[0].id == "__all__")
     return ast.literal_eval(names)
+
+
+def test_every_file_that_the_page_names_exists():
+    named = re.findall(r"`((?:csrc|hvd)/.*?)`", PAGE)
+    assert named
+    assert [name for name in named if not path_of(name).exists()] == []
 
 
 def test_the_table_lists_every_folder_once_and_nothing_else():

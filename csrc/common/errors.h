@@ -16,8 +16,7 @@ enum class ErrorKind : std::uint8_t {
   kPeerLost,
   kTimeout,
   kShutDown,  // on this rank
-
-  kOther,  // not a request's end: a call was refused, or something below the engine went wrong
+  kOther,     // this rank broke off a transfer; or, outside a request, a call was refused
 };
 
 // A collective that could not be done, through no bug of ours. Python's HorovodInternalError.

@@ -78,13 +78,11 @@ bool Driver::guarded(Work work) {
   } catch (const CommonFailure& failure) {
     close(failure);
   } catch (const std::bad_alloc&) {
-    abort(ErrorKind::kShutDown,
-          "there is not enough memory for the result. Gather less at a time.");
+    abort(ErrorKind::kOther, "there is not enough memory for the result. Gather less at a time.");
   } catch (const Failure& failure) {
-    abort(failure.kind() == ErrorKind::kOther ? ErrorKind::kShutDown : failure.kind(),
-          failure.what());
+    abort(failure.kind(), failure.what());
   } catch (const std::exception& error) {
-    abort(ErrorKind::kShutDown, error.what());
+    abort(ErrorKind::kOther, error.what());
   }
   return true;
 }

@@ -209,10 +209,11 @@ void Engine::serve() {
 
 // Waiting for the oldest completes whichever others are ready meanwhile.
 void Engine::wait_for_delegated(std::unique_lock<std::mutex>& lock) {
-  const auto [request, interrupt] = std::move(delegated_.front());
-  delegated_.pop_front();
-  lock.unlock();
   try {
+    const auto [request, interrupt] =
+        std::move(delegated_.front());  // and gone before the lock is back
+    delegated_.pop_front();
+    lock.unlock();
     wait(*request, interrupt);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `interrupt` has told its owner
   }
@@ -234,11 +235,12 @@ void Engine::doze(std::unique_lock<std::mutex>& lock, Clock::time_point due) {
 }
 
 void Engine::stop(const std::string& reason) {
+  decltype(delegated_) dropped;  // outlives the lock, since it holds its callers' objects
   std::unique_lock lock(mutex_);
   if (!demands_.stopping) demands_.stop_reason = reason;
   demands_.stopping = true;
   for_progress_.notify_one();
-  delegated_.clear();
+  dropped.swap(delegated_);
   const std::thread::id self = std::this_thread::get_id();
   // That thread may be this one, or be waiting for this one's turn.
   if (progress_.joinable() && (progress_.get_id() == self || turn_ == self)) progress_.detach();

@@ -47,8 +47,8 @@ class Request {
   // The outcome, to be read once `done`.
   std::atomic<bool> done = false;
   std::optional<Failure> error;
-  bool abandoned =
-      false;  // it failed in mid-transfer, and the transport or a GPU may yet touch its memory
+  // It failed in mid-transfer, and the transport or a GPU may yet touch its memory.
+  bool abandoned = false;
   std::vector<std::int64_t> received_splits;
   int last_to_join = 0;
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 #include "request/rank_set.h"
@@ -27,7 +28,7 @@ struct Task {
 
   template <class Predicate>
   bool on_any_rank(Predicate holds) const {
-    if (announcements.empty()) return holds(request->signature);
+    if (announcements.empty()) return std::invoke(holds, request->signature);
     return std::ranges::any_of(announcements, holds, &Announcement::signature);
   }
 

@@ -52,6 +52,11 @@ def load_for(part: Part, value: object) -> Any:
     return next((load(part, name) for name in having(part) if name in packages), None)
 
 
+def loaded(part: Part) -> list[Any]:
+    """That part of each framework for which something has loaded it already."""
+    return [module for name in having(part) if (module := sys.modules.get(FRAMEWORKS[name][part]))]
+
+
 def load_in_use(part: Part) -> list[Any]:
     """That part, once, of each framework that the program has imported."""
     return list(dict.fromkeys(load(part, name) for name in having(part) if sys.modules.get(name)))

@@ -41,7 +41,7 @@ class StallError(HorovodInternalError):
 
 @_kind
 class ShutdownError(HorovodInternalError):
-    """This rank shut down, removed the process set, or had to break off a transfer in it."""
+    """This rank has shut down, or removed the process set."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):

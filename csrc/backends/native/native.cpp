@@ -18,6 +18,16 @@
 namespace hvd {
 namespace {
 
+// Whether a rank may find its outputs wanting without the others' knowing: a GPU is often nearly
+// full, and only its receiver knows the rows of an uneven alltoall.
+bool only_own_rank_can_tell(const Task& task) {
+  const auto allocates_on_device = [](const Signature& s) {
+    return s.uses_device() && !s.has_outputs();
+  };
+  return task.on_any_rank(allocates_on_device) ||
+         (task.on_any_rank(&Signature::uneven) && task.on_any_rank(&Signature::has_outputs));
+}
+
 class NativeCommunicator final : public Communicator {
  public:
   explicit NativeCommunicator(Group& group) : group_(group) {}
@@ -131,9 +141,8 @@ class NativeCommunicator final : public Communicator {
              blocks_of(tensor, operand, request.received_splits), longest * tensor.row_bytes());
   }
 
-  // Allocates or checks the outputs, given each operand's `gathered_rows`. A GPU is often nearly
-  // full, and only a receiver knows the rows of an uneven alltoall. In those two cases the ranks
-  // tell each other how it went, so that only this request fails, on all. Cost: then one butterfly.
+  // Allocates or checks the outputs, given each operand's `gathered_rows`. If some rank cannot,
+  // only this request fails, on all. Cost: one butterfly, where they must tell each other.
   void provide_outputs(const Task& task) {
     Request& request = *task.request;
     const Signature& signature = request.signature;
@@ -154,14 +163,7 @@ class NativeCommunicator final : public Communicator {
                             " bytes: " + failure.what());
       }
     }
-    const auto allocates_on_device = [](const Signature& theirs) {
-      return theirs.uses_device() && !theirs.has_outputs();
-    };
-    if (task.on_any_rank(allocates_on_device) || (task.on_any_rank([](const Signature& theirs) {
-          return theirs.uneven;
-        }) && task.on_any_rank([](const Signature& theirs) { return theirs.has_outputs(); }))) {
-      error = first_error(group_, error);
-    }
+    if (only_own_rank_can_tell(task)) error = first_error(group_, error);
     if (!error.empty()) request.error.emplace(ErrorKind::kLocal, error);
   }
 

@@ -44,7 +44,7 @@ std::size_t settle_splits(Group& group, const Task& task) {
   if (!request.signature.uneven) {
     request.splits.assign(size, request.signature.tensors[0].shape[0] / size);
   }
-  if (task.on_any_rank([](const Signature& theirs) { return theirs.uneven; })) {
+  if (task.on_any_rank(&Signature::uneven)) {
     return exchange_splits(group, request);
   }
   for (const std::size_t rows : task.rows_by_rank(0, group.size())) {

@@ -142,6 +142,13 @@ std::byte* borrow_if_plain(py::handle tensor, bool written, Layout& layout) {
   return layout.dtype != DType::kOpaque ? data : nullptr;
 }
 
+const std::byte* address_of(py::handle tensor) {
+  dlpack::Tensor view{};
+  if (exchange_api(py::type::handle_of(tensor)).borrow(tensor.ptr(), &view) != 0) PyErr_Clear();
+  return view.data != nullptr ? static_cast<const std::byte*>(view.data) + view.byte_offset
+                              : nullptr;
+}
+
 bool is_numpy(py::handle tensor) { return py::isinstance<py::array>(tensor); }
 
 py::object numpy_like(py::handle like, std::span<const std::int64_t> shape) {

@@ -19,6 +19,9 @@ std::byte* borrow(pybind11::handle buffer, Layout* layout);
 // numeric, in host memory and, if it is to be `written`, writable.
 std::byte* borrow_if_plain(pybind11::handle tensor, bool written, Layout& layout);
 
+// Where a tensor with the exchange table has its data now; null if it has none.
+const std::byte* address_of(pybind11::handle tensor);
+
 bool is_numpy(pybind11::handle tensor);
 
 // A new NumPy array with the dtype of the array `like`.

@@ -47,9 +47,9 @@ std::string utf8(py::handle text) {
 }
 
 // The user's own arguments arrive unconverted, so that a wrong one is refused in the user's terms.
-class Options {
+class UserArguments {
  public:
-  Options(const Engine& engine, Request& request) : engine_(engine), request_(request) {}
+  UserArguments(const Engine& engine, Request& request) : engine_(engine), request_(request) {}
 
   void set_name(py::handle name) const {
     if (!PyUnicode_Check(name.ptr())) refuse("name", name, "a string, or None");
@@ -92,12 +92,12 @@ struct Submit {
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
     signature.kind = kind_named(kind);
-    const Options options(engine, *request);
-    if (is_given(name)) options.set_name(name);
+    const UserArguments user(engine, *request);
+    if (is_given(name)) user.set_name(name);
     if (op) signature.op = op.is_none() ? Op::kAverage : static_cast<Op>(op.cast<int>());
-    if (prescale) signature.prescale = options.number<double>("prescale_factor", prescale);
-    if (postscale) signature.postscale = options.number<double>("postscale_factor", postscale);
-    if (root) signature.root = options.number<int>("root_rank", root);
+    if (prescale) signature.prescale = user.number<double>("prescale_factor", prescale);
+    if (postscale) signature.postscale = user.number<double>("postscale_factor", postscale);
+    if (root) signature.root = user.number<int>("root_rank", root);
     if (is_given(splits)) request->splits = splits.cast<std::vector<std::int64_t>>();
     request->grouped = grouped.ptr() == Py_True;
     signature.joinable = joinable.ptr() == Py_True;
@@ -107,7 +107,7 @@ struct Submit {
       signature.error = utf8(text);
     }
     Operands operands(engine, *request, as_list(inputs),
-                      is_given(outputs) ? as_list(outputs) : py::handle());
+                      is_given(outputs) ? as_list(outputs) : py::handle(), kBlocking);
     if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).run();
     auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
     engine.progress_in_background();

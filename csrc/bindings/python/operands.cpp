@@ -32,15 +32,17 @@ std::string describe(const Layout& tensor, bool any_rows) {
 // Throws a local error as a Failure, in words for all ranks.
 class Operands::Reader {
  public:
-  Reader(const Engine& engine, Request& request)
-      : engine_(engine), request_(request), kind_(request.signature.kind) {}
+  Reader(const Engine& engine, Request& request, bool blocking)
+      : engine_(engine), request_(request), kind_(request.signature.kind), blocking_(blocking) {}
 
   Pair read(py::handle input, py::handle output) {
     const bool in_place =
         output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
     Layout& layout = request_.signature.tensors.emplace_back();
-    Pair pair{
-        Tensor(name_of(kind_), input, in_place, layout, streams_), {}, static_cast<bool>(output)};
+    using enum Tensor::Use;
+    const bool gathers_later = gathers(kind_) && !output && !blocking_;
+    const Tensor::Use use = in_place ? kWrite : gathers_later ? kGatherLater : kRead;
+    Pair pair{Tensor(name_of(kind_), input, use, layout, streams_), {}, static_cast<bool>(output)};
     const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
     if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
       request_.operands.push_back({pair.input.data(), pair.input.data()});
@@ -72,8 +74,9 @@ class Operands::Reader {
   // Orders the request after all that is in the caller's streams now.
   void follow_streams() const {
     try {
-      for (const Stream stream : streams_)
+      for (const Stream stream : streams_) {
         request_.after.push_back(current_device().record(stream));
+      }
     } catch (const std::runtime_error& error) {
       refuse(error.what());
     }
@@ -84,7 +87,7 @@ class Operands::Reader {
     Layout layout;
     Tensor tensor;
     try {
-      tensor = Tensor(name_of(kind_), output, true, layout, streams_);
+      tensor = Tensor(name_of(kind_), output, Tensor::Use::kWrite, layout, streams_);
     } catch (const py::error_already_set& error) {
       if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
       refuse("out cannot be written. " + std::string(py::str(error.value())));
@@ -109,10 +112,13 @@ class Operands::Reader {
   const Engine& engine_;
   Request& request_;
   Kind kind_;
+  bool blocking_;
   Streams streams_;
 };
 
-Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py::handle outputs) {
+Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py::handle outputs,
+                   bool blocking)
+    : blocking_(blocking) {
   Signature& signature = request.signature;
   const auto carry = [&](std::string error) {
     signature.error = std::move(error);
@@ -121,7 +127,7 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
     request.operands.clear();
   };
   try {
-    Reader reader(engine, request);
+    Reader reader(engine, request, blocking);
     const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
     pairs_.reserve(count);
     // Tied weights list a tensor twice, and in place it must be reduced once.
@@ -149,14 +155,14 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
 
 py::object Operands::results(Request& request) const {
   if (in_place_) {
-    for (const Pair& pair : pairs_) pair.input.written();
+    for (const Pair& pair : pairs_) pair.input.written(!blocking_);
     return in_place_;
   }
   py::list results(pairs_.size());
   for (std::size_t i = 0; i < pairs_.size(); ++i) {
     const auto& [input, output, is_callers] = pairs_[i];
     if (is_callers) {
-      results[i] = (output ? output : input).written();
+      results[i] = (output ? output : input).written(!blocking_);
     } else if (output) {
       results[i] = output.filled();
     } else {

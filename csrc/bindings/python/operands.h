@@ -20,7 +20,7 @@ class Operands {
   // would leave them waiting, so it becomes the request's error instead: a bad output, mixed
   // devices, or a GPU's failure.
   Operands(const Engine& engine, Request& request, pybind11::handle inputs,
-           pybind11::handle outputs);
+           pybind11::handle outputs, bool blocking);
 
   // One for each input, then an alltoall's received splits or a join's last rank. Call it once.
   pybind11::object results(Request& request) const;
@@ -33,6 +33,8 @@ class Operands {
     bool is_callers = false;
   };
 
+  bool blocking_ =
+      false;  // or else the caller may touch the tensors before it asks for the results
   std::vector<Pair> pairs_;
   pybind11::object in_place_;  // the list of inputs, if it is that of the outputs too
 };

@@ -1,6 +1,7 @@
 #include "bindings/python/tensor.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,12 @@ constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 10;
 
 std::uint64_t plain_tensors = 0;  // guarded by the GIL
 
+Failure changed_in_flight() {
+  return Failure(
+      "synchronize: a tensor changed its dtype, size or device while its collective was pending. "
+      "Synchronize before changing it.");
+}
+
 std::vector<std::int64_t> with_rows(const Layout& layout, std::size_t rows) {
   std::vector<std::int64_t> shape = layout.shape;
   shape[0] = static_cast<std::int64_t>(rows);
@@ -30,24 +37,29 @@ py::tuple as_tuple(const std::vector<std::int64_t>& shape) {
 
 }  // namespace
 
-Tensor::Tensor(std::string_view operation, py::handle given, bool written, Layout& layout,
+Tensor::Tensor(std::string_view operation, py::handle given, Use use, Layout& layout,
                Streams& streams)
     : adapter_(&Adapter::of(operation, given)), given_(py::reinterpret_borrow<py::object>(given)) {
-  plain_ = adapter_->may_be_plain() && read_if_plain(written, layout);
+  plain_ = adapter_->may_be_plain() && read_if_plain(use, layout);
   if (plain_) {
     ++plain_tensors;
     return;
   }
-  buffer_ = adapter_->call(methods().buffer, py::str(operation), given_, py::bool_(written));
+  buffer_ =
+      adapter_->call(methods().buffer, py::str(operation), given_, py::bool_(use == Use::kWrite));
   read_buffer(&layout, streams);
 }
 
-bool Tensor::read_if_plain(bool written, Layout& layout) {
-  data_ = borrow_if_plain(given_, written, layout);
+bool Tensor::read_if_plain(Use use, Layout& layout) {
+  data_ = borrow_if_plain(given_, use == Use::kWrite, layout);
   if (data_ == nullptr) return false;
   buffer_ = given_;
   plain_numpy_ = is_numpy(given_);
   if (plain_numpy_) return true;
+  // `model.half()` changes a tensor's dtype in place. An adapter's buffer would keep the old one.
+  if (use == Use::kGatherLater) return false;
+  bytes_ = layout.bytes();
+  dtype_ = layout.dtype;
   owner_ = adapter_->call(methods().hold, given_);
   return !owner_.is_none();
 }
@@ -72,17 +84,29 @@ Tensor Tensor::empty_like(const Layout& layout, std::optional<std::size_t> rows,
     output.buffer_ = adapter_->call(methods().empty, buffer_);
   }
   if (plain_) {
-    output.data_ = borrow(output.buffer_, nullptr);
+    Layout made;
+    output.data_ = borrow(output.buffer_, rows ? &made : nullptr);
+    if (rows && made.dtype != layout.dtype) throw changed_in_flight();
   } else {
     output.read_buffer(nullptr, streams);
   }
   return output;
 }
 
-py::object Tensor::written() const {
+py::object Tensor::written(bool may_have_moved) const {
   if (!plain_) return adapter_->call(methods().write_back, buffer_, given_);
-  if (!plain_numpy_) adapter_->call(methods().note_write, given_);
+  if (plain_numpy_) return given_;
+  if (may_have_moved && address_of(given_) != data_) follow_move();
+  adapter_->call(methods().note_write, given_);
   return given_;
+}
+
+// The caller has given the tensor other memory, as by assigning to its `data`.
+void Tensor::follow_move() const {
+  Layout now;
+  std::byte* data = borrow_if_plain(given_, true, now);
+  if (data == nullptr || now.dtype != dtype_ || now.bytes() != bytes_) throw changed_in_flight();
+  std::memmove(data, data_, bytes_);
 }
 
 py::object Tensor::filled() const {

@@ -20,9 +20,15 @@ namespace hvd {
 
 class Tensor {
  public:
+  enum class Use : std::uint8_t {
+    kRead,
+    kWrite,
+    kGatherLater,  // read, and the pattern of a result that is made after the call has returned
+  };
+
   Tensor() = default;
   // Fills in `layout`, and adds to `streams` the one that a GPU tensor must follow.
-  Tensor(std::string_view operation, pybind11::handle given, bool written, Layout& layout,
+  Tensor(std::string_view operation, pybind11::handle given, Use use, Layout& layout,
          Streams& streams);
 
   // A new tensor like this one, which has `layout`, but for its rows if those are given.
@@ -35,7 +41,7 @@ class Tensor {
 
   // Each of these returns a request's result, once that is done.
   // The caller's own tensor, now holding what the core wrote.
-  pybind11::object written() const;
+  pybind11::object written(bool may_have_moved) const;
   // What `empty_like` made, as the kind of thing that the caller gave.
   pybind11::object filled() const;
   // The rows that the back end gathered for this input, which has `layout`.
@@ -45,13 +51,16 @@ class Tensor {
   static std::uint64_t plain_count();
 
  private:
-  bool read_if_plain(bool written, Layout& layout);
+  bool read_if_plain(Use use, Layout& layout);
+  void follow_move() const;
   void read_buffer(Layout* layout, Streams& streams);
 
   const Adapter* adapter_ = nullptr;
   pybind11::object given_, buffer_;
   pybind11::object owner_;  // of the memory
   std::byte* data_ = nullptr;
+  std::size_t bytes_ = 0;  // these two, of a plain tensor
+  DType dtype_ = DType::kOpaque;
   bool plain_ = false, plain_numpy_ = false;  // the second needs no adapter at all
 };
 

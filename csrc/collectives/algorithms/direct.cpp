@@ -41,7 +41,7 @@ bool direct_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
   for (int distance = 1; distance < shm.size() && all_read; ++distance) {
     const int from = (me + distance) % shm.size();  // so that no sender is read by all at once
     all_read = source(from, me)->read({incoming[from].out, incoming[from].bytes});
-    if (shm.has_withdrawn(from))
+    if (shm.has_aborted(from))
       throw Failure(ErrorKind::kPeerLost, "another rank gave up in mid-transfer.");
   }
   *line(me, me) = static_cast<std::byte>(all_read);

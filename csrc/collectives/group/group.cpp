@@ -60,7 +60,7 @@ ByteSpan Group::workspace(std::size_t bytes) {
 
 bool Group::close() {
   butterfly_.close();
-  if (shm_) shm_->withdraw();
+  if (shm_) shm_->abort();
   return data_.quiet() && links_.quiet();
 }
 

@@ -63,24 +63,24 @@ class Comparison {
 
 void compare_announcements(Comparison& comparison, std::size_t tensors) {
   comparison.require_equal("operations",
-                           [](const Signature& t) { return std::string(name_of(t.kind)); });
-  comparison.require_equal("ops", [](const Signature& t) { return std::string(name_of(t.op)); });
-  comparison.require_equal("root ranks", [](const Signature& t) { return std::to_string(t.root); });
+                           [](const Signature& s) { return std::string(name_of(s.kind)); });
+  comparison.require_equal("ops", [](const Signature& s) { return std::string(name_of(s.op)); });
+  comparison.require_equal("root ranks", [](const Signature& s) { return std::to_string(s.root); });
   comparison.require_equal("prescale factors",
-                           [](const Signature& t) { return real_text(t.prescale); });
+                           [](const Signature& s) { return real_text(s.prescale); });
   comparison.require_equal("postscale factors",
-                           [](const Signature& t) { return real_text(t.postscale); });
+                           [](const Signature& s) { return real_text(s.postscale); });
   comparison.require_equal("numbers of tensors",
-                           [](const Signature& t) { return std::to_string(t.tensors.size()); });
+                           [](const Signature& s) { return std::to_string(s.tensors.size()); });
   for (std::size_t i = 0; i < tensors; ++i) {
     const std::string which = tensors > 1 ? " of tensor " + std::to_string(i) : "";
     comparison.require_equal("data types" + which,
-                             [&](const Signature& t) { return t.tensors[i].dtype_text(); });
-    comparison.require_equal("shapes" + which, [&](const Signature& t) {
-      return t.tensors[i].shape_text(gathers(t.kind));
+                             [&](const Signature& s) { return s.tensors[i].dtype_text(); });
+    comparison.require_equal("shapes" + which, [&](const Signature& s) {
+      return s.tensors[i].shape_text(gathers(s.kind));
     });
-    comparison.require_equal("devices" + which, [&](const Signature& t) {
-      return t.tensors[i].on_device ? "GPU" : "CPU";
+    comparison.require_equal("devices" + which, [&](const Signature& s) {
+      return s.tensors[i].on_device ? "GPU" : "CPU";
     });
   }
 }
@@ -109,7 +109,7 @@ std::optional<Failure> check_rows(std::string_view name, const Signature& signat
 template <class TotalRows>
 std::optional<Failure> check_outputs(const Signature& signature, int rank, std::size_t size,
                                      TotalRows total_rows) {
-  for (std::size_t i = 0; i < signature.output_rows.size() && !signature.uneven; ++i) {
+  for (std::size_t i = 0; i < signature.output_rows.size(); ++i) {
     const std::size_t rows = total_rows(i) / (signature.kind == Kind::kAlltoall ? size : 1);
     const std::string misfit = output_misfit(signature, i, rows, rank);
     if (!misfit.empty()) return Failure(ErrorKind::kLocal, misfit);
@@ -148,6 +148,7 @@ std::optional<Failure> check_match(std::string_view name, const Signature& signa
                                    std::span<const int> members) {
   if (!signature.error.empty()) return local_error(signature);
   if (auto failure = check_rows(name, signature)) return failure;
+  if (signature.uneven) return std::nullopt;
   return check_outputs(signature, members.back(), members.size(),
                        [&](std::size_t i) { return members.size() * signature.tensors[i].rows(); });
 }

@@ -59,8 +59,8 @@ class ShmBuffer {
   void count_direct_read() { ++direct_reads_; }
 
   // Says that this rank's tensors are its caller's again.
-  void withdraw() { counters(rank_).withdrawn = true; }
-  bool has_withdrawn(int rank) const { return counters(rank).withdrawn; }
+  void abort() { counters(rank_).aborted = true; }
+  bool has_aborted(int rank) const { return counters(rank).aborted; }
 
   // Says that this rank has let go of the others' device slots.
   void leave() { counters(rank_).left = true; }
@@ -69,7 +69,7 @@ class ShmBuffer {
  private:
   struct Counters {
     std::atomic<std::uint64_t> barriers;
-    std::atomic<bool> withdrawn, left;
+    std::atomic<bool> aborted, left;
   };
 
   Counters& counters(int rank) const {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvd import _core
-from hvd._bootstrap import exit
+from hvd._bootstrap.abort import abort_on_failure
 from hvd._common import launchers
 
 _started = False
@@ -76,4 +76,4 @@ def _guard_exit(mpi: Any, *, finalize: bool) -> None:
         _core.await_departures_as_python_ends()  # mpi4py finalises in a like hook, which runs later
     _core.guard_exit(_core.mpi.transport(everyone.handle, everyone.rank, everyone.size))
     if everyone.size > 1:
-        exit.abort_on_failure(watch_sys_exit=not finalize)
+        abort_on_failure(watch_sys_exit=not finalize)

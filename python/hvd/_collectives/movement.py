@@ -71,7 +71,8 @@ def broadcast_(
     tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """`broadcast` into `tensor` itself, which is returned."""
-    engine, both = engine_of(process_set, "broadcast"), [tensor]
+    engine = engine_of(process_set, "broadcast")
+    both = [tensor]
     engine.run("broadcast", both, both, name, root=root_rank)
     return tensor
 
@@ -94,7 +95,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast_` and return a handle."""
-    engine, both = engine_of(process_set, "broadcast"), [tensor]
+    engine = engine_of(process_set, "broadcast")
+    both = [tensor]
     return issue(engine.submit("broadcast", both, both, name, root=root_rank))
 
 
@@ -111,7 +113,8 @@ def alltoall(
     Without `splits` the parts are equal. With them, the result is `(tensor, received_splits)`.
     With `out`, what arrives is written there, and that is the tensor returned.
     """
-    engine, outputs = engine_of(process_set, "alltoall"), None if out is None else [out]
+    engine = engine_of(process_set, "alltoall")
+    outputs = None if out is None else [out]
     if splits is None:
         return engine.run("alltoall", [tensor], outputs, name)[0]
     results = engine.run("alltoall", [tensor], outputs, name, splits=_listed(splits))
@@ -127,7 +130,8 @@ def alltoall_async(
     out: Any = None,
 ) -> int:
     """Start an `alltoall` and return a handle, whose result is `(tensor, received_splits)`."""
-    engine, outputs = engine_of(process_set, "alltoall"), None if out is None else [out]
+    engine = engine_of(process_set, "alltoall")
+    outputs = None if out is None else [out]
     work = engine.submit("alltoall", [tensor], outputs, name, splits=_listed(splits))
     return issue(work, partial(_with_counts, splits))
 
@@ -147,7 +151,7 @@ def join(device: int = -1) -> int:
     engine = engine_of(global_process_set, "join")
     gpu.prepare_to_join(device)
     last: int = engine.run("join", [])[0]
-    for gradients in _frameworks.load_in_use("gradients"):
+    for gradients in _frameworks.loaded("gradients"):
         gradients.after_join()
     return last
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from hvd import _arrays, _sparse
 from hvd._collectives import sparse
 from hvd._collectives.handles import issue
-from hvd._common import ops
+from hvd._common import Average, Sum, ops
 from hvd._compression import Compression, run_compressed
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 
@@ -68,9 +68,11 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> T:
     """`allreduce` into `tensor` itself, which is returned."""
-    if average is not None or op not in ops.USUAL:
+    # The core takes these three as they are. `resolve` would be a twentieth of a small call.
+    if average is not None or not (op is Sum or op is None or op is Average):
         op = ops.resolve("allreduce", op, average)
-    engine, both = engine_of(process_set, "allreduce"), [tensor]
+    engine = engine_of(process_set, "allreduce")
+    both = [tensor]
     engine.run("allreduce", both, both, name, op, prescale_factor, postscale_factor)
     return tensor
 
@@ -105,9 +107,10 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce_` and return a handle. Leave `tensor` alone until `synchronize`."""
-    if average is not None or op not in ops.USUAL:
+    if average is not None or not (op is Sum or op is None or op is Average):
         op = ops.resolve("allreduce", op, average)
-    engine, both = engine_of(process_set, "allreduce"), [tensor]
+    engine = engine_of(process_set, "allreduce")
+    both = [tensor]
     return issue(
         engine.submit("allreduce", both, both, name, op, prescale_factor, postscale_factor)
     )
@@ -125,10 +128,8 @@ def grouped_allreduce(
 ) -> list[T]:
     """`allreduce` of several dense tensors as one request. Their dtypes may differ."""
     op = ops.resolve("allreduce", op, average)
-    engine, options = (
-        engine_of(process_set, "allreduce"),
-        (name, op, prescale_factor, postscale_factor),
-    )
+    engine = engine_of(process_set, "allreduce")
+    options = name, op, prescale_factor, postscale_factor
     return run_compressed(
         compression,
         tensors,
@@ -147,7 +148,8 @@ def grouped_allreduce_(
 ) -> tuple[T, ...]:
     """`grouped_allreduce` into the tensors themselves, which are returned."""
     op = ops.resolve("allreduce", op, average)
-    engine, both = engine_of(process_set, "allreduce"), list(tensors)
+    engine = engine_of(process_set, "allreduce")
+    both = list(tensors)
     options = name, op, prescale_factor, postscale_factor
     return tuple(engine.run("allreduce", both, both, *options, grouped=True))
 
@@ -163,10 +165,8 @@ def grouped_allreduce_async(
 ) -> int:
     """Start a `grouped_allreduce` and return one handle, whose result is a tuple."""
     op = ops.resolve("allreduce", op, average)
-    engine, options = (
-        engine_of(process_set, "allreduce"),
-        (name, op, prescale_factor, postscale_factor),
-    )
+    engine = engine_of(process_set, "allreduce")
+    options = name, op, prescale_factor, postscale_factor
     return issue(engine.submit("allreduce", list(tensors), None, *options, grouped=True), tuple)
 
 
@@ -181,6 +181,7 @@ def grouped_allreduce_async_(
 ) -> int:
     """Start a `grouped_allreduce_` and return one handle, whose result is a tuple."""
     op = ops.resolve("allreduce", op, average)
-    engine, both = engine_of(process_set, "allreduce"), list(tensors)
+    engine = engine_of(process_set, "allreduce")
+    both = list(tensors)
     options = name, op, prescale_factor, postscale_factor
     return issue(engine.submit("allreduce", both, both, *options, grouped=True), tuple)

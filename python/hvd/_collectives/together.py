@@ -47,8 +47,10 @@ def require_same(
     error: type[Exception] = ValueError,
 ) -> None:
     """Raise on all ranks unless all passed an equal `value`. Cost: one small allgather."""
-    values = _by_rank(value, f"hvd.{operation}", global_process_set)
-    check_same(operation, what, values, mend, error)
+    # Under one name, so that ranks in different operations meet and do not wait for each other.
+    calls = _by_rank((operation, value), "hvd.require_same", global_process_set)
+    check_same(operation, "the call", {rank: call[0] for rank, call in calls.items()})
+    check_same(operation, what, {rank: call[1] for rank, call in calls.items()}, mend, error)
 
 
 def check_same(

@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 from hvd import _frameworks
 from hvd._arrays import find_adapter
+from hvd._collectives.together import require_same
 from hvd._common import explain
 from hvd._process_set import engine_of, global_process_set
+from hvd.exceptions import MismatchError
 
 
 class Variables(Protocol):
@@ -56,8 +58,12 @@ def broadcast_global_variables(root_rank: int = 0, variables: object = None) -> 
     engine = engine_of(global_process_set, operation)
     if variables is None:
         variables = _default_variables(operation)
+    leaves = {id(leaf): leaf for leaf in _leaves(operation, variables)}.values()
+    require_same(
+        operation, "the number of arrays, modules and optimizers", len(leaves), error=MismatchError
+    )
     by_framework: dict[Variables | None, list[object]] = {}
-    for leaf in {id(leaf): leaf for leaf in _leaves(operation, variables)}.values():
+    for leaf in leaves:
         by_framework.setdefault(_framework_of(leaf), []).append(leaf)
     arrays = by_framework.pop(None, [])
     engine.run("broadcast", arrays, arrays, operation, root=root_rank)

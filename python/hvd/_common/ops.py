@@ -13,8 +13,6 @@ Max: Final = 4
 Product: Final = 5
 
 NAMES: Final = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
-# The core takes these as they are. Resolving them would be a twentieth of a small allreduce.
-USUAL: Final = (Sum, None, Average)
 _OPS: Final = tuple(range(len(NAMES)))
 
 

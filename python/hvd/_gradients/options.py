@@ -50,7 +50,7 @@ def groups_asked_for(groups: Any, num_groups: int, stacklevel: int) -> Any:
 
 
 def checked_groups(operation: str, groups: Any, is_variable: Callable[[Any], bool]) -> Groups:
-    def refusal(problem: str) -> ValueError:
+    def bad_argument(problem: str) -> ValueError:
         mend = "Pass a positive integer, or a list of lists of variables."
         return ValueError(explain(operation, f"{problem}. {mend}"))
 
@@ -58,15 +58,15 @@ def checked_groups(operation: str, groups: Any, is_variable: Callable[[Any], boo
         return None
     if not isinstance(groups, list | tuple):
         if not hasattr(groups, "__index__") or operator.index(groups) <= 0:
-            raise refusal(f"groups is {groups!r}")
+            raise bad_argument(f"groups is {groups!r}")
         return operator.index(groups)
     seen = set()
     for group in groups:
         if not isinstance(group, list | tuple):
-            raise refusal(f"groups holds a {type(group).__qualname__}")
+            raise bad_argument(f"groups holds a {type(group).__qualname__}")
         for member in group:
             if not is_variable(member):
-                raise refusal(f"a group holds a {type(member).__qualname__}")
+                raise bad_argument(f"a group holds a {type(member).__qualname__}")
             if id(identity(member)) in seen:
                 problem = "groups lists a variable twice. Put each in one group at most."
                 raise ValueError(explain(operation, problem))

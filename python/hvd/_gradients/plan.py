@@ -66,7 +66,7 @@ class ReductionPlan:
         self.groups = rules.checked_groups(operation, groups, lambda v: hasattr(v, "shape"))
         self._list_local_layers()
 
-    def refusal(self, problem: str) -> ValueError:
+    def bad_argument(self, problem: str) -> ValueError:
         return ValueError(explain(self.operation, problem))
 
     def reduces(self) -> bool:
@@ -93,7 +93,9 @@ class ReductionPlan:
         given = [] if self.local_layers is None else self.local_layers
         self.local_layers = list(given) if isinstance(given, list | tuple) else [given]
         if not all(hasattr(type(layer), "trainable_weights") for layer in self.local_layers):
-            raise self.refusal(f"local_layers is {given!r}. Pass a Keras layer or a list of them.")
+            raise self.bad_argument(
+                f"local_layers is {given!r}. Pass a Keras layer or a list of them."
+            )
 
 
 class LocalVariables:

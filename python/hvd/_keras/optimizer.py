@@ -44,9 +44,11 @@ def DistributedOptimizer(
 def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
     """A new, distributed optimizer with the configuration of `optimizer`."""
     if not is_optimizer(optimizer):
-        raise plan.refusal(f"got a {type(optimizer).__qualname__}. Pass a Keras optimizer.")
+        raise plan.bad_argument(f"got a {type(optimizer).__qualname__}. Pass a Keras optimizer.")
     if plan.op not in (ops.Average, ops.Sum):
-        raise plan.refusal(f"op is {ops.NAMES[plan.op]}. A Keras optimizer takes Average or Sum.")
+        raise plan.bad_argument(
+            f"op is {ops.NAMES[plan.op]}. A Keras optimizer takes Average or Sum."
+        )
     keras, inner = keras_of(optimizer), innermost(optimizer)
     # The configuration names these classes, which the user need not have registered.
     rate = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))

@@ -70,7 +70,7 @@ class ReducesWhenApplying(Distributed):
             return
         variables = list(variables)
         if len(gradients) != len(variables):
-            raise self._hvd_plan.refusal(
+            raise self._hvd_plan.bad_argument(
                 f"got {len(gradients)} gradients for {len(variables)} variables. Pass one for each."
             )
         if not outer.built:  # here, since variables cannot be made in a branch of a graph

@@ -57,12 +57,12 @@ def shutdown() -> None:
 def restart() -> None:
     """`shutdown`, then `init` among the same ranks."""
     if not _worlds:
-        return init()
+        init()
+        return
     given = global_process_set.mpi_comm
     shutdown()
     _start(lambda _: _worlds[-1].bootstrap.again())
     global_process_set.mpi_comm = given
-    return None
 
 
 # At exit it is the core that leaves, once it knows that this rank has not failed. Otherwise the

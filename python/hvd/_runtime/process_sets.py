@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hvd._bootstrap import MpiBootstrap
-from hvd._collectives import allgather_object, check_same, require_same
+from hvd._collectives import allgather_object, require_same
 from hvd._common import explain
 from hvd._process_set import ProcessSet, check_ranks
 from hvd._runtime.current import announce_change, current_world, require_world
@@ -69,12 +69,11 @@ def register_at_init(sets: list[ProcessSet]) -> None:
     sets = sorted(sets, key=lambda s: s.mpi_comm is None)
     mine = [_members(world, process_set) for process_set in sets]
     outline = ["a communicator" if s.mpi_comm is not None else s.ranks for s in sets]
-    outlines, everyones = zip(*_exchange((outline, mine)), strict=True)
-    check_same("init", "process_sets", dict(enumerate(outlines)), _SAME_SETS)
+    require_same("init", "process_sets", outline, _SAME_SETS)
 
     # A split communicator stands for several sets: one for each group that some rank passed.
     found = {}
-    for groups in zip(*everyones, strict=True):
+    for groups in zip(*_exchange(mine), strict=True):
         for ranks in sorted(set(groups) - {None}):
             check_ranks("init", ranks, world.size)
             found[ranks] = _find_or_add(world, ranks, implicit=False)

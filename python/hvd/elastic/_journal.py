@@ -49,21 +49,21 @@ class Journal:
         if not self._is_kept:
             return None
         data, failure = self._find()
-        offers = _collectives.allgather_object(
+        copies = _collectives.allgather_object(
             (None if data is None else encoding.version_of(data), len(data or b""), failure), _NAME
         )
-        versions = [version for version, _, _ in offers if version is not None]
-        for rank, (_, _, error) in enumerate(offers):
+        versions = [version for version, _, _ in copies if version is not None]
+        for rank, (_, _, error) in enumerate(copies):
             if error is not None:
                 self._complain(rank, error, can_do_without=bool(versions))
         if not versions:
             return None
         best = max(versions)
-        holder = [version for version, _, _ in offers].index(best)
+        holder = [version for version, _, _ in copies].index(best)
         if _runtime.rank() == holder:
             array = np.frombuffer(bytearray(data or b""), np.uint8)
         else:
-            array = np.empty(offers[holder][1], np.uint8)
+            array = np.empty(copies[holder][1], np.uint8)
         del data
         _collectives.broadcast_(array, holder, _NAME)
         self._version = Version(best.number, best.resumes + 1)

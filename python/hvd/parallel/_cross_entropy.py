@@ -37,8 +37,8 @@ def vocab_parallel_cross_entropy(
     counted = flat != ignore_index
     own, classes = _classes(group, logits.shape[-1], flat, ignore_index)
     rows = logits.reshape(len(flat), len(own))
-    terms = flat, counted, own, classes, label_smoothing, group
-    losses: torch.Tensor = _Losses.apply(rows, *terms)  # type: ignore[no-untyped-call]
+    arguments = flat, counted, own, classes, label_smoothing, group
+    losses: torch.Tensor = _Losses.apply(rows, *arguments)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses.view(target.shape)
     return losses.sum() if reduction == "sum" else losses.sum() / counted.sum()

@@ -11,7 +11,7 @@ from torch import nn
 from hvd import _collectives
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import ShardedModule, building, collective
-from hvd.parallel._styles import HeadSplit, LayerStyle, Style, refusal
+from hvd.parallel._styles import HeadSplit, LayerStyle, Style, bad_argument
 from hvd.torch._sharding import Group, Placement, placement_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -68,18 +68,18 @@ def _matches(model: nn.Module, plan: Mapping[str, Style]) -> dict[nn.Module, tup
     for pattern, style in plan.items():
         if not isinstance(style, Style):
             expected = "Pass a ColumnSplit(), RowSplit(), VocabSplit() or HeadSplit(...)."
-            raise refusal(f"the plan for {pattern} is {style!r}. {expected}")
+            raise bad_argument(f"the plan for {pattern} is {style!r}. {expected}")
         hits = [(name, module) for name, module in named if _fits(name, pattern)]
         if not isinstance(style, HeadSplit):  # the model itself cannot be replaced in place
             hits = [(name, module) for name, module in hits if name]
         if not hits:
-            raise refusal(f"{pattern!r} names no submodule. See model.named_modules().")
+            raise bad_argument(f"{pattern!r} names no submodule. See model.named_modules().")
         for name, module in hits:
             if isinstance(module, ShardedModule):
-                raise refusal(f"{name} is a {type(module).__name__} already. Leave it out.")
+                raise bad_argument(f"{name} is a {type(module).__name__} already. Leave it out.")
             earlier = found.setdefault(module, (name, style))[1]
             if earlier != style:
-                raise refusal(f"{name} is planned as both {earlier} and {style}. Keep one.")
+                raise bad_argument(f"{name} is planned as both {earlier} and {style}. Keep one.")
     return found
 
 
@@ -99,19 +99,21 @@ def _placements(
         for key, param in module.named_parameters():
             first, placement = found.setdefault(param, (name, wanted[key]))
             if placement != wanted[key] or placement_of(param):
-                raise refusal(f"{first} and {name} share a {key}, so split them the same way.")
+                raise bad_argument(f"{first} and {name} share a {key}, so split them the same way.")
     for name, module in model.named_modules():
         for param in () if module in layers else module.parameters(recurse=False):
             if param in found and found[param][1] is not None:
-                raise refusal(f"{name} is tied to {found[param][0]}. Plan both, or neither.")
+                raise bad_argument(f"{name} is tied to {found[param][0]}. Plan both, or neither.")
     return {param: placement for param, (_, placement) in found.items()}
 
 
 def _check_replaceable(model: nn.Module, name: str, module: nn.Module) -> None:
     if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention):
-        raise refusal(f"nn.MultiheadAttention reads the weight of {name} itself. Leave it out.")
+        raise bad_argument(
+            f"nn.MultiheadAttention reads the weight of {name} itself. Leave it out."
+        )
     if "forward" in vars(module):
-        raise refusal(f"{name} was given a forward, which would be lost. Wrap it afterwards.")
+        raise bad_argument(f"{name} was given a forward, which would be lost. Wrap it afterwards.")
     hooks = [
         module._forward_pre_hooks,
         module._forward_hooks,
@@ -120,7 +122,9 @@ def _check_replaceable(model: nn.Module, name: str, module: nn.Module) -> None:
     ]
     is_layer = isinstance(module, nn.Linear | nn.Embedding) or "weight" in module._parameters
     if is_layer and (any(hooks) or not module.state_dict().keys() <= {"weight", "bias"}):
-        raise refusal(f"{name} has hooks or extra state, which would be lost. Add them afterwards.")
+        raise bad_argument(
+            f"{name} has hooks or extra state, which would be lost. Add them afterwards."
+        )
 
 
 def _shard(param: nn.Parameter, placement: Placement | None) -> nn.Parameter:

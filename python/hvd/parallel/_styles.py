@@ -61,7 +61,9 @@ class VocabSplit:
 
     def _placements(self, name: str, module: nn.Module, group: Group) -> Placements:
         if not isinstance(module, nn.Embedding) or type(module).forward is not nn.Embedding.forward:
-            raise refusal(f"{name} is a {type(module).__qualname__}. Name a plain nn.Embedding.")
+            raise bad_argument(
+                f"{name} is a {type(module).__qualname__}. Name a plain nn.Embedding."
+            )
         shape = tuple(module.weight.shape)
         return {"weight": Placement(shape, 0, div_shares(shape[:1], group.size), group)}
 
@@ -89,7 +91,9 @@ class HeadSplit:
         for attribute in [self.attributes] if isinstance(self.attributes, str) else self.attributes:
             value = getattr(module, attribute, None)
             if not isinstance(value, int) or value % heads:
-                raise refusal(f"{name}.{attribute} is {value!r}. Name a multiple of {heads} heads.")
+                raise bad_argument(
+                    f"{name}.{attribute} is {value!r}. Name a multiple of {heads} heads."
+                )
             values[attribute] = value // heads * len(own)
         return values
 
@@ -98,7 +102,7 @@ LayerStyle = ColumnSplit | RowSplit | VocabSplit
 Style = LayerStyle | HeadSplit
 
 
-def refusal(problem: str) -> ValueError:
+def bad_argument(problem: str) -> ValueError:
     return ValueError(explain("parallelize", problem))
 
 
@@ -115,7 +119,7 @@ def _matrix_placement(
     if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
         dim = 1 - dim  # GPT-2's linear layer, whose weight is [in_features, out_features]
     elif kind.forward is not nn.Linear.forward:
-        raise refusal(f"{name} is a {kind.__qualname__}. Name a plain nn.Linear or Conv1D.")
+        raise bad_argument(f"{name} is a {kind.__qualname__}. Name a plain nn.Linear or Conv1D.")
     shape = tuple(module.get_parameter("weight").shape)
     if isinstance(fused, Sequence):
         parts = [whole_number("parallelize", "a fused width", width) for width in fused]
@@ -123,13 +127,15 @@ def _matrix_placement(
         count = whole_number("parallelize", "fused", fused)
         parts = [shape[dim] // count] * min(count, shape[dim])
     if sum(parts) != shape[dim] or not parts:
-        raise refusal(f"fused={fused} does not make up the {shape[dim]} features of {name}.")
+        raise bad_argument(f"fused={fused} does not make up the {shape[dim]} features of {name}.")
     if heads is not None and any(part % _checked_heads(name, heads, group) for part in parts):
-        raise refusal(f"heads={heads} does not divide the {parts} features of {name}.")
+        raise bad_argument(f"heads={heads} does not divide the {parts} features of {name}.")
     return Placement(shape, dim, div_shares(parts, group.size, heads), group)
 
 
 def _checked_heads(name: str, heads: int, group: Group) -> int:
     if whole_number("parallelize", "heads", heads) < group.size:
-        raise refusal(f"{name} has {heads} heads for {group.size} ranks. Use fewer partitions.")
+        raise bad_argument(
+            f"{name} has {heads} heads for {group.size} ranks. Use fewer partitions."
+        )
     return heads

@@ -30,17 +30,17 @@ def allreduce(
     """`hvd.allreduce`. Its gradient is the same allreduce of the output's gradient."""
     if average is not None:
         op = ops.resolve("allreduce", op, average)
-    terms = op, prescale_factor, postscale_factor, process_set
+    arguments = op, prescale_factor, postscale_factor, process_set
     if not needs_gradient(tensor):
-        return _collectives.allreduce(tensor, None, name, compression, *terms)
+        return _collectives.allreduce(tensor, None, name, compression, *arguments)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
             lambda inputs: [
-                _collectives.allreduce(inputs[0], None, name, Compression.none, *terms)
+                _collectives.allreduce(inputs[0], None, name, Compression.none, *arguments)
             ],
-            lambda grads: [allreduce(grads[0], None, None, Compression.none, *terms)],
+            lambda grads: [allreduce(grads[0], None, None, Compression.none, *arguments)],
         )
 
     return compressed(compression, [tensor], reduce)[0]
@@ -58,17 +58,22 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one request."""
     tensors = list(tensors)
-    terms = ops.resolve("allreduce", op, average), prescale_factor, postscale_factor, process_set
+    arguments = (
+        ops.resolve("allreduce", op, average),
+        prescale_factor,
+        postscale_factor,
+        process_set,
+    )
     if not any(map(needs_gradient, tensors)):
-        return _collectives.grouped_allreduce(tensors, None, name, compression, *terms)
+        return _collectives.grouped_allreduce(tensors, None, name, compression, *arguments)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
             lambda inputs: _collectives.grouped_allreduce(
-                inputs, None, name, Compression.none, *terms
+                inputs, None, name, Compression.none, *arguments
             ),
-            lambda grads: grouped_allreduce(grads, None, None, Compression.none, *terms),
+            lambda grads: grouped_allreduce(grads, None, None, Compression.none, *arguments),
         )
 
     return compressed(compression, tensors, reduce)
@@ -173,16 +178,18 @@ def reducescatter(
     out: Tensor | None = None,
 ) -> Tensor:
     """`hvd.reducescatter`. Its gradient is the gathered gradients, times the ranks for Sum."""
-    terms = op, process_set, prescale_factor, postscale_factor
+    arguments = op, process_set, prescale_factor, postscale_factor
     if not needs_gradient(tensor):
-        return _collectives.reducescatter(tensor, name, compression, *terms, out=out)
+        return _collectives.reducescatter(tensor, name, compression, *arguments, out=out)
     _refuse_out("reducescatter", out)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
-            lambda inputs: [_collectives.reducescatter(inputs[0], name, Compression.none, *terms)],
-            lambda grads: _gathered(grads, *terms),
+            lambda inputs: [
+                _collectives.reducescatter(inputs[0], name, Compression.none, *arguments)
+            ],
+            lambda grads: _gathered(grads, *arguments),
         )
 
     return compressed(compression, [tensor], reduce)[0]
@@ -199,17 +206,17 @@ def grouped_reducescatter(
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one request."""
     tensors = list(tensors)
-    terms = op, process_set, prescale_factor, postscale_factor
+    arguments = op, process_set, prescale_factor, postscale_factor
     if not any(map(needs_gradient, tensors)):
-        return _collectives.grouped_reducescatter(tensors, name, compression, *terms)
+        return _collectives.grouped_reducescatter(tensors, name, compression, *arguments)
 
     def reduce(sent: Tensors) -> Tensors:
         return differentiable(
             sent,
             lambda inputs: _collectives.grouped_reducescatter(
-                inputs, name, Compression.none, *terms
+                inputs, name, Compression.none, *arguments
             ),
-            lambda grads: _gathered(grads, *terms),
+            lambda grads: _gathered(grads, *arguments),
         )
 
     return compressed(compression, tensors, reduce)

@@ -83,8 +83,8 @@ class Accumulator:
             for i in shared
         ]
         # The backward pass is over, so there is nothing to gain from several requests.
-        terms = plan.compression, plan.op, *plan.scale_factors(), plan.process_set
+        arguments = plan.compression, plan.op, *plan.scale_factors(), plan.process_set
         for i, gradient in zip(
-            shared, _collectives.grouped_allreduce(sent, None, None, *terms), strict=True
+            shared, _collectives.grouped_allreduce(sent, None, None, *arguments), strict=True
         ):
             gradients[i] = gradient

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from hvd._process_set import engine_of, global_process_set
 from hvd.torch._optimizer import broadcast_state
-from hvd.torch._sharding import parameters_of
-from hvd.torch.functions import broadcast_parameters
+from hvd.torch._sharding import broadcast_placed, parameters_of, placements_of
 
 
 def is_state(value: object) -> bool:
@@ -31,7 +31,13 @@ def broadcast(owners: Sequence[Any], root_rank: int) -> None:
     tensors: dict[torch.Tensor, None] = {}  # each once, in order
     for owner in owners:
         tensors |= dict.fromkeys(_tensors_in(owner))
-    broadcast_parameters({f"variable.{i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
+    placed = list(zip(tensors, placements_of(tensors), strict=True))
+    whole = [tensor for tensor, placement in placed if placement is None]
+    # As one request, so that ranks with different numbers of them get an error.
+    engine_of(global_process_set, "broadcast").run(
+        "broadcast", whole, whole, "variables", root=root_rank
+    )
+    broadcast_placed([(None, tensor) for tensor, placement in placed if placement], root_rank)
     for optimizer in filter(is_optimizer, owners):
         broadcast_state(optimizer, root_rank)
 

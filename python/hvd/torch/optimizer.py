@@ -17,7 +17,7 @@ from hvd._compression import Compression
 from hvd._gradients import checked_groups, groups_asked_for
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.torch import _optimizer, _patches
-from hvd.torch._optimizer import OPERATION, AdasumStepper, Options, Reducer, has_peers, refusal
+from hvd.torch._optimizer import OPERATION, AdasumStepper, Options, Reducer, bad_argument, has_peers
 from hvd.torch._sharding import (
     Sharding,
     base_class,
@@ -59,7 +59,7 @@ def DistributedOptimizer(
     With `shard_state`, each of n ranks keeps and steps 1/n of an elementwise optimizer's state.
     """
     if not isinstance(optimizer, Optimizer):
-        raise refusal(f"got a {type(optimizer).__qualname__}. Pass an Optimizer.", TypeError)
+        raise bad_argument(f"got a {type(optimizer).__qualname__}. Pass an Optimizer.", TypeError)
     groups = groups_asked_for(groups, num_groups, stacklevel=2)
     options = Options(
         _optimizer.checked_names(optimizer, named_parameters),
@@ -112,7 +112,7 @@ class _Distributed(Optimizer):
         """Within this, `step` relies on an earlier `synchronize`."""
         if self._follow():
             problem = "Adasum combines updates within step(). Drop skip_synchronize()."
-            raise refusal(problem, AssertionError)
+            raise bad_argument(problem, AssertionError)
         before, self._skips = self._skips, True
         try:
             yield
@@ -193,9 +193,13 @@ class _Distributed(Optimizer):
         changed.check(self)
         reroutes = (changed.op, changed.process_set) != (self.op, self.process_set)
         if reroutes and self._reducer.started:
-            raise refusal(f"{name} cannot change once gradients are sent. Assign it after step().")
+            raise bad_argument(
+                f"{name} cannot change once gradients are sent. Assign it after step()."
+            )
         if self._sharding is not None and changed.process_set is not self.process_set:
-            raise refusal("with shard_state, process_set cannot change. Build another optimizer.")
+            raise bad_argument(
+                "with shard_state, process_set cannot change. Build another optimizer."
+            )
         setattr(self._options, name, getattr(changed, name))  # the gradients share this object
         if reroutes:
             self._reducer.close()

@@ -31,4 +31,7 @@ class Detour:
                 while data:
                     data = data[os.write(target, data) :]
                 return True
+        if source == self.launcher:  # or a second MPI program in the command would wait for ever
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(target)) as end:
+                end.shutdown(socket.SHUT_RDWR)
         return False

@@ -63,8 +63,10 @@ class _Backward:
 def _allreduce(op: Any, *gradients: Any) -> list[Any]:
     """The same reduction, of the gradients."""
     backward = _Backward(op, gradients)
-    terms = {key: op.get_attr(key) for key in ("reduce_op", "prescale_factor", "postscale_factor")}
-    return backward.result(backward.run("Allreduce", backward.gradients, **terms))
+    arguments = {
+        key: op.get_attr(key) for key in ("reduce_op", "prescale_factor", "postscale_factor")
+    }
+    return backward.result(backward.run("Allreduce", backward.gradients, **arguments))
 
 
 @tf.RegisterGradient("HorovodAllgather")

@@ -33,8 +33,16 @@ def allreduce(
     Of IndexedSlices, all ranks' rows are gathered instead.
     """
     op = ops.resolve("allreduce", op, average)
-    terms = compression, op, prescale_factor, postscale_factor, process_set, ignore_name_scope, name
-    return grouped_allreduce([tensor], None, device_dense, device_sparse, *terms)[0]
+    arguments = (
+        compression,
+        op,
+        prescale_factor,
+        postscale_factor,
+        process_set,
+        ignore_name_scope,
+        name,
+    )
+    return grouped_allreduce([tensor], None, device_dense, device_sparse, *arguments)[0]
 
 
 def grouped_allreduce(
@@ -64,9 +72,9 @@ def grouped_allreduce(
                     tensor, op, factors, label, process_set, ignore_name_scope=ignore_name_scope
                 )
     with kernels.on_device(device_dense):
-        terms = compression, op, factors, name, process_set
+        arguments = compression, op, factors, name, process_set
         sent = [results[i] for i in dense]
-        reduced = reduce_dense("Allreduce", sent, *terms, ignore_name_scope=ignore_name_scope)
+        reduced = reduce_dense("Allreduce", sent, *arguments, ignore_name_scope=ignore_name_scope)
     for i, tensor in zip(dense, reduced, strict=True):
         results[i] = tensor
     return [note_reduced(result, process_set) for result in results]
@@ -87,10 +95,10 @@ def reducescatter(
 
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
     """
-    terms = device_dense, compression, op, process_set, prescale_factor, postscale_factor
-    return grouped_reducescatter([tensor], *terms, name=name, ignore_name_scope=ignore_name_scope)[
-        0
-    ]
+    arguments = device_dense, compression, op, process_set, prescale_factor, postscale_factor
+    return grouped_reducescatter(
+        [tensor], *arguments, name=name, ignore_name_scope=ignore_name_scope
+    )[0]
 
 
 def grouped_reducescatter(
@@ -111,9 +119,11 @@ def grouped_reducescatter(
     if not tf.executing_eagerly() and any(tensor.shape.rank == 0 for tensor in tensors):
         problem = "a 0-d tensor has no rows to split. Give it a dimension."
         raise ValueError(explain("reducescatter", problem))
-    terms = compression, op, (prescale_factor, postscale_factor), name, process_set
+    arguments = compression, op, (prescale_factor, postscale_factor), name, process_set
     with kernels.on_device(device_dense):
-        return reduce_dense("Reducescatter", tensors, *terms, ignore_name_scope=ignore_name_scope)
+        return reduce_dense(
+            "Reducescatter", tensors, *arguments, ignore_name_scope=ignore_name_scope
+        )
 
 
 def reduce_dense(

@@ -93,7 +93,7 @@ class Accumulator:
         for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             gradient = self._reducer.densified(gradient)
             if isinstance(gradient, tf.IndexedSlices):
-                raise self._plan.refusal(
+                raise self._plan.bad_argument(
                     f"the gradient of {variable.name!r} is IndexedSlices, which "
                     "backward_passes_per_step cannot accumulate. Pass sparse_as_dense=True."
                 )

@@ -39,7 +39,7 @@ def DistributedOptimizer(
     if is_optimizer(optimizer):
         return distribute(optimizer, plan)
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        raise plan.refusal(
+        raise plan.bad_argument(
             f"got a {type(optimizer).__qualname__}. Pass a Keras or tf.compat.v1.train optimizer."
         )
     if isinstance(optimizer, AdasumOptimizer | GradientOptimizer):

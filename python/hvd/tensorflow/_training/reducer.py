@@ -74,7 +74,7 @@ class Reducer:
         origins = self._origins(gradients, variables)
         # A second average changes nothing, but a second sum does.
         if Origin.DOUBTFUL in origins and self.plan.op == ops.Sum and self.plan.reduces():
-            raise self.plan.refusal(
+            raise self.plan.bad_argument(
                 "a DistributedGradientTape in another tf.function covered these variables, so with "
                 "op=Sum their gradients might be summed twice. Apply them in the tape's function, "
                 "or with an optimizer that is not wrapped."
@@ -104,10 +104,10 @@ class Reducer:
     def _agreed_forms(self, gradients: Sequence[Any]) -> list[int]:
         """A graph cannot ask this, since one rank may trace it alone."""
         own = tf.constant([_form_of(gradient) for gradient in gradients], tf.int8)
-        terms = Compression.none, ops.Max, (1, 1), None, self.plan.process_set
+        arguments = Compression.none, ops.Max, (1, 1), None, self.plan.process_set
         advice = " That is the number of variables whose gradients are being reduced."
         forms: list[int] = (
-            reduce_dense("Allreduce", [own], *terms, advice=advice)[0].numpy().tolist()
+            reduce_dense("Allreduce", [own], *arguments, advice=advice)[0].numpy().tolist()
         )
         return forms
 
@@ -120,8 +120,8 @@ class Reducer:
             for gradient, form in zip(gradients, forms, strict=True)
         ]
         with kernels.on_device(plan.device_dense):
-            terms = plan.compression, plan.op, plan.scale_factors(), name, plan.process_set
-            results = reduce_dense("Allreduce", sent, *terms, advice=_ADVICE)
+            arguments = plan.compression, plan.op, plan.scale_factors(), name, plan.process_set
+            results = reduce_dense("Allreduce", sent, *arguments, advice=_ADVICE)
         for i, form in enumerate(forms):
             if form == _ABSENT:
                 results[i] = None

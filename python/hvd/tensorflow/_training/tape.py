@@ -120,7 +120,7 @@ def PartialDistributedGradientTape(
 
 def _distribute(gradtape: Any, plan: ReductionPlan) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
-        raise plan.refusal(f"got a {type(gradtape).__qualname__}. Pass a tf.GradientTape.")
+        raise plan.bad_argument(f"got a {type(gradtape).__qualname__}. Pass a tf.GradientTape.")
     local_tape = getattr(gradtape, "_local_tape", gradtape)
     base: type = type(local_tape)
     tape: Any = object.__new__(_subclass(base))

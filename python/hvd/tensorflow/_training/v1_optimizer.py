@@ -38,7 +38,7 @@ class GradientOptimizer(_Wrapper):
         self, optimizer: Any, name: str | None, use_locking: bool, plan: ReductionPlan
     ) -> None:
         if plan.backward_passes_per_step > 1 and tf.executing_eagerly():
-            raise plan.refusal(
+            raise plan.bad_argument(
                 "backward_passes_per_step needs a graph with a v1 optimizer. Wrap a Keras one."
             )
         super().__init__(optimizer, name, use_locking)
@@ -72,7 +72,7 @@ class AdasumOptimizer(_Wrapper):
         self, optimizer: Any, name: str | None, use_locking: bool, plan: ReductionPlan
     ) -> None:
         if plan.average_aggregated_gradients:
-            raise plan.refusal("Adasum takes no average_aggregated_gradients. Leave it False.")
+            raise plan.bad_argument("Adasum takes no average_aggregated_gradients. Leave it False.")
         check_adasum(plan.process_set)
         super().__init__(optimizer, name, use_locking)
         self._steps_per_round = plan.backward_passes_per_step

@@ -5,9 +5,9 @@ from hvd.torch._optimizer.gradient import zero_gradient
 from hvd.torch._optimizer.options import (
     OPERATION,
     Options,
+    bad_argument,
     checked_names,
     has_shards,
-    refusal,
     steers_by_loss,
 )
 from hvd.torch._optimizer.reducer import Reducer, after_join, has_peers
@@ -19,12 +19,12 @@ __all__ = [
     "Options",
     "Reducer",
     "after_join",
+    "bad_argument",
     "broadcast_state",
     "checked_names",
     "has_peers",
     "has_shards",
     "load_exactly",
-    "refusal",
     "steers_by_loss",
     "zero_gradient",
 ]

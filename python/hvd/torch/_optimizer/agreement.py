@@ -17,7 +17,7 @@ from hvd._collectives import start_sparse_allreduce
 from hvd._common import ops
 from hvd._process_set import ProcessSet, engine_of
 from hvd.torch._optimizer.gradient import EDITED, INTACT, LOCAL, SENT, WITHDRAWN, Gradient
-from hvd.torch._optimizer.options import refusal
+from hvd.torch._optimizer.options import bad_argument
 from hvd.torch._sharding import slices
 
 # Where a rank stands.
@@ -118,7 +118,7 @@ class Agreement:
                     "others kept theirs, with which it is already mixed. Call zero_grad on all "
                     "ranks or none; to leave a rank's batch out, skip its backward."
                 )
-                raise refusal(problem, AssertionError)
+                raise bad_argument(problem, AssertionError)
         uneven = [gradient for gradient, flags in unusual if flags & EDITED and flags & INTACT]
         if uneven or standing != _AT_STEP:
             self._gather_scattered()
@@ -158,12 +158,12 @@ class Agreement:
                 by_set.setdefault(gradient.process_set, []).append(gradient.param.grad)
         for process_set, grads in by_set.items():
             present = torch.ones(())  # Average would count joined ranks too
-            terms = self._name, ops.Sum, 1, 1, process_set
+            arguments = self._name, ops.Sum, 1, 1, process_set
             dense = [present, *(grad for grad in grads if not grad.is_sparse)]
             engine_of(process_set, "allreduce").run("allreduce", dense, dense, self._name, ops.Sum)
             for grad in grads:
                 if grad.is_sparse:
-                    grad.copy_(start_sparse_allreduce(grad, *terms, joinable=True)().coalesce())
+                    grad.copy_(start_sparse_allreduce(grad, *arguments, joinable=True)().coalesce())
                 grad.div_(present.item())
 
 

@@ -139,8 +139,8 @@ class Gradient:
         name = f"{self.name}.rest" if agreed & (SENT | WITHDRAWN) else self.name
         if sparse_dim and not options.sparse_as_dense:
             entries = self.zeros(sparse_dim) if local is None else local.detach()
-            terms = name, options.op, 1.0, self.scale, self.process_set
-            return start_sparse_allreduce(entries, *terms, joinable=True)
+            arguments = name, options.op, 1.0, self.scale, self.process_set
+            return start_sparse_allreduce(entries, *arguments, joinable=True)
         dense = self.zeros() if local is None else local.to_dense()
         flight = self._start(dense, name, whole=bool(sparse_dim))
 

@@ -20,7 +20,7 @@ _KEEP_ELEMENTS = Compression.none, Compression.fp16, Compression.bf16
 OPERATION = "DistributedOptimizer"
 
 
-def refusal(problem: str, kind: type[Exception] = ValueError) -> Exception:
+def bad_argument(problem: str, kind: type[Exception] = ValueError) -> Exception:
     return kind(explain(OPERATION, problem))
 
 
@@ -59,17 +59,17 @@ class Options:
         """Raise if the options do not suit `optimizer`, or the job."""
         op = ops.NAMES[self.op]
         if self.shard_state and self.op == ops.Adasum:
-            raise refusal("shard_state does not work with op=Adasum. Use Average.")
+            raise bad_argument("shard_state does not work with op=Adasum. Use Average.")
         needs_sparse = isinstance(optimizer, torch.optim.SparseAdam) and not self.sparse_as_dense
         if needs_sparse and self.op in (ops.Min, ops.Max, ops.Product):
             problem = f"SparseAdam's sparse gradients have no {op}. Pass sparse_as_dense=True."
-            raise refusal(problem, NotImplementedError)
+            raise bad_argument(problem, NotImplementedError)
         if self.op in (ops.Adasum, ops.Product) and has_shards(optimizer):
             problem = f"op={op} does not work on parallel layers. Use Average or Sum."
-            raise refusal(problem, NotImplementedError)
+            raise bad_argument(problem, NotImplementedError)
         if isinstance(optimizer, torch.optim.LBFGS) and has_shards(optimizer):
             problem = "LBFGS would steer each rank by its own shards. Use an elementwise optimizer."
-            raise refusal(problem, NotImplementedError)
+            raise bad_argument(problem, NotImplementedError)
         if _runtime.size() > 1 and self.op == ops.Adasum:  # in this order, to raise before init
             check_adasum(self.process_set)
 
@@ -94,11 +94,11 @@ class Options:
         if sent is tensor and _shares_memory(tensor):
             sent = tensor.clone()
         factor = self.gradient_predivide_factor
-        terms = name, self.op, 1 / factor, factor * scale, process_set
+        arguments = name, self.op, 1 / factor, factor * scale, process_set
         if scatter:
-            handle = slices.reduce_own([sent], *terms)
+            handle = slices.reduce_own([sent], *arguments)
         else:
-            handle = _collectives.allreduce_async_(sent, None, *terms)
+            handle = _collectives.allreduce_async_(sent, None, *arguments)
         return tensor, handle, self.compression, context
 
 
@@ -133,17 +133,17 @@ def checked_names(
     pairs = list(named_parameters)
     for pair in pairs:
         if not isinstance(pair, tuple) or len(pair) != 2:
-            raise refusal(
+            raise bad_argument(
                 f"named_parameters holds a {type(pair).__qualname__}. Pass (name, parameter) "
                 "tuples, such as model.named_parameters()."
             )
     repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
     if repeated:
-        raise refusal(f"names in named_parameters must be unique, but {repeated} repeat.")
+        raise bad_argument(f"names in named_parameters must be unique, but {repeated} repeat.")
     names = {param: str(name) for name, param in pairs}
     unnamed = [tuple(param.shape) for param in parameters_of(optimizer) if param not in names]
     if unnamed:
-        raise refusal(
+        raise bad_argument(
             f"named_parameters omits {len(unnamed)} of the optimizer's parameters, the first of "
             f"shape {unnamed[0]}. Name them all, or pass named_parameters=None."
         )

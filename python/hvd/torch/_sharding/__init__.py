@@ -1,7 +1,7 @@
 """Who holds which part of a tensor, or of an optimizer's state."""
 
 from hvd.torch._group import Group, Siblings, consecutive_group, register_parallel_groups
-from hvd.torch._placement import Placement, place, placement_of, replicas_of
+from hvd.torch._placement import Placement, place, placement_of, placements_of, replicas_of
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
 from hvd.torch._sharding.routes import Route, routes
@@ -33,6 +33,7 @@ __all__ = [
     "parameters_of",
     "place",
     "placement_of",
+    "placements_of",
     "register_parallel_groups",
     "replicas_of",
     "routes",

@@ -4,13 +4,18 @@ A tensor is cut on its own, by its elements in row-major order. So its slices do
 parameters are added, frozen or thawed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Final
 
 from torch import Tensor
 
 from hvd._collectives import handles
 from hvd._common import share_start
 from hvd._process_set import ProcessSet, engine_of
+
+# A tensor that is not contiguous is gathered into a copy. More at once takes more memory for those;
+# less takes more exchanges.
+_GATHER_BYTES: Final = 4 << 20
 
 
 def is_cut(tensor: Tensor, process_set: ProcessSet) -> bool:
@@ -57,12 +62,23 @@ def reduce_own(
 
 def gather_into(pairs: Sequence[tuple[Tensor, Tensor]], name: str, among: ProcessSet) -> None:
     """For each (tensor, this rank's slice), fill the tensor with the slices of all ranks."""
-    if not pairs:
-        return
-    flats = [tensor.detach().reshape(-1) for tensor, _ in pairs]
-    engine_of(among, "allgather").run("allgather", [own for _, own in pairs], flats, name)
-    for (tensor, _), flat in zip(pairs, flats, strict=True):
-        _write_back(flat, tensor)
+    for batch in _batches(pairs):
+        flats = [tensor.detach().reshape(-1) for tensor, _ in batch]
+        engine_of(among, "allgather").run("allgather", [own for _, own in batch], flats, name)
+        for (tensor, _), flat in zip(batch, flats, strict=True):
+            _write_back(flat, tensor)
+
+
+def _batches(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    batch, size = [], 0
+    for pair in pairs:
+        batch.append(pair)
+        size += pair[0].nbytes
+        if size >= _GATHER_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _write_back(flat: Tensor, tensor: Tensor) -> None:

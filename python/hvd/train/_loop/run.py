@@ -121,8 +121,10 @@ class Run:
         rate = self.optimizer.param_groups[0].get("lr")
         rate = None if rate is None else float(rate) * factor
         with closing(Progress(epoch, self.training.of_epoch(epoch), shows_progress)) as batches:
-            terms = factor, plan.accumulate, self.devices, self.schedule.after_step
-            micro_batches = train("fit", self.model, self.optimizer, batches, self.loss_fn, *terms)
+            arguments = factor, plan.accumulate, self.devices, self.schedule.after_step
+            micro_batches = train(
+                "fit", self.model, self.optimizer, batches, self.loss_fn, *arguments
+            )
             training = report("training", micro_batches, epoch, start, None, self.logger)
             loss = self._validate(epoch) if epoch % plan.validate_every == 0 else None
             smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
@@ -140,8 +142,8 @@ class Run:
 
     def save(self) -> None:
         if self.path is not None:
-            terms = self._state(), self.copies, self._generators()
-            _checkpoint.save("fit", self.path, self.model, self.optimizer, *terms)
+            arguments = self._state(), self.copies, self._generators()
+            _checkpoint.save("fit", self.path, self.model, self.optimizer, *arguments)
 
     def finish(self) -> None:
         """Leave the model with the weights that were asked for. The checkpoint keeps the last."""

@@ -4,11 +4,11 @@ import textwrap
 
 import pytest
 
-from harness import mpi
-from harness.job import Job
-from harness.keras_jobs import on
+from tests.harness import mpi
+from tests.harness.job import Job
+from tests.harness.keras_jobs import mode, on, setup
 
-__all__ = ["on"]
+__all__ = ["mode", "on", "setup"]
 
 # A shell starts a background command with Ctrl-C ignored, which the jobs here would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

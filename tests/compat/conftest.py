@@ -1,6 +1,6 @@
 import pytest
 
-from compat.releases import RELEASES
+from tests.compat.releases import RELEASES
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)

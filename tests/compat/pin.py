@@ -2,7 +2,7 @@
 
 Run it once, on the build of the release, and never again for that release:
 
-    PYTHONPATH=tests mpiexec -n 2 python -m compat.pin NAME
+    mpiexec -n 2 python -m tests.compat.pin NAME
 """
 
 import inspect
@@ -18,9 +18,9 @@ from transformers.pytorch_utils import Conv1D
 
 import horovod
 import hvd
-from compat import samples, samples_tensorflow, surface
-from compat.releases import HERE, WRITERS, commit
-from harness.docs import ROOT
+from tests.compat import samples, samples_tensorflow, surface
+from tests.compat.releases import HERE, WRITERS, commit
+from tests.harness.docs import ROOT
 
 # The surface
 

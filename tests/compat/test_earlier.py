@@ -14,11 +14,11 @@ from torch import nn
 
 import horovod.torch
 import hvd
-from compat.releases import resume
-from compat.samples import wave
 from hvd import parallel
 from hvd.train import fit, load_checkpoint
-from train.oracle import assert_same
+from tests.compat.releases import resume
+from tests.compat.samples import wave
+from tests.train.oracle import assert_same
 
 EARLIER = Path(__file__).with_name("earlier")
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import hvd
-from compat import samples
-from compat.releases import WRITERS, resume
 from hvd import parallel, train
-from train.oracle import assert_identical, assert_same
+from tests.compat import samples
+from tests.compat.releases import WRITERS, resume
+from tests.train.oracle import assert_identical, assert_same
 
 both_pickles = pytest.mark.parametrize("suffix", ["pickle", "pt"])
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import hvd
-from compat import surface
-from harness.launcher import horovodrun, plain_environment
+from tests.compat import surface
+from tests.harness.launcher import horovodrun, plain_environment
 
 __all__ = ["horovodrun", "plain_environment"]
 

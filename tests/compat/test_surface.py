@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from compat import surface
-from harness.docs import ROOT
+from tests.compat import surface
+from tests.harness.mpi import ROOT
 
 
 def test_the_core_and_torch(on_ranks, release):

@@ -6,13 +6,13 @@ import pkgutil
 import numpy as np
 import pytest
 
-from compat.releases import WRITERS, resume
-from tensorflow_api.remote import hvd, hvd_keras, tf
+from tests.compat.releases import WRITERS, resume
+from tests.harness.remote import hvd, hvd_keras, tf
 
 
 def test_pickled_compressors(on, release):
     def run():
-        from compat import samples_tensorflow as samples
+        from tests.compat import samples_tensorflow as samples
 
         found = pickle.loads((release / "tensorflow-values.pickle").read_bytes())
         assert found == samples.compressors()
@@ -36,7 +36,7 @@ def test_a_commit_of_a_tensorflow_state(on, release):
 @pytest.mark.parametrize("file", ["keras-state.commit", "model.keras"])
 def test_a_keras_model_goes_on(on, release, file):
     def run():
-        from compat import samples_tensorflow as samples
+        from tests.compat import samples_tensorflow as samples
 
         if file == "model.keras":
             custom = {"SyncBatchNormalization": hvd.SyncBatchNormalization}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.launcher import fake_ssh, horovodrun, plain_environment
 from hvd.launch import _runner
+from tests.harness.launcher import fake_ssh, horovodrun, plain_environment
 
 __all__ = ["fake_ssh", "horovodrun", "plain_environment"]
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import hvd
-from gpu.simulator import runtime
 from hvd._arrays import gpu
 from hvd._arrays import gpu as _gpu
+from tests.gpu.simulator import runtime
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
@@ -33,7 +33,9 @@ class Backend:
             patch.setattr(_gpu, "_library", self.simulator or gpu._library)
             if self.simulator:
                 runtime.load(self.simulator)
-                patch.setitem(sys.modules, "cupy", importlib.import_module("gpu.simulator.cupy"))
+                patch.setitem(
+                    sys.modules, "cupy", importlib.import_module("tests.gpu.simulator.cupy")
+                )
             self.cupy = importlib.import_module("cupy")
             adapter = importlib.import_module("hvd._arrays.cupy")
             patch.setattr(adapter, "cupy", self.cupy)

@@ -29,7 +29,7 @@ if [[ -n ${WHEELS:-} ]]; then install "$WHEELS"/*.whl || exit; fi
 packages=("$prefix"/lib*/python*/*-packages)
 export PATH=$prefix/bin:$PATH
 export LD_LIBRARY_PATH=$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-export PYTHONPATH=${packages[0]}:$PWD/tests${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=${packages[0]}:$PWD${PYTHONPATH:+:$PYTHONPATH}
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 if ! command -v mpiexec >/dev/null; then
   echo "There is no mpiexec. Run 'pip download mpich -d FOLDER' elsewhere, and pass WHEELS=FOLDER."
@@ -41,7 +41,7 @@ step 190 tests env REQUIRE_GPU=1 "$python" -m pytest -m gpu -q tests/gpu
 step 15 example mpiexec -n 2 "$python" examples/cupy_regression.py
 # CuPy probes the driver with calls that may fail. hvd checks the results of its own.
 step 60 compute-sanitizer mpiexec -n 2 compute-sanitizer --tool memcheck --error-exitcode 1 \
-  --report-api-errors no "$python" -m gpu.sanitize
+  --report-api-errors no "$python" -m tests.gpu.sanitize
 step 25 "kernel speed" bash -c 'cmake --build "$0" -t gpu_kernels && "$0/csrc/cuda/gpu_kernels"' \
   "$out/cmake"
 step 30 hvd-bench mpiexec -n 2 "$python" -m hvd.bench --device cuda -b 4 -e 256M -f 16 -n 10

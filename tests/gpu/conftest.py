@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from gpu.backends import Backend
-from gpu.simulator import runtime
 from hvd._arrays import gpu
+from tests.gpu.backends import Backend
+from tests.gpu.simulator import runtime
 
 
 @functools.cache

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 
 import hvd
-from gpu.backends import Backend
-from harness import cases
+from tests.gpu.backends import Backend
+from tests.harness import cases
 
 
 def body(gpu):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hvd
-from harness import cases
-from harness.outputs import check_outputs
+from tests.harness import cases
+from tests.harness.outputs import check_outputs
 
 RING = {"HVD_ALGORITHM": "ring"}
 TINY = {"HVD_SEGMENT_BYTES": 128}

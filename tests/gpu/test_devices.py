@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hvd
-from gpu.simulator import runtime
 from hvd._arrays import gpu as _gpu
+from tests.gpu.simulator import runtime
 
 ONES = np.ones(5000, np.float32)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import docs, mpi
 from hvd.bench import _options, cli
+from tests.harness import docs, mpi
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cupy_regression.py"
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hvd
-from gpu.simulator import runtime
-from harness import cases
+from tests.gpu.simulator import runtime
+from tests.harness import cases
 
 
 def check_some(gpu):
@@ -89,7 +89,7 @@ def test_scratch_stays_within_its_budget_however_many_process_sets_there_are(on_
 def test_the_simulator_catches_mistakes(launch, simulator, mistake, status):
     source = f"""
         import ctypes, pathlib, resource, sys, numpy as np, hvd
-        from gpu.backends import Backend
+        from tests.gpu.backends import Backend
 
         def body(gpu):
             array, result = gpu.late(np.ones(5000)), gpu.cupy.empty([5000], float)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvd
-from gpu.simulator import runtime
+from tests.gpu.simulator import runtime
 
 LENGTH = 50_000
 
@@ -87,8 +87,8 @@ def test_a_stream_that_never_ends_is_named_in_the_stall(launch, simulator):
         2,
         """
         import os, pathlib, sys, numpy as np, hvd
-        from gpu.backends import Backend
-        from gpu.simulator import runtime
+        from tests.gpu.backends import Backend
+        from tests.gpu.simulator import runtime
 
         def body(gpu):
             if hvd.rank() == 1:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvd
-from harness import cases
+from tests.harness import cases
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from harness import mpi
+from tests.harness import mpi
 
 
 class Job:
@@ -25,9 +25,9 @@ class Job:
             server.listen(size)
             server.settimeout(120)
             self._process = subprocess.Popen(
-                [*mpi.python_on(size), "-u", "-m", "harness.worker", address],
+                [*mpi.python_on(size), "-u", "-m", "tests.harness.worker", address],
                 env=mpi.environment({"MPIEXEC_TIMEOUT": 3600}),  # each call has a limit of its own
-                cwd=mpi.TESTS.parent,  # and not the folder of whichever test comes first
+                cwd=mpi.ROOT,  # and not the folder of whichever test comes first
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -6,8 +6,8 @@ from importlib.metadata import version
 import cloudpickle
 import pytest
 
-from harness.job import Job
-from tensorflow_api import remote
+from tests.harness import remote
+from tests.harness.job import Job
 
 MOST_RANKS = 3
 
@@ -24,6 +24,18 @@ SETUPS = {
     "keras3-torch": {"KERAS_BACKEND": "torch"},
     "keras2": {"TF_USE_LEGACY_KERAS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"},
 }
+
+
+@pytest.fixture(params=["keras3", "keras3-torch", "keras2"])
+def setup(request):
+    """Each Keras in turn."""
+    return request.param
+
+
+@pytest.fixture(params=["eager", "function", "v1"])
+def mode(request):
+    """Each way to run TensorFlow in turn, for `oracle.evaluate`."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import mpi
+from tests.harness import mpi
 
 # The harness smooths the way for a bare mpiexec. horovodrun has to manage without.
 _UNAIDED = ("OMPI_ALLOW_", "OMPI_MCA_rmaps", "PRTE_MCA_rmaps", "PYTHONUNBUFFERED")

@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parents[1]
+# It holds `tests` and no `hvd`, so on PYTHONPATH it leaves an installed hvd the one tested.
+ROOT = Path(__file__).parents[2]
 
 # Far beyond any launch's time limit, so a job that ends did not wait for this.
 FOREVER = "__import__('time').sleep(3600)"
@@ -17,7 +18,7 @@ def environment(extra=None):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("HVD_", "HOROVOD_"))}
     env |= {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")])),
         "OMP_NUM_THREADS": "1",
         # Open MPI needs leave to run as root, and with more ranks than cores.
         "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -3,7 +3,7 @@
 import numpy as np
 
 import hvd
-from harness import cases
+from tests.harness import cases
 
 
 def check_outputs(seed, wrap, unwrap, longest=50_000):

@@ -43,13 +43,13 @@ run_tests() {
 }
 
 run_collective_tests() {
-  run_tests tests/core/test_{collectives,direct_reads,engine}.py
+  run_tests tests/collectives/test_{collectives,direct_reads}.py tests/runtime/test_engine.py
 }
 
 run_torch_tests() {
   python -c 'import numpy, torch; print("torch", torch.__version__, "numpy", numpy.__version__)'
-  run_tests tests/core/test_{arithmetic,arrays,collectives,submit}.py \
-    tests/torch_api/test_{collective_gradients,optimizer,sparse_and_join}.py
+  run_tests tests/collectives/test_{arithmetic,arrays,collectives,submit}.py \
+    tests/torch/test_{collective_gradients,optimizer,sparse_and_join}.py
 }
 
 wheel() {
@@ -85,9 +85,9 @@ git_url() {
 
 no_mpi() {
   enter_venv_with_wheel
-  MPI4PY_LIBMPI=/absent/libmpi.so PYTHONPATH=$root/tests python -c '
+  MPI4PY_LIBMPI=/absent/libmpi.so PYTHONPATH=$root python -c '
 import hvd
-from harness import cases
+from tests.harness import cases
 hvd.init()
 assert hvd.size() == 1
 cases.check_many(seed=0, batches=100)'

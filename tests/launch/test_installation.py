@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import mpi
 from horovod.runner import mpi_run
 from hvd import _core
 from hvd.launch import cli
 from hvd.launch._mpi.installation import Library, find, find_launcher
+from tests.harness import mpi
 
 BANNERS = {
     "Open MPI 4": "mpiexec (OpenRTE) 4.1.4",

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import mpi
 from hvd.launch import _runner
+from tests.harness import mpi
 
 
 def test_a_flood_of_any_bytes_arrives_whole_from_ranks_that_are_then_killed(horovodrun):

@@ -5,7 +5,7 @@ import torch
 import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel import SGD, Adagrad, Bags, RMSProp, Table
-from parallel.support import generator, randn
+from tests.parallel.support import generator, randn
 
 RMSPROP = RMSProp(0.1, rho=0.8, momentum=0.5, epsilon=0.01, initial_ms=0.3)
 FEATURES = {"user": "users", "item": "items", "history": "items", "tags": "tags", "kind": "kinds"}

@@ -11,8 +11,8 @@ import torch
 import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel import SGD, Bags, RMSProp, ShardedEmbeddingTables, Table
-from parallel.support import close, parallel_model, plain_copy, plain_model, process_set
-from parallel.tables import backward, build, configuration
+from tests.parallel.support import close, parallel_model, plain_copy, plain_model, process_set
+from tests.parallel.tables import backward, build, configuration
 
 Row = parallel.RowParallelLinear
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import mpi
 from hvd import parallel
-from parallel.support import close
+from tests.harness import mpi
+from tests.parallel.support import close
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

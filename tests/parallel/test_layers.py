@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import horovod.torch as hvd
 from hvd import parallel
-from parallel.support import (
+from tests.parallel.support import (
     GRIDS,
     assert_same_on_all_ranks,
     close,

@@ -9,7 +9,7 @@ from torch import nn
 import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel import ColumnSplit, HeadSplit, RowSplit, VocabSplit, parallelize
-from parallel.support import GRIDS, assert_same_weights, close, generator, randn
+from tests.parallel.support import GRIDS, assert_same_weights, close, generator, randn
 
 
 class Attention(nn.Module):

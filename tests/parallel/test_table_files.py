@@ -16,8 +16,8 @@ import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel import SGD, ShardedEmbeddingTables, Table
 from hvd.train import load_checkpoint, save_checkpoint
-from parallel.support import close, process_set
-from parallel.tables import backward, build
+from tests.parallel.support import close, process_set
+from tests.parallel.tables import backward, build
 
 VERSION_1 = Path(__file__).parents[1] / "compat/earlier/tables"
 

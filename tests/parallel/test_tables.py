@@ -10,8 +10,8 @@ from torch import nn
 import horovod.torch as hvd
 from hvd import _collectives, parallel
 from hvd.parallel import SGD, Bags, RMSProp, ShardedEmbeddingTables, Table
-from parallel.support import close, generator, process_set, randn
-from parallel.tables import RMSPROP, WholeTables, backward, batch, build, loss
+from tests.parallel.support import close, generator, process_set, randn
+from tests.parallel.tables import RMSPROP, WholeTables, backward, batch, build, loss
 
 
 def where(name="items"):

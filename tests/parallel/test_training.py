@@ -8,7 +8,7 @@ import torch
 
 import horovod.torch as hvd
 from hvd import broadcast_global_variables, parallel
-from parallel.support import (
+from tests.parallel.support import (
     GRIDS,
     assert_same_on_all_ranks,
     assert_same_weights,

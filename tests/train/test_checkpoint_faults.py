@@ -11,8 +11,8 @@ from torch import nn
 
 import hvd
 from hvd.train import CheckpointError, fit, load_checkpoint, one_epoch, save_checkpoint
-from train import oracle
-from train.oracle import assert_identical, squared_error
+from tests.train import oracle
+from tests.train.oracle import assert_identical, squared_error
 
 
 def trained(seed=0, model=None, make=oracle.adam):

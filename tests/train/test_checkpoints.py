@@ -12,8 +12,8 @@ from torch import nn
 import hvd
 from hvd.train import load_checkpoint, one_epoch, save_checkpoint
 from hvd.train._checkpoint.blocks import Block
-from train import oracle
-from train.oracle import assert_identical, assert_same, squared_error
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same, squared_error
 
 
 def train_step(model, optimizer, step):

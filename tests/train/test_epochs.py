@@ -10,8 +10,8 @@ from torch import nn
 
 import hvd
 from hvd.train import one_epoch, validation_one_epoch
-from train import oracle
-from train.oracle import assert_identical, assert_same, squared_error
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same, squared_error
 
 
 def check_epochs(kind, sizes, accumulate=1, replicas=None):

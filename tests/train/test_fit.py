@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import hvd
 from hvd.torch import SyncBatchNorm
 from hvd.train import fit
-from train import oracle
-from train.oracle import assert_identical, assert_same, squared_error
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same, squared_error
 
 SIZES = [[3, 2, 4], [5]]
 

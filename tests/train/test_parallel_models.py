@@ -16,8 +16,8 @@ from hvd.train import (
     standing_in,
     validation_one_epoch,
 )
-from train import oracle
-from train.oracle import assert_identical, assert_same, squared_error
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same, squared_error
 
 ROWS, TABLE_RATE = 11, 0.1
 PLAN = {

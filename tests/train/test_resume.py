@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hvd
 from hvd.torch import SyncBatchNorm
 from hvd.train import fit, load_checkpoint
-from train import oracle
+from tests.train import oracle
 
 
 def noisy_error(model, batch):
@@ -114,7 +114,7 @@ def train_until_killed(path, victim, flushes):
 def test_a_kill_during_a_save(on_ranks, launch, tmp_path, victim, flushes, epochs_kept):
     path = tmp_path / "checkpoint"
     script = f"""
-        from train.test_resume import train_until_killed
+        from tests.train.test_resume import train_until_killed
         train_until_killed({str(path)!r}, {victim}, {flushes})
     """
     assert launch(2, script).returncode != 0

@@ -6,8 +6,8 @@ from torch import nn
 
 import hvd
 from hvd import train
-from train import oracle
-from train.oracle import assert_identical, assert_same
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same
 
 SERVERS = [train.AllreduceParameterServer, train.ShardedParameterServer]
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn, optim
 
 import horovod.torch as hvd
-from train import oracle
-from train.oracle import assert_same
+from tests.train import oracle
+from tests.train.oracle import assert_same
 
 
 def sharded(model, make=oracle.adam, **options):

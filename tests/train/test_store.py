@@ -8,8 +8,8 @@ from torch import nn
 
 import hvd
 from hvd.train import LocalParameterServer, MirrorManager, ParameterStore
-from train import oracle
-from train.oracle import assert_identical, assert_same
+from tests.train import oracle
+from tests.train.oracle import assert_identical, assert_same
 
 CPUS = ["cpu:0", "cpu:1", "cpu:2"]
 

@@ -42,7 +42,7 @@ def as_json(value, plain):
 
 
 def load(suite_name):
-    return importlib.import_module(f"compat.horovod.cases_{suite_name}")
+    return importlib.import_module(f"tests.compat.horovod.cases_{suite_name}")
 
 
 def run(suite_name):

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
-from compat.horovod.cases import Cases
+from tests.compat.horovod.cases import Cases
 
 cases = Cases()
 keras, v1 = tf.keras, tf.compat.v1

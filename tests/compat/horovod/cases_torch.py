@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from compat.horovod.cases import Cases
+from tests.compat.horovod.cases import Cases
 
 cases = Cases()
 

@@ -43,8 +43,8 @@ def run(programs, suite, size):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "outcomes.json")
         command = [programs / "mpiexec", "-n", str(size), programs / "python", "-W", "ignore"]
-        command += ["-m", "compat.horovod.cases", suite, output]
-        env = os.environ | {"PYTHONPATH": str(HERE.parents[1]), "MPIEXEC_TIMEOUT": "600"}
+        command += ["-m", "tests.compat.horovod.cases", suite, output]
+        env = os.environ | {"PYTHONPATH": str(HERE.parents[2]), "MPIEXEC_TIMEOUT": "600"}
         subprocess.run(command, env=env, cwd=folder, check=True)
         # Further digits are noise, far below the comparison's tolerance.
         return json.loads(output.read_text(), parse_float=lambda text: float(f"{float(text):.7g}"))

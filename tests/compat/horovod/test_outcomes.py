@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from compat.horovod import cases, record
+from tests.compat.horovod import cases, record
 
 
 def alike(a, b):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gpu.simulator import runtime
+from tests.gpu.simulator import runtime
 
 
 class OutOfMemoryError(MemoryError):

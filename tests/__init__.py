@@ -1,0 +1,1 @@
+"""Imported as `tests.NAME` from the root, so that `tests/torch` never passes for `torch`."""

@@ -1,0 +1,143 @@
+"""Each page's Python examples run in order, with the names that the page leaves to its reader."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import horovod.torch
+import hvd
+from tests.harness.docs import PAGES, examples
+
+PROGRAMS = {"api": 3, "launching": None}  # by the number of ranks that mpiexec starts
+ON_A_GPU = "gpu"  # run by tests/gpu/test_programs.py
+
+
+def a_model():
+    """Other weights on each rank, and the same data."""
+    torch.manual_seed(0)
+    dataset = TensorDataset(torch.randn(16, 4), torch.randint(4, (16,)))
+    torch.manual_seed(hvd.rank())
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    return {
+        "torch": torch,
+        "nn": nn,
+        **vars(nn.functional),
+        **vars(torch.utils.data),
+        "dataset": dataset,
+        "model": model,
+        "optimizer": optimizer,
+    }
+
+
+def alike_on_all_ranks(model):
+    first, *others = hvd.allgather_object(model.weight.tolist())
+    return all(other == first for other in others)
+
+
+def checkpoints(sources):
+    names = a_model() | {"path": "saved", "epoch": 7}
+    names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)
+    exec(sources.pop(0), names)
+    assert names["state"] == {"epoch": 7, "scheduler": names["scheduler"].state_dict()}
+
+
+def elastic(sources):
+    seen = []
+    names = a_model() | {"batch_size": 2, "epochs": 3}
+    exec(sources.pop(0), names | {"train_step": lambda batch: seen.extend(batch[1])})
+    assert len(seen) == 3 * len(names["dataset"]) // hvd.size()
+    assert alike_on_all_ranks(names["model"])
+
+
+def model_parallelism(sources):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    names = a_model()
+    exec(sources.pop(0), names)
+    assert names["model"](torch.ones(1, 768)).shape == (1, 768)
+
+    torch.manual_seed(0)
+    gpt2 = GPT2LMHeadModel(GPT2Config(vocab_size=13, n_embd=24, n_layer=1, n_head=12)).eval()
+    ids = torch.arange(6)
+    logits = gpt2(ids[None]).logits
+    exec(sources.pop(0), names | {"gpt2": gpt2})
+    torch.testing.assert_close(gpt2(ids[None]).logits, logits)
+
+    names |= {"user_ids": ids[:2], "item_ids": ids[2:4], "ids": ids, "lengths": ids[[2, 4]]}
+    names["loss_of"] = lambda vectors: sum(each.sum() for each in vectors.values())
+    exec(sources.pop(0).replace("_000_000", ""), names)
+    exec(sources.pop(0), names)
+    assert names["parameters"].shape == (50 // hvd.size(), 64)
+    assert names["mom"].any()
+
+
+def pytorch(sources):
+    names = a_model()
+    exec(sources.pop(0), names)
+    assert alike_on_all_ranks(names["model"])
+
+
+def training(sources):
+    names = a_model()
+    names["loader"] = DataLoader(names["dataset"], 4)
+    exec(sources.pop(0), names)
+    assert alike_on_all_ranks(names["model"])
+    assert Path("runs/first/checkpoint.json").exists()
+
+    exec(sources.pop(0), names)
+    names["model"](torch.full((4,), 100.0)).sum().backward()
+    names["optimizer"].step()
+    assert names["model"].weight.grad.norm() <= 1
+
+    names = a_model()
+    exec(sources.pop(0), names | {"hvd": horovod.torch})
+
+    names = a_model()
+    names["batches"] = torch.randn(2, 2, 8, 4, dtype=torch.bfloat16)
+    hvd.broadcast_(names["model"].weight.data, 0)
+    before = names["model"].weight.clone()
+    exec(sources.pop(0).replace("cuda:", "cpu:"), names)
+    assert not names["model"].weight.equal(before)
+    assert alike_on_all_ranks(names["model"])
+
+
+FRAGMENTS = {
+    run.__name__.replace("_", "-"): run
+    for run in (checkpoints, elastic, model_parallelism, pytorch, training)
+}
+
+
+@pytest.mark.parametrize("page", PROGRAMS)
+def test_whole_programs(launch, page):
+    assert launch(PROGRAMS[page], "\n".join(examples(page))).returncode == 0
+
+
+@pytest.mark.parametrize("page", FRAGMENTS)
+def test_fragments(on_ranks, tmp_path, page):
+    def run(sources):
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(tmp_path)
+            FRAGMENTS[page](sources)
+        assert not sources, "an example has not been run"
+
+    on_ranks(2, run, examples(page))
+
+
+def test_an_example_that_imports_hvd_starts_it():
+    """The ranks that run the fragments have called `init` already, and would not miss it."""
+    for page in FRAGMENTS:
+        first = examples(page)[0]
+        assert "hvd.init()" in first or not re.search(r"^import .*hvd$", first, re.MULTILINE), page
+
+
+def test_no_page_is_left_out():
+    with_examples = {page.stem for page in PAGES if "```python" in page.read_text()}
+    assert with_examples == {*PROGRAMS, *FRAGMENTS, ON_A_GPU}

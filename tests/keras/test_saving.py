@@ -1,0 +1,131 @@
+"""Saved models: resuming from them, loading them without hvd, and those that Horovod wrote."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.harness.remote import hvd_keras as hvd
+from tests.harness.remote import keras, oracle
+from tests.keras import horovod_models
+
+
+def compiled(optimizer, seed=0):
+    model = oracle.build_model(seed)
+    model.compile(optimizer, keras.losses.MeanSquaredError())
+    return model
+
+
+def saved_configuration(path):
+    if path.endswith(".keras"):
+        return json.loads(zipfile.ZipFile(path).read("config.json"))["compile_config"]["optimizer"]
+    import h5py
+
+    with h5py.File(path) as file:
+        return json.loads(file.attrs["training_config"])["optimizer_config"]
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_resuming_equals_an_uninterrupted_run(on, setup, suffix, tmp_path):
+    def run():
+        def fresh(seed):
+            return compiled(hvd.DistributedOptimizer(keras.optimizers.Adam(0.05)), seed)
+
+        path = str(tmp_path / f"model.{suffix}")
+        uninterrupted = fresh(0)
+        oracle.fit(uninterrupted, oracle.own, range(3))
+        if hvd.rank() == 0:
+            uninterrupted.save(path)
+        hvd.allreduce(0.0)
+        oracle.fit(uninterrupted, oracle.own, range(3, 6))
+        for loaders in ([0, 1], [0]):
+            model = hvd.load_model(path) if hvd.rank() in loaders else fresh(seed=1)
+            callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+            oracle.fit(model, oracle.own, range(3, 6), callbacks=callbacks)
+            oracle.assert_replicated(model.get_weights(), uninterrupted.get_weights(), 1e-6)
+
+    on(setup, 2, run)
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_the_file_is_that_of_a_plain_optimizer(on, setup, suffix, tmp_path):
+    def run():
+        @keras.utils.register_keras_serializable("tests")
+        class Registered(keras.optimizers.SGD):
+            pass
+
+        kinds = [keras.optimizers.Adam, Registered]
+        if setup == "keras2":
+            kinds.append(keras.optimizers.legacy.Adam)
+        for kind in kinds:
+            paths = [str(tmp_path / f"{name}.{suffix}") for name in ("plain", "distributed")]
+            compiled(kind(name="x")).save(paths[0])
+            compiled(hvd.DistributedOptimizer(kind(name="x"))).save(paths[1])
+            assert saved_configuration(paths[1]) == saved_configuration(paths[0])
+            assert type(keras.models.load_model(paths[1]).optimizer) is type(kind())
+
+    on(setup, 1, run)
+
+
+def test_every_optimizer_of_a_loaded_model_is_distributed(on, tmp_path):
+    def run():
+        class Pair(keras.Sequential):
+            def compile_from_config(self, config):
+                super().compile_from_config(config)
+                self.second_optimizer = keras.optimizers.SGD(0.1)
+
+        pair = Pair([keras.Input((2,), dtype="int32"), compiled(keras.optimizers.SGD(0.1))])
+        pair.compile(keras.optimizers.SGD(0.1), "mse")
+        path = str(tmp_path / f"{hvd.rank()}.keras")
+        pair.save(path)
+        loaded = hvd.load_model(path, custom_objects={"Pair": Pair})
+        bias = loaded.trainable_weights[-1]
+        for optimizer in (loaded.optimizer, loaded.second_optimizer, loaded.layers[0].optimizer):
+            expected = bias.numpy() - 0.05
+            optimizer.apply([keras.ops.ones(1) * hvd.rank()], [bias])
+            oracle.assert_replicated([bias], [expected])
+
+    on("keras3", 2, run)
+
+
+def test_custom_optimizers_and_from_config(on, setup, tmp_path):
+    def run():
+        class Unregistered(keras.optimizers.SGD):
+            pass
+
+        wrapped = hvd.DistributedOptimizer(Unregistered(0.1))
+        path = str(tmp_path / f"{hvd.rank()}.keras")
+        compiled(wrapped).save(path)
+        expected = compiled(keras.optimizers.SGD(0.1))
+        oracle.fit(expected, oracle.joined, [0])
+        rebuilt = compiled(type(wrapped).from_config(wrapped.get_config()))
+        for model in (hvd.load_model(path, custom_optimizers=[Unregistered]), rebuilt):
+            assert isinstance(model.optimizer, Unregistered)
+            oracle.fit(model, oracle.own, [0])
+            oracle.assert_replicated(model.get_weights(), expected.get_weights())
+
+    on(setup, 2, run)
+
+
+@pytest.mark.parametrize("file", ["adam.keras", "adam.h5", "legacy_adam.h5"])
+def test_models_that_horovod_saved_resume_as_they_did_there(on, setup, file):
+    def run():
+        path = horovod_models.FOLDER / file
+        model = hvd.load_model(str(path))
+        horovod_models.train(model, hvd.rank(), range(3, 6))
+        oracle.assert_replicated(model.get_weights(), np.load(path.with_suffix(".npz")).values())
+
+    on(setup, 2, run)
+
+
+def test_a_keras_file_with_horovods_legacy_optimizer_which_has_no_state(on, setup):
+    def run():
+        model = hvd.load_model(str(horovod_models.FOLDER / "legacy_adam.keras"), legacy_opts=True)
+        twin = hvd.load_model(str(horovod_models.FOLDER / "legacy_adam.h5"))
+        oracle.assert_close(model.get_weights(), twin.get_weights(), 0)
+        horovod_models.train(model, hvd.rank(), range(2))
+        oracle.assert_replicated(model.get_weights(), model.get_weights())
+        return type(model.optimizer).__name__, model.optimizer.iterations.numpy()
+
+    assert on(setup, 2, run) == [("Adam", 2)] * 2

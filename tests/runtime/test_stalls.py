@@ -1,0 +1,105 @@
+"""Ranks that diverge, deadlock, stop or are only slow."""
+
+import re
+
+import pytest
+
+from tests.harness.mpi import FOREVER
+
+
+def limits(warning, shutdown):
+    return {
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": warning,
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": shutdown,
+    }
+
+
+def test_diverging_ranks_get_one_report(launch):
+    result = launch(
+        4,
+        f"""
+        import hvd
+        hvd.init()
+        hvd.barrier(), hvd.allreduce(1.0, name="step")
+        if hvd.rank() == 3:
+            {FOREVER}
+        hvd.allreduce(1.0, name="loss" if hvd.rank() < 2 else "accuracy")
+        """,
+        env=limits(2, 5),
+    )
+    assert result.returncode != 0
+    assert (
+        "allreduce.loss was submitted by ranks 0, 1 and not by ranks 2, 3.\n"
+        "  ranks 0, 1: waiting for allreduce.loss; last finished barrier.noname.1, allreduce.step\n"
+        "  rank 2: waiting for allreduce.accuracy; last finished barrier.noname.1, allreduce.step\n"
+        "  rank 3: no answer, so busy outside hvd, stopped or cut off\n"
+    ) in result.stderr
+    assert set(re.findall(r"\[hvd\] rank (\d): Stalled for \d+ s", result.stderr)) == {"0"}
+    assert "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in result.stderr
+    assert "deadlock" not in result.stderr
+
+
+def test_a_deadlock_across_process_sets_is_reported_before_the_stall_time(launch):
+    result = launch(
+        4,
+        """
+        import sys, hvd
+        hvd.init()
+        pairs = [hvd.add_process_set(ranks) for ranks in ([1, 2], [2, 3], [1, 3])]
+        if hvd.rank() == 0:
+            sys.exit()
+        hvd.allreduce(1.0, name=f"x{hvd.rank()}", process_set=pairs[hvd.rank() - 1])
+        """,
+        env=limits(8, 8),
+    )
+    assert result.stderr.count("[hvd] rank 1: This looks like a deadlock") == 1
+    for rank, members in ((1, "1, 2"), (2, "2, 3"), (3, "1, 3")):
+        assert (
+            f"rank {rank}: waiting for allreduce.x{rank} (among ranks {members})" in result.stderr
+        )
+
+
+def test_a_slow_rank_is_no_deadlock(launch):
+    source = """
+        import time, hvd
+        hvd.init()
+        pair = hvd.add_process_set([1, 2])
+        if hvd.rank() == 2:
+            time.sleep(6)
+        if pair.included():
+            hvd.barrier(pair)
+        print(hvd.allreduce(1, op=hvd.Sum), end="")
+        """
+    result = launch(3, source)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "333", "")
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ring"])
+def test_a_rank_that_stops_in_mid_transfer_is_named(launch, algorithm):
+    result = launch(
+        2,
+        """
+        import os, signal, numpy, hvd
+        hvd.init()
+        tensor = numpy.ones(1 << 25, "float32")
+        handle = hvd.allreduce_async_(tensor, op=hvd.Sum)
+        while hvd.rank() == 1 and tensor[0] == tensor[1 << 24] == 1:
+            pass
+        if hvd.rank() == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        hvd.synchronize(handle)
+        """,
+        env=limits(1, 3) | {"HVD_ALGORITHM": algorithm, "HVD_SEGMENT_BYTES": 64},
+    )
+    assert result.returncode != 0
+    assert re.search(
+        r"rank 0: Stalled for \d+ s in mid-transfer, waiting for rank 1", result.stderr
+    )
+    assert "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in result.stderr
+
+
+def test_a_rank_that_never_calls_init_is_reported(launch):
+    source = "from mpi4py import MPI; import hvd; MPI.COMM_WORLD.rank or hvd.init()"
+    result = launch(2, source, env=limits(1, 2))
+    assert result.returncode != 0
+    assert re.search(r"\[hvd\] rank 0: Stalled for \d+ s in init", result.stderr)

@@ -1,0 +1,3 @@
+from tests.harness.launcher import plain_environment
+
+__all__ = ["plain_environment"]

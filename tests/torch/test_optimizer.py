@@ -12,6 +12,7 @@ from torch import nn
 import horovod.torch as hvd
 import hvd as thin
 from tests.torch.oracle import assert_replicas_identical, error, flat, network, sgd
+from tests.torch.uneven import after_clipping, clipped, gradient_of
 
 
 def wrapped(**options):
@@ -217,40 +218,82 @@ def test_discarding_a_sent_gradient_on_one_rank_is_an_error_on_all(on_ranks):
     on_ranks(2, run)
 
 
+def some_passes(choose):
+    """The heads that each of a rank's passes goes through."""
+    count = choose.choice([0, 1, 1, 1, 2, 3])
+    return [choose.choice([(0, 1), (0, 1), (0,), (1,)]) for _ in range(count)]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_replicas_stay_equal_however_unevenly_ranks_accumulate_and_clip(on_ranks, seed):
     def run():
         torch.manual_seed(0)
-        common, own = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
+        common, owns = random.Random(seed), [random.Random(f"{seed} {rank}") for rank in range(3)]
         heads = nn.ModuleList(network() for _ in range(2))
-        optimizer = hvd.DistributedOptimizer(
-            sgd(heads),
-            op=common.choice([hvd.Sum, hvd.Average]),
-            backward_passes_per_step=common.choice([1, 1, 2]),
-        )
+        alone, velocity = copy.deepcopy(heads), 0
+        op, announced = common.choice([hvd.Sum, hvd.Average]), common.choice([1, 1, 2])
+        optimizer = hvd.DistributedOptimizer(sgd(heads), op=op, backward_passes_per_step=announced)
         for step in range(10):
-            common.choice([optimizer, heads]).zero_grad(common.random() < 0.5)
-            for _ in range(own.choice([0, 1, 1, 1, 2, 3])):
-                used = own.choice([heads, heads, heads[:1], heads[1:]])
-                sum(error(head, step, hvd.rank()) for head in used).backward()
+            owner, set_to_none = common.choice([optimizer, heads]), common.random() < 0.5
+            owner.zero_grad(set_to_none)
+            plans = [some_passes(own) for own in owns]
+            for used in plans[hvd.rank()]:
+                sum(error(heads[head], step, hvd.rank()) for head in used).backward()
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The gradient of")
                 nn.utils.clip_grad_norm_(heads.parameters(), 0.1)
                 optimizer.step()
             assert_replicas_identical(flat(heads))
 
+            each = [[gradient_of(alone, error(h, step, r)) for h in alone] for r in range(3)]
+            passes = [[sum(head in used for used in plan) for head in (0, 1)] for plan in plans]
+            gradient = after_clipping(each, passes, announced, 1 if op == hvd.Sum else 3, 0.1)
+            kinds = {tuple(sorted(counts)) for counts in passes} - {(0, 0)}
+            if not set_to_none and kinds == {(0, announced), (announced, announced)}:
+                # hvd departs from its manual here, as the next test shows.
+                gradient = torch.cat([param.grad.flatten() for param in heads.parameters()])
+            velocity = 0.5 * velocity + gradient
+            nn.utils.vector_to_parameters(flat(alone) - 0.1 * velocity, alone.parameters())
+            torch.testing.assert_close(flat(heads), flat(alone), atol=1e-5, rtol=0)
+
     on_ranks(3, run)
+
+
+ZEROS_COUNT_AS_A_PASS = pytest.mark.xfail(
+    reason="an unused parameter's zeros count as a further pass, so clipping is averaged away",
+    raises=AssertionError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("set_to_none", [True, pytest.param(False, marks=ZEROS_COUNT_AS_A_PASS)])
+def test_clipping_holds_when_one_rank_leaves_a_parameter_unused(on_ranks, set_to_none):
+    def run():
+        weights = [nn.Parameter(torch.zeros(())) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1), op=hvd.Sum)
+        for _ in range(2):
+            optimizer.zero_grad(set_to_none)
+            (3 * weights[0] + (8 * weights[1] if hvd.rank() else 0)).backward()
+            nn.utils.clip_grad_norm_(weights, 1)
+            optimizer.step()
+        return [weight.item() for weight in weights]
+
+    assert on_ranks(2, run) == [pytest.approx([-1.2, -1.6])] * 2
 
 
 def test_replicas_stay_equal_when_one_rank_has_nothing_to_clip(on_ranks):
     def run():
         model, optimizer = wrapped()
+        alone = copy.deepcopy(model)
         if hvd.rank():
             error(model, 0, hvd.rank()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         with pytest.warns(UserWarning, match="synchronize"):
             optimizer.step()
         assert_replicas_identical(flat(model))
+        average = gradient_of(alone, (error(alone, 0, 1) + error(alone, 0, 2)) / 3)
+        expected = flat(alone) - 0.1 * clipped(average, 0.01, share=2 / 3)
+        torch.testing.assert_close(flat(model), expected, atol=1e-6, rtol=0)
 
     on_ranks(3, run)
 

@@ -99,6 +99,19 @@ def test_a_failed_rank_ends_the_job_and_leaves_nothing(
     assert_nothing_is_left(tmp_path)
 
 
+def test_python_still_drops_an_uncaught_sys_exit_before_it_runs_exit_handlers(launch):
+    """hvd/_bootstrap/exit.py learns the status then, since mpi4py's handler waits for all ranks."""
+    source = """
+        import atexit, sys, mpi4py.MPI, hvd
+        hvd.init()
+        if hvd.rank() == 1:
+            hvd._core.abort_after = lambda grace, status: print("abort with", status, flush=True)
+            atexit.register(print, "exit handlers", flush=True)
+            sys.exit(3)
+        """
+    assert launch(2, source).stdout.startswith("abort with 3\nexit handlers\n")
+
+
 def test_an_exit_that_is_caught_or_in_a_thread_ends_nothing(launch):
     source = """
         import sys, threading, mpi4py.MPI, hvd

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvd as thin
-from tests.harness.remote import hvd, hvd_keras, keras, tf
+from tests.harness.remote import hvd, hvd_keras, keras, oracle, tf
 
 INPUTS = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2)
 
@@ -160,3 +160,18 @@ def test_only_a_collectives_failure_is_tried_again(on, is_thin):
         return calls
 
     assert on("tensorflow", 1, run) == [[0, 0]]
+
+
+def test_tensorflow_still_passes_on_the_marker_by_which_run_knows_a_lost_rank(on, mode):
+    def run():
+        @thin.elastic.run
+        def train(state):
+            if hvd.rank() == 0:  # the other leaves
+                oracle.evaluate(mode, lambda: hvd.allreduce(1))
+
+        try:
+            train(thin.elastic.ObjectState())
+        except thin.HorovodInternalError as error:
+            return type(error.__cause__).__name__
+
+    assert on("tensorflow", 2, run) == ["UnknownError", None]

@@ -1,17 +1,26 @@
+import compileall
 import signal
 import sys
 import textwrap
 
 import pytest
 
+import horovod
+import hvd
 from tests.harness import mpi
-from tests.harness.job import Job
+from tests.harness.job import Job, close_all
 from tests.harness.keras_jobs import mode, on, setup
 
 __all__ = ["mode", "on", "setup"]
 
 # A shell starts a background command with Ctrl-C ignored, which the jobs here would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart():
+    """Spare hundreds of ranks from compiling an editable install, if they may not cache it."""
+    for package in (hvd, horovod):
+        compileall.compile_dir(package.__path__[0], quiet=2)
 
 
 @pytest.fixture(scope="session")
@@ -37,8 +46,7 @@ def on_ranks():
             raise
 
     yield run
-    for job in jobs.values():
-        job.close()
+    close_all(jobs.values())
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -77,3 +78,9 @@ class Job:
     def _show_output(self):
         sys.stderr.write(self._log.read_text(errors="replace"))
         self._log.write_text("")
+
+
+def close_all(jobs):
+    """Side by side, since a rank that has loaded a framework is slow to exit."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Job.close, jobs))

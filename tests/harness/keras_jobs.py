@@ -7,7 +7,7 @@ import cloudpickle
 import pytest
 
 from tests.harness import remote
-from tests.harness.job import Job
+from tests.harness.job import Job, close_all
 
 MOST_RANKS = 3
 
@@ -63,5 +63,4 @@ def on():
         return list(results)
 
     yield run
-    for job in jobs.values():
-        job.close()
+    close_all(jobs.values())

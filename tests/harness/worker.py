@@ -1,5 +1,6 @@
 """One rank of a Job."""
 
+import gc
 import os
 import pickle
 import sys
@@ -41,4 +42,5 @@ def serve(connection):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # by default, collections take a sixth of a framework's import
     serve(Client(sys.argv[1]))

@@ -1,6 +1,7 @@
 """Dependencies point one way: every import and include, against docs/architecture.md's table."""
 
 import ast
+import functools
 import graphlib
 import re
 from pathlib import Path
@@ -39,15 +40,21 @@ def layer_of(file):
     return file if file in LAYERS else file.parent
 
 
+@functools.cache
 def file_of(module):
     base = PYTHON.joinpath(*module.split("."))
     files = base / "__init__.py", base.with_suffix(".py"), base.with_suffix(".pyi")
     return next((file for file in files if file.exists()), None)
 
 
+@functools.cache
+def nodes_in(file):
+    return list(ast.walk(ast.parse(file.read_text())))
+
+
 def imports_in(file):
     """Each import of ours, at any depth, as a module and the name taken from it, if one is."""
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in nodes_in(file):
         if isinstance(node, ast.Import):
             yield from ((alias.name, None) for alias in node.names if file_of(alias.name))
         elif isinstance(node, ast.ImportFrom):

@@ -12,14 +12,19 @@ BUILD_OPTIONS := --no-build-isolation --config-settings=build-dir=build \
 	--config-settings=cmake.define.HVD_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 INSTALL_WITH = PATH="$(BIN):$$PATH" $(PIP) $(BUILD_OPTIONS) --editable
 
-.PHONY: demo test wheel-check matrix gpu-check lint sanitize soak format install clean
+.PHONY: demo test quick wheel-check matrix gpu-check lint sanitize soak format install clean
 
 demo: install
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/pytorch_digits.py
 	$(BIN)/mpiexec -n 2 $(BIN)/hvd-bench -b 4 -e 64M -f 16 --algorithm ring,auto
 
+# Two workers, so that one test computes while another waits.
+WORKERS ?= 2
 test: install $(VENV)/test-tools
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup
+
+quick: install $(VENV)/test-tools
+	$(BIN)/python -m pytest -m quick
 
 # The wheel in a clean venv. It is packed from the objects that `install` has compiled.
 wheel-check: install

@@ -23,6 +23,18 @@ def pytest_sessionstart():
         compileall.compile_dir(package.__path__[0], quiet=2)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the markers
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"launch", "horovodrun"} & set(item.fixturenames):
+            item.add_marker("own_job")
+        if item.path.is_relative_to(mpi.ROOT / "tests" / "unit"):
+            item.add_marker("quick")
+        # Tests that share jobs go to one worker, or each worker would start those jobs.
+        for fixture in {"on_ranks", "on"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(fixture))
+
+
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(size, function, *args)` calls `function` on each rank and returns the results.

@@ -7,6 +7,7 @@ from hvd.bench import cli
 from tests.harness import mpi
 
 
+@pytest.mark.own_job
 def test_a_sweep_of_everything(tmp_path):
     flags = (
         "all -b 12 -e 48K -f 4096 -n 1 -w 0 -d int8,half,float -o all --algorithm ring,auto --mpi"

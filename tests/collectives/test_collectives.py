@@ -31,7 +31,11 @@ def describe(layout):
     return "-".join(map(str, [size, hosts or "one_host", *env.values()]))
 
 
-@pytest.fixture(scope="module", params=LAYOUTS, ids=describe)
+def marked(layout):
+    return pytest.param(layout, marks=[pytest.mark.quick] if layout[0] <= 4 else [])
+
+
+@pytest.fixture(scope="module", params=[marked(layout) for layout in LAYOUTS], ids=describe)
 def run(request, on_ranks):
     size, hosts, env = request.param
     return lambda function, *args: on_ranks(size, function, *args, hosts=hosts, env=env)

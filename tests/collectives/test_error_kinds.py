@@ -58,7 +58,8 @@ def test_a_stall_that_one_rank_gives_up_on_is_a_stall_on_all(on_ranks):
             hvd.allreduce(np.ones(1), name=str(hvd.rank()))
         hvd.shutdown()
 
-    limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 0.1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 0.1}
+    # They bind `init` too, which a busy machine delays.
+    limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
     on_ranks(2, body, env=limits)
 
 

@@ -2,9 +2,12 @@
 
 import sys
 
+import pytest
+
 from tests.harness import mpi
 
 
+@pytest.mark.own_job
 def test_importing_horovod_loads_nothing_and_run_starts_no_mpi():
     source = """if True:
         import sys, horovod
@@ -16,6 +19,7 @@ def test_importing_horovod_loads_nothing_and_run_starts_no_mpi():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.own_job
 def test_a_front_end_brings_the_common_modules_as_attributes():
     """`horovod` is forgotten between front ends, while the frameworks, which are slow, stay."""
     source = """if True:

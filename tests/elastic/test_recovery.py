@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+# One worker runs the tests that mostly wait, so that the other has the cores meanwhile.
+pytestmark = pytest.mark.xdist_group("waiting")
+
 
 def assert_no_commit_lost(events):
     """Each start is from the last commit that any rank saw succeed, or one that was under way."""

@@ -75,6 +75,7 @@ def test_run_leaves_out_a_dead_host_and_one_that_fails_outside_training(cluster,
     assert re.findall(r"Excluding (\S+)\.", capsys.readouterr().err) == [dead, broken]
 
 
+@pytest.mark.own_job
 def test_run_follows_its_discovery_script(monkeypatch):
     monkeypatch.setattr("hvd.launch._elastic.discovery._PAUSE_SECONDS", 0.1)
     Path("hosts").write_text("localhost")

@@ -57,6 +57,6 @@ def on_real_gpu(on_ranks):
 
 
 @pytest.fixture(params=["simulator", pytest.param("real_gpu", marks=pytest.mark.gpu)])
-def on_gpus(request):
-    """Each of those two in turn."""
+def on_gpus(request, on_ranks):
+    """Each of those two in turn. It names `on_ranks` for the sake of the tests' grouping."""
     return request.getfixturevalue(f"on_{request.param}")

@@ -32,6 +32,7 @@ def test_the_benchmark_checks_gpu_results(on_gpus):
     assert "# Wrong elements: 0 OK" in table
 
 
+@pytest.mark.own_job
 def test_the_benchmark_refuses_a_device_that_is_not_there(capsys):
     command = [*mpi.python_on(None), "-m", "hvd.bench", "--device", "cuda"]
     result = mpi.run(command, env={"CUDA_VISIBLE_DEVICES": ""})

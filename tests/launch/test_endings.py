@@ -71,10 +71,11 @@ def test_a_failed_rank_ends_the_job(horovodrun, failure, peer, status, shown):
     assert shown in result.stderr
 
 
+@pytest.mark.xdist_group("waiting")
 def test_a_rank_that_finishes_without_init_is_named(horovodrun):
     command = 'test "$OMPI_COMM_WORLD_RANK" = 1 || sleep 600'
-    process = horovodrun.start("-np", 2, "--start-timeout", 0.5, "sh", "-c", command)
-    assert "rank 1 finished 0.5 s ago, and others are still running" in process.stderr.readline()
+    process = horovodrun.start("-np", 2, "--start-timeout", 3, "sh", "-c", command)
+    assert "rank 1 finished 3 s ago, and others are still running" in process.stderr.readline()
 
 
 def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
@@ -89,6 +90,7 @@ def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
     assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
 
 
+@pytest.mark.own_job
 def test_a_launcher_that_claims_success_is_not_taken_at_its_word():
     found = installation.find(sys.executable)
     job = JobSpec(["true"], 2, [Host("localhost", 2)], 30)

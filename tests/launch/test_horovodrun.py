@@ -160,9 +160,10 @@ def test_an_ssh_that_fails_leaves_no_other_behind(horovodrun, fake_ssh):
 
 
 @through_ssh
+@pytest.mark.xdist_group("waiting")
 def test_a_host_that_never_answers_is_named(horovodrun, fake_ssh):
     fake_ssh("exec sleep 600")
-    flags = ("-np", 2, "-H", "localhost:1,127.0.0.2:1", "--start-timeout", 1)
+    flags = ("-np", 2, "-H", "localhost:1,127.0.0.2:1", "--start-timeout", 3)
     result = horovodrun(*flags, "sleep", 600)
     assert result.returncode == 1
-    assert "127.0.0.2 did not start within 1 s" in result.stderr
+    assert "127.0.0.2 did not start within 3 s" in result.stderr

@@ -96,6 +96,7 @@ def test_with_no_mpi_both_say_how_to_get_one(capsys, monkeypatch):
         assert "/absent/libmpi.so" in text
 
 
+@pytest.mark.own_job
 def test_horovods_own_files_are_reported():
     Path("site/horovod/runner").mkdir(parents=True)
     Path("site/horovod/runner/gloo_run.py").touch()

@@ -10,6 +10,8 @@ import pytest
 import horovod
 from hvd.launch import _runner
 
+pytestmark = pytest.mark.own_job
+
 
 def test_each_rank_returns_its_result(monkeypatch, capsys):
     Path("beside").mkdir()

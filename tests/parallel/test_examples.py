@@ -21,6 +21,7 @@ def output_of(example, *args):
     return result.stdout
 
 
+@pytest.mark.own_job
 def test_the_recommender_learns(tmp_path):
     output = output_of("sharded_recommender.py", "--steps", 150, "--save", tmp_path)
     first, *_, last = map(float, re.findall(r"accuracy (\S+)", output))
@@ -28,6 +29,7 @@ def test_the_recommender_learns(tmp_path):
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 2
 
 
+@pytest.mark.own_job
 def test_distilgpt2_keeps_its_logits_and_fine_tunes():
     from huggingface_hub import snapshot_download
 

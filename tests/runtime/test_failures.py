@@ -130,6 +130,7 @@ def test_an_exit_that_is_caught_or_in_a_thread_ends_nothing(launch):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.own_job
 def test_a_signal_ends_the_job_and_the_timeline_loads(tmp_path, name):
     script = tmp_path / "script.py"
     script.write_text(

@@ -6,6 +6,9 @@ import pytest
 
 from tests.harness.mpi import FOREVER
 
+# One worker runs the tests that mostly wait, so that the other has the cores meanwhile.
+pytestmark = pytest.mark.xdist_group("waiting")
+
 
 def limits(warning, shutdown):
     return {

@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 import horovod.torch as hvd
 import hvd.torch as ours
 from tests.harness import mpi
@@ -28,6 +30,7 @@ def test_probes_and_private_names(on_ranks):
     assert on_ranks(2, ask) == [{0: [0, 1]}] * 2
 
 
+@pytest.mark.own_job
 def test_the_digits_example():
     example = Path(__file__).parents[2] / "examples" / "pytorch_digits.py"
     result = mpi.run([*mpi.python_on(2), str(example)])

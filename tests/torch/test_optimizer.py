@@ -14,6 +14,8 @@ import hvd as thin
 from tests.torch.oracle import assert_replicas_identical, error, flat, network, sgd
 from tests.torch.uneven import after_clipping, clipped, gradient_of
 
+pytestmark = pytest.mark.quick
+
 
 def wrapped(**options):
     torch.manual_seed(0)

@@ -25,6 +25,8 @@ def environment(extra=None):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        # Otherwise a rank that waits in MPICH spins, on a core that the rank it waits for needs.
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     }
     return env | {name: str(value) for name, value in (extra or {}).items()}
 

@@ -1,4 +1,4 @@
-"""The examples, as users run them, and their plan on a small GPT-2 of random weights."""
+"""The examples, and their plan on a small GPT-2 of random weights."""
 
 import copy
 import re
@@ -9,28 +9,21 @@ import pytest
 import torch
 
 from hvd import parallel
-from tests.harness import mpi
+from tests.harness.docs import run_example
 from tests.parallel.support import close
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def output_of(example, *args):
-    result = mpi.run([*mpi.python_on(2), str(EXAMPLES / example), *map(str, args)], timeout=400)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@pytest.mark.own_job
-def test_the_recommender_learns(tmp_path):
-    output = output_of("sharded_recommender.py", "--steps", 150, "--save", tmp_path)
+def test_the_recommender_learns(on_ranks, tmp_path):
+    command = "sharded_recommender.py", "--steps", 150, "--save", tmp_path
+    output = "".join(on_ranks(2, run_example, *command, timeout=400))
     first, *_, last = map(float, re.findall(r"accuracy (\S+)", output))
     assert first < 0.6 < 0.9 < last
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 2
 
 
-@pytest.mark.own_job
-def test_distilgpt2_keeps_its_logits_and_fine_tunes():
+def test_distilgpt2_keeps_its_logits_and_fine_tunes(on_ranks):
     from huggingface_hub import snapshot_download
 
     try:
@@ -38,7 +31,8 @@ def test_distilgpt2_keeps_its_logits_and_fine_tunes():
         folder = snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
-    output = output_of("parallel_gpt2.py", "--model", folder, "--steps", 3)
+    command = "parallel_gpt2.py", "--model", folder, "--steps", 3
+    output = "".join(on_ranks(2, run_example, *command, timeout=400))
     assert "a rank holds 41.4 million parameters; logits differ by" in output
     first, _, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < 0.8 * first

@@ -1,14 +1,10 @@
 """The examples learn, and leave all ranks with the same model."""
 
-import contextlib
-import io
 import re
-import runpy
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.harness.docs import run_example
 
 
 @pytest.mark.parametrize(
@@ -22,9 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 )
 def test_example(on, setup, example):
     def run():
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(EXAMPLES / example), run_name="__main__")
-        return float(re.search(r"held-out accuracy ([\d.]+)%", output.getvalue())[1])
+        return float(re.search(r"held-out accuracy ([\d.]+)%", run_example(example))[1])
 
     first, second = on(setup, 2, run)
     assert first == second > 88

@@ -1,14 +1,9 @@
 """Runs of fit that are interrupted or killed, against one that is not."""
 
-import io
 import os
 import random
 import re
-import runpy
 import signal
-from contextlib import redirect_stdout
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hvd
 from hvd.torch import SyncBatchNorm
 from hvd.train import fit, load_checkpoint
+from tests.harness.docs import run_example
 from tests.train import oracle
 
 
@@ -79,15 +75,8 @@ def test_stopping_after_every_epoch(on_ranks, tmp_path, kind, options):
 
 
 def test_the_example_learns_and_resumes(on_ranks, tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "fit_digits.py"
-
-    def run():
-        arguments = [str(example), "--epochs", "2", "--checkpoint", str(tmp_path)]
-        with mock.patch("sys.argv", arguments), redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(example), run_name="__main__")
-        return output.getvalue()
-
-    first, second = (on_ranks(2, run)[0] for _ in range(2))
+    command = "fit_digits.py", "--epochs", 2, "--checkpoint", tmp_path
+    first, second = (on_ranks(2, run_example, *command)[0] for _ in range(2))
     assert float(re.search(r"accuracy (.*)%", first)[1]) > 90
     assert second == first
 

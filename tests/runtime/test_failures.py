@@ -220,7 +220,7 @@ def test_ctrl_c_interrupts_a_transfer_that_is_moving(launch):
         try:
             hvd.allreduce_(tensor, op=hvd.Sum)
         except (KeyboardInterrupt, hvd.HorovodInternalError) as error:
-            print(hvd.rank(), type(error).__name__, tensor[-1], end="; ")
+            print(f"{hvd.rank()} {type(error).__name__} {tensor[-1]}; ", end="")  # one write
         """
     result = launch(2, source, env={"HVD_ALGORITHM": "ring", "HVD_SEGMENT_BYTES": 64})
     assert "0 KeyboardInterrupt 1.0" in result.stdout

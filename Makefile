@@ -18,8 +18,8 @@ demo: install
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/pytorch_digits.py
 	$(BIN)/mpiexec -n 2 $(BIN)/hvd-bench -b 4 -e 64M -f 16 --algorithm ring,auto
 
-# Two workers, so that one test computes while another waits.
-WORKERS ?= 2
+# A worker for each group: the shared jobs, Keras's jobs, and the tests that mostly wait.
+WORKERS ?= 3
 test: install $(VENV)/test-tools
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup
 

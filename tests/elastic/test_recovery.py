@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-# One worker runs the tests that mostly wait, so that the other has the cores meanwhile.
+# One worker runs the tests that mostly wait, so that the others have the cores meanwhile.
 pytestmark = pytest.mark.xdist_group("waiting")
 
 

@@ -44,3 +44,4 @@ def serve(connection):
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # by default, collections take a sixth of a framework's import
     serve(Client(sys.argv[1]))
+    gc.freeze()  # and most of its exit

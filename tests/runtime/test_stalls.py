@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.mpi import FOREVER
 
-# One worker runs the tests that mostly wait, so that the other has the cores meanwhile.
+# One worker runs the tests that mostly wait, so that the others have the cores meanwhile.
 pytestmark = pytest.mark.xdist_group("waiting")
 
 

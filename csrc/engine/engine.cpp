@@ -210,8 +210,8 @@ void Engine::serve() {
 // Waiting for the oldest completes whichever others are ready meanwhile.
 void Engine::wait_for_delegated(std::unique_lock<std::mutex>& lock) {
   try {
-    const auto [request, interrupt] =
-        std::move(delegated_.front());  // and gone before the lock is back
+    // In this scope, so that the caller's objects are gone before the lock is back.
+    const auto [request, interrupt] = std::move(delegated_.front());
     delegated_.pop_front();
     lock.unlock();
     wait(*request, interrupt);

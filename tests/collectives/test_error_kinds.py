@@ -89,3 +89,13 @@ def test_values_that_differ_are_named_on_all_ranks(on_ranks):
             require_same("step", "the size", hvd.rank() // 2, "Mend it.", TypeError)
 
     on_ranks(3, body)
+
+
+def test_ranks_in_different_calls_on_process_sets_do_not_wait_for_each_other(on_ranks):
+    def body():
+        first = hvd.add_process_set([0])
+        with pytest.raises(ValueError, match=r"add_process_set.* on rank 0.*remove_process_set"):
+            hvd.remove_process_set(first) if hvd.rank() else hvd.add_process_set([1])
+        assert hvd.remove_process_set(first)
+
+    on_ranks(2, body)

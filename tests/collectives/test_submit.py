@@ -82,13 +82,47 @@ def test_only_plain_tensors_are_read_without_their_adapter(on_ranks):
             lambda x: hvd.broadcast_(x, 1),
             lambda x: hvd.grouped_allreduce([x]),
             lambda x: hvd.synchronize(hvd.allreduce_async_(x)),
-            lambda x: hvd.synchronize(hvd.alltoall_async(x, [1, 3])),
+            lambda x: hvd.alltoall(x, [1, 3]),
         ]:
             assert read_directly(call, array) == 1
             assert read_directly(call, torch.tensor(array)) == of_torch
             assert read_directly(call, torch.nn.Parameter(torch.tensor(array))) == of_torch
             for other in array.T, unaligned(array), torch._neg_view(torch.tensor(array)):
                 assert read_directly(call, other) == 0
+
+        def gather_later(x):
+            hvd.synchronize(hvd.alltoall_async(x, [1, 3]))
+
+        assert read_directly(gather_later, array) == 1
+        assert read_directly(gather_later, torch.tensor(array)) == 0  # its dtype could change
+
+    on_ranks(2, body)
+
+
+def test_a_gathered_result_has_the_dtype_that_was_submitted(on_ranks):
+    def body():
+        layer = torch.nn.Linear(4, 2)
+        torch.nn.init.constant_(layer.weight, hvd.rank())
+        handle = hvd.allgather_async(layer.weight)
+        layer.half()
+        result = hvd.synchronize(handle)
+        assert result.dtype == torch.float32
+        assert result.tolist() == [[0] * 4] * 2 + [[1] * 4] * 2
+
+    on_ranks(2, body)
+
+
+def test_a_result_in_place_follows_a_tensor_that_got_other_memory(on_ranks):
+    def body():
+        for start, expected in [
+            (lambda x: hvd.grouped_allreduce_async_([x], op=hvd.Sum), 3),
+            (lambda x: hvd.broadcast_async_(x, 1), 2),
+        ]:
+            tensor = torch.full((5,), hvd.rank() + 1.0)
+            handle = start(tensor)
+            tensor.data = torch.zeros(5)
+            hvd.synchronize(handle)
+            assert tensor.tolist() == [expected] * 5
 
     on_ranks(2, body)
 

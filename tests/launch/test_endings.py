@@ -101,6 +101,13 @@ def test_a_launcher_that_claims_success_is_not_taken_at_its_word():
     )
 
 
+def test_a_second_mpi_program_in_one_command_does_not_hang(horovodrun):
+    """MPICH lets a rank start MPI once, and Open MPI again and again."""
+    Path("once.py").write_text("import hvd; hvd.init(); hvd.barrier(); print('ran')")
+    result = horovodrun("-np", 2, "sh", "-c", '"$0" once.py; "$0" once.py', sys.executable)
+    assert (result.returncode == 0, result.stdout.count("ran")) in [(False, 2), (True, 4)]
+
+
 def test_a_command_that_does_not_exist(horovodrun):
     result = horovodrun("-np", 2, "pyhton", "train.py")
     assert result.returncode == 127

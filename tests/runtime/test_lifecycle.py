@@ -183,3 +183,13 @@ def test_a_daemon_thread_may_be_waiting_at_the_exit(launch):
         time.sleep(0.2)
     """
     assert launch(2, source).returncode == 0
+
+
+def test_join_loads_no_front_end(launch):
+    script = """
+        import sys, torch, hvd
+        hvd.init()
+        hvd.join()
+        assert "hvd.torch" not in sys.modules
+    """
+    assert launch(1, script).returncode == 0

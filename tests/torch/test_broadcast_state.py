@@ -154,6 +154,20 @@ def test_broadcast_global_variables_covers_modules_and_optimizers(on_ranks):
     on_ranks(2, run)
 
 
+def test_ranks_with_different_numbers_of_variables_all_raise(on_ranks):
+    def run():
+        count = 1 + hvd.rank()
+        for variables in [
+            [torch.ones(2) for _ in range(count)],
+            [nn.Linear(2, 2) for _ in range(count)],
+            nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))),
+        ]:
+            with pytest.raises(hvd.HorovodInternalError, match="number"):
+                thin.broadcast_global_variables(0, variables)
+
+    on_ranks(2, run)
+
+
 def test_broadcast_global_variables_knows_of_distributed_optimizers(on_ranks):
     def run():
         torch.manual_seed(hvd.rank())

@@ -33,8 +33,7 @@ class Operands {
     bool is_callers = false;
   };
 
-  bool blocking_ =
-      false;  // or else the caller may touch the tensors before it asks for the results
+  bool blocking_ = false;  // if not, the caller may touch the tensors before their results
   std::vector<Pair> pairs_;
   pybind11::object in_place_;  // the list of inputs, if it is that of the outputs too
 };

@@ -250,10 +250,6 @@ def test_replicas_stay_equal_however_unevenly_ranks_accumulate_and_clip(on_ranks
             each = [[gradient_of(alone, error(h, step, r)) for h in alone] for r in range(3)]
             passes = [[sum(head in used for used in plan) for head in (0, 1)] for plan in plans]
             gradient = after_clipping(each, passes, announced, 1 if op == hvd.Sum else 3, 0.1)
-            kinds = {tuple(sorted(counts)) for counts in passes} - {(0, 0)}
-            if not set_to_none and kinds == {(0, announced), (announced, announced)}:
-                # hvd departs from its manual here, as the next test shows.
-                gradient = torch.cat([param.grad.flatten() for param in heads.parameters()])
             velocity = 0.5 * velocity + gradient
             nn.utils.vector_to_parameters(flat(alone) - 0.1 * velocity, alone.parameters())
             torch.testing.assert_close(flat(heads), flat(alone), atol=1e-5, rtol=0)
@@ -261,14 +257,7 @@ def test_replicas_stay_equal_however_unevenly_ranks_accumulate_and_clip(on_ranks
     on_ranks(3, run)
 
 
-ZEROS_COUNT_AS_A_PASS = pytest.mark.xfail(
-    reason="an unused parameter's zeros count as a further pass, so clipping is averaged away",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("set_to_none", [True, pytest.param(False, marks=ZEROS_COUNT_AS_A_PASS)])
+@pytest.mark.parametrize("set_to_none", [True, False])
 def test_clipping_holds_when_one_rank_leaves_a_parameter_unused(on_ranks, set_to_none):
     def run():
         weights = [nn.Parameter(torch.zeros(())) for _ in range(2)]

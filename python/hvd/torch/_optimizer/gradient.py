@@ -226,7 +226,11 @@ class Gradient:
 
     def _local(self) -> torch.Tensor | None:
         grad = self.param.grad
-        return None if grad is self.sent or grad is self.reduced or grad is self._stand_in else grad
+        if grad is None or grad is self.sent or grad is self.reduced or grad is self._stand_in:
+            return None
+        # What zero_grad(set_to_none=False) left of an unused parameter is no further pass.
+        unused = not self.passes and self.param.requires_grad and not grad.is_sparse
+        return None if unused and not grad.any() else grad
 
     def _discard(self) -> None:
         self.withdrawn |= self.shown is not None or self.sent is not None

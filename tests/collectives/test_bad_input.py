@@ -114,7 +114,6 @@ def test_local_mistakes(on_ranks):
             (ValueError, "complex128 has no Min", lambda: hvd.allreduce(1j, op=hvd.Min)),
             (ValueError, "bool cannot be averaged", lambda: hvd.allreduce(True)),
             (ValueError, "op is 'sum'", lambda: hvd.allreduce(1, op="sum")),
-            (ValueError, "op is 1.0", lambda: hvd.allreduce_(ones(1), op=1.0)),
             (ValueError, "both average", lambda: hvd.allreduce(1, average=True, op=hvd.Sum)),
             (ValueError, "factor is nan", lambda: hvd.allreduce(1.0, prescale_factor=np.nan)),
             (TypeError, "factor is None", lambda: hvd.allreduce(1.0, prescale_factor=None)),
@@ -138,6 +137,7 @@ def test_local_mistakes(on_ranks):
         with pytest.raises(internal, match="0-d"):
             hvd.allgather(1.0)
         assert hvd.allreduce(frozen, op=hvd.Sum).tolist() == [3, 3, 3]
+        assert hvd.allreduce_(ones(1), op=float(hvd.Sum)).tolist() == [3]
 
     on_ranks(3, body)
 

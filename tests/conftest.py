@@ -1,4 +1,5 @@
 import compileall
+import runpy
 import signal
 import sys
 import textwrap
@@ -18,7 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart():
-    """Spare hundreds of ranks from compiling an editable install, if they may not cache it."""
+    runpy.run_path(mpi.SITE / "sitecustomize.py")
+    # Spare hundreds of ranks from compiling an editable install, if they may not cache it.
     for package in (hvd, horovod):
         compileall.compile_dir(package.__path__[0], quiet=2)
 

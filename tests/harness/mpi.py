@@ -8,6 +8,7 @@ from pathlib import Path
 
 # It holds `tests` and no `hvd`, so on PYTHONPATH it leaves an installed hvd the one tested.
 ROOT = Path(__file__).parents[2]
+SITE = Path(__file__).with_name("site")
 
 # Far beyond any launch's time limit, so a job that ends did not wait for this.
 FOREVER = "__import__('time').sleep(3600)"
@@ -18,7 +19,7 @@ def environment(extra=None):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("HVD_", "HOROVOD_"))}
     env |= {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(SITE), env.get("PYTHONPATH")])),
         "OMP_NUM_THREADS": "1",
         # Open MPI needs leave to run as root, and with more ranks than cores.
         "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -42,6 +42,5 @@ def serve(connection):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # by default, collections take a sixth of a framework's import
     serve(Client(sys.argv[1]))
-    gc.freeze()  # and most of its exit
+    gc.freeze()  # or collections take most of a framework's exit

@@ -20,7 +20,8 @@ WAIT = """
     import subprocess, time
     subprocess.Popen(["sleep", "600"])
     print("ready")
-    time.sleep(600)
+    for _ in range(6000):  # Python runs no handler for a signal that comes just before a sleep
+        time.sleep(0.1)
 """
 
 
@@ -122,14 +123,12 @@ def test_a_signal_ends_every_process(horovodrun, name):
 
 
 def test_ranks_hear_signals_and_a_second_one_ends_them(horovodrun):
-    script = """
-        import signal, time
-        for number in (signal.SIGUSR1, signal.SIGTERM):
-            signal.signal(number, lambda number, _: print("heard", number))
-        print("ready")
-        time.sleep(600)
+    handlers = """
+    import signal
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, lambda number, _: print("heard", number))
     """
-    process = start_waiting(horovodrun, script)
+    process = start_waiting(horovodrun, handlers + WAIT)
     process.send_signal(signal.SIGUSR1)
     for _ in range(2):
         assert f"heard {signal.SIGUSR1:d}" in process.stdout.readline()

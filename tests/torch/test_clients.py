@@ -2,13 +2,10 @@
 
 import re
 import sys
-from pathlib import Path
-
-import pytest
 
 import horovod.torch as hvd
 import hvd.torch as ours
-from tests.harness import mpi
+from tests.harness.docs import run_example
 
 
 def test_horovods_paths_hold_hvds_objects():
@@ -30,13 +27,10 @@ def test_probes_and_private_names(on_ranks):
     assert on_ranks(2, ask) == [{0: [0, 1]}] * 2
 
 
-@pytest.mark.own_job
-def test_the_digits_example():
-    example = Path(__file__).parents[2] / "examples" / "pytorch_digits.py"
-    result = mpi.run([*mpi.python_on(2), str(example)])
-    assert result.returncode == 0, result.stderr
-    assert float(re.findall(r"accuracy ([\d.]+)%", result.stdout)[-1]) >= 95
-    assert "bit-identical" in result.stdout
+def test_the_digits_example(on_ranks):
+    output = "".join(on_ranks(2, run_example, "pytorch_digits.py"))
+    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 95
+    assert "bit-identical" in output
 
 
 def test_ignite_trains_like_one_process(launch):

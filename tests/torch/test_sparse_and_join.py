@@ -145,21 +145,19 @@ def test_unequal_batch_counts_without_join_name_the_absent_rank(on_ranks):
     assert "rank 0" in failure
 
 
-def test_names_that_differ_between_ranks_are_reported(launch):
-    source = """
-        import torch
-        import horovod.torch as hvd
-
-        hvd.init()
+def test_names_that_differ_between_ranks_are_reported(on_ranks):
+    def run():
         weight = torch.ones(1, requires_grad=True)
         names = [(f"dense_{hvd.rank()}", weight)]
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), names)
         hvd.barrier()
         weight.sum().backward()
-        optimizer.step()
-    """
+        with pytest.raises(hvd.HorovodInternalError) as caught:
+            optimizer.step()
+        hvd.shutdown()
+        return str(caught.value)
+
     env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4}
-    result = launch(2, source, env=env)
-    assert result.returncode != 0
-    assert "dense_0" in result.stderr
-    assert "dense_1" in result.stderr
+    errors = "".join(on_ranks(2, run, env=env))
+    assert "dense_0" in errors
+    assert "dense_1" in errors

@@ -124,6 +124,14 @@ def test_a_result_in_place_follows_a_tensor_that_got_other_memory(on_ranks):
             hvd.synchronize(handle)
             assert tensor.tolist() == [expected] * 5
 
+            tensor = torch.full((1 << 16,), hvd.rank() + 1.0)
+            handle = start(tensor)
+            while not hvd.poll(handle):
+                pass
+            tensor.share_memory_()  # which frees the memory that the result went to
+            hvd.synchronize(handle)
+            assert (tensor == expected).all()
+
     on_ranks(2, body)
 
 

@@ -37,6 +37,7 @@ class Adapter {
 // The methods' names, interned.
 struct Methods {
   pybind11::handle hold = PyUnicode_InternFromString("hold"),
+                   still_holds = PyUnicode_InternFromString("still_holds"),
                    note_write = PyUnicode_InternFromString("note_write"),
                    buffer = PyUnicode_InternFromString("buffer"),
                    exported = PyUnicode_InternFromString("exported"),

@@ -17,10 +17,10 @@ constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 10;
 
 std::uint64_t plain_tensors = 0;  // guarded by the GIL
 
-Failure changed_in_flight() {
-  return Failure(
-      "synchronize: a tensor changed its dtype, size or device while its collective was pending. "
-      "Synchronize before changing it.");
+[[noreturn]] void refuse_change() {
+  throw py::value_error(
+      "synchronize: a tensor changed its dtype, size, strides or device while its collective was "
+      "pending. Synchronize before changing it.");
 }
 
 std::vector<std::int64_t> with_rows(const Layout& layout, std::size_t rows) {
@@ -86,7 +86,7 @@ Tensor Tensor::empty_like(const Layout& layout, std::optional<std::size_t> rows,
   if (plain_) {
     Layout made;
     output.data_ = borrow(output.buffer_, rows ? &made : nullptr);
-    if (rows && made.dtype != layout.dtype) throw changed_in_flight();
+    if (rows && made.dtype != layout.dtype) refuse_change();
   } else {
     output.read_buffer(nullptr, streams);
   }
@@ -101,11 +101,14 @@ py::object Tensor::written(bool may_have_moved) const {
   return given_;
 }
 
-// The caller has given the tensor other memory, as by assigning to its `data`.
+// The caller has given the tensor other memory, as by assigning to its `data`. An owner that has
+// itself moved, as for `share_memory_`, took its contents along and freed the old memory.
 void Tensor::follow_move() const {
+  const py::int_ address(reinterpret_cast<std::uintptr_t>(data_));
+  if (!adapter_->call(methods().still_holds, owner_, address).cast<bool>()) return;
   Layout now;
   std::byte* data = borrow_if_plain(given_, true, now);
-  if (data == nullptr || now.dtype != dtype_ || now.bytes() != bytes_) throw changed_in_flight();
+  if (data == nullptr || now.dtype != dtype_ || now.bytes() != bytes_) refuse_change();
   std::memmove(data, data_, bytes_);
 }
 

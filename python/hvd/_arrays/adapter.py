@@ -22,6 +22,9 @@ class Adapter(Protocol):
     def hold(self, value: Any) -> object:
         """What keeps a plain tensor's memory alive; or None, to have it go through `buffer`."""
 
+    def still_holds(self, owner: Any, address: int) -> bool:
+        """Whether what `hold` returned has not since traded that memory for other."""
+
     def note_write(self, value: Any) -> None:
         """A plain tensor has been changed in place."""
 

@@ -17,6 +17,9 @@ class NumPyAdapter:
     def hold(self, value: Any) -> object:
         return value
 
+    def still_holds(self, owner: Any, address: int) -> bool:
+        return True
+
     def note_write(self, value: Any) -> None:
         pass
 

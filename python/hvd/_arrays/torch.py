@@ -21,6 +21,9 @@ class TorchAdapter:
     def hold(self, value: Any) -> object:
         return None if value.is_neg() else value.untyped_storage()
 
+    def still_holds(self, owner: Any, address: int) -> bool:
+        return bool(0 <= address - owner.data_ptr() < owner.nbytes())
+
     note_write: Any = staticmethod(torch.autograd.graph.increment_version)
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:

@@ -272,6 +272,21 @@ def test_clipping_holds_when_one_rank_leaves_a_parameter_unused(on_ranks, set_to
     assert on_ranks(2, run) == [pytest.approx([-1.2, -1.6])] * 2
 
 
+def test_gradients_stay_views_of_a_flat_buffer_when_a_parameter_goes_unused(on_ranks):
+    def run():
+        weights, buffer = [nn.Parameter(torch.zeros(())) for _ in range(2)], torch.zeros(2)
+        weights[0].grad, weights[1].grad = buffer
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1), op=hvd.Sum)
+        for users in [(), (1,), (0, 1), (0, 1)]:
+            buffer.zero_()
+            (weights[0] + (weights[1] if hvd.rank() in users else 0)).backward()
+            optimizer.step()
+            assert buffer.tolist() == [2, len(users)]
+        return [weight.item() for weight in weights]
+
+    assert on_ranks(2, run) == [[-8, -5]] * 2
+
+
 def test_replicas_stay_equal_when_one_rank_has_nothing_to_clip(on_ranks):
     def run():
         model, optimizer = wrapped()

@@ -111,7 +111,7 @@ class Gradient:
         edited = self._dropped_result or (landed and landed[0]._version != landed[1])
         flags |= EDITED if edited else INTACT
         local = self._local()
-        if local is None:
+        if local is None or self._is_unused(local):
             return flags
         if local.is_sparse and local.sparse_dim() in (1, local.ndim):
             return flags | (SPARSE_ROWS if local.sparse_dim() == 1 else SPARSE_ELEMENTS)
@@ -138,7 +138,9 @@ class Gradient:
         local, options = self._local(), self.options
         name = f"{self.name}.rest" if agreed & (SENT | WITHDRAWN) else self.name
         if sparse_dim and not options.sparse_as_dense:
-            entries = self.zeros(sparse_dim) if local is None else local.detach()
+            entries = (
+                local.detach() if local is not None and local.is_sparse else self.zeros(sparse_dim)
+            )
             arguments = name, options.op, 1.0, self.scale, self.process_set
             return start_sparse_allreduce(entries, *arguments, joinable=True)
         dense = self.zeros() if local is None else local.to_dense()
@@ -156,6 +158,8 @@ class Gradient:
         release(grad)
         sent = None if self.withdrawn else self.sent
         parts = [part for part in (self.reduced, sent, rest) if part is not None]
+        if not parts and self._local() is not None:
+            return  # zeros, in memory of which the program may hold a view
         if not parts and not self.param.requires_grad:
             self.param.grad = None
             return
@@ -164,6 +168,8 @@ class Gradient:
             total = part.add_(total) if total.is_sparse else total.add_(part)
         if grad is None or grad.layout != total.layout:
             self.param.grad = total
+        elif grad is self._local() and grad is not total and not grad.is_sparse:
+            grad.copy_(total)  # it may be a view of a buffer that the program clears
         elif grad is not total:
             grad.data = total  # the caller may be holding `grad`
 
@@ -226,11 +232,11 @@ class Gradient:
 
     def _local(self) -> torch.Tensor | None:
         grad = self.param.grad
-        if grad is None or grad is self.sent or grad is self.reduced or grad is self._stand_in:
-            return None
-        # What zero_grad(set_to_none=False) left of an unused parameter is no further pass.
-        unused = not self.passes and self.param.requires_grad and not grad.is_sparse
-        return None if unused and not grad.any() else grad
+        return None if grad is self.sent or grad is self.reduced or grad is self._stand_in else grad
+
+    def _is_unused(self, local: torch.Tensor) -> bool:
+        """Whether it is only what zero_grad(set_to_none=False) left, and so no further pass."""
+        return not (self.passes or local.is_sparse or local.any())
 
     def _discard(self) -> None:
         self.withdrawn |= self.shown is not None or self.sent is not None

@@ -32,7 +32,7 @@ class Waiter {
 
   // Polls `ready` until it holds. `peer` is the rank that is keeping it false.
   template <class Ready>
-  void until(Ready ready, const int& peer) {
+  void until(const Ready& ready, const int& peer) {
     if (++waits_ % kWaitsPerPulse == 0) keep_responsive();
     for (Backoff backoff; !ready();) {
       if (backoff.pause(spin_policy())) look_for_trouble(peer, backoff.waited());

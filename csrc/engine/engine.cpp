@@ -56,7 +56,7 @@ class Engine::Caller {
   explicit Caller(Engine& engine) : engine_(engine) { ++engine_.demands_.callers; }
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
-  ~Caller() {
+  ~Caller() {  // NOLINT(bugprone-exception-escape): an engine always has a shared owner
     --engine_.demands_.callers;
     if (!engine_.queue_.empty()) engine_.progress_in_background();
   }
@@ -126,8 +126,8 @@ void Engine::wait_in_background(RequestPtr request, Interrupt interrupt) {
 
 // The thread keeps the engine, since a request's callback may stop it and let go of it.
 void Engine::start_progress_thread() {
-  if (!progress_.joinable())
-    progress_ = std::thread([self = shared_from_this()] { self->serve(); });
+  if (progress_.joinable()) return;
+  progress_ = std::thread([self = shared_from_this()] { self->serve(); });
 }
 
 void Engine::hurry() {

@@ -20,8 +20,7 @@ namespace {
 
 // A label may have been cut short in mid-character.
 py::str decoded(std::string_view text) {
-  const auto size = static_cast<py::ssize_t>(text.size());
-  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(text.data(), size, "replace"));
+  return py::bytes(text).attr("decode")("utf-8", "replace");
 }
 
 const char* class_name(ErrorKind kind) {

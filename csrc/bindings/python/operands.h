@@ -35,7 +35,7 @@ class Operands {
 
   bool blocking_ = false;  // if not, the caller may touch the tensors before their results
   std::vector<Pair> pairs_;
-  pybind11::object in_place_;  // the list of inputs, if it is that of the outputs too
+  pybind11::object in_place_;  // the list of inputs, if it serves as that of the results
 };
 
 }  // namespace hvd

@@ -57,10 +57,8 @@ SpinPolicy Driver::spin_policy() const {
   // The progress thread shares a core with the computation that it hides behind, and a yield would
   // give that a whole time slice. Sleeping lets it poll for little.
   if (demands_.callers == 0) return {.spin = 20us, .yield = 0us};
-  // Ranks that yield to each other for long keep a core from whichever process has work.
-  if (crowded_) return {.spin = 0us, .yield = 200us};
   // A yield that finds the core free returns at once, but takes as long as a small allreduce.
-  return {.spin = 20us, .yield = 2ms};
+  return {.spin = crowded_ ? 0us : 20us, .yield = 2ms};
 }
 
 void Driver::look_for_trouble() {

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from hvd._common import explain
@@ -10,40 +9,47 @@ from hvd._core import Work
 
 Finish = Callable[[list[Any]], Any]  # makes a call's result from its work's
 
-only: Finish = itemgetter(0)
-
-_pending: dict[int, tuple[Work, Finish]] = {}
+# Apart, since a tuple for each of thousands of pending calls would keep Python's collector busy.
+_pending: dict[int, Work] = {}
+_finishes: dict[int, Finish] = {}
 _numbers = itertools.count(1)
 
 
-def issue(work: Work, finish: Finish = only) -> int:
+def issue(work: Work, finish: Finish | None = None) -> int:
+    """A handle whose result is what `finish` makes; by default, the work's first."""
     handle = next(_numbers)
-    _pending[handle] = work, finish
+    _pending[handle] = work
+    if finish is not None:
+        _finishes[handle] = finish
     return handle
 
 
 def clear() -> None:
     _pending.clear()
+    _finishes.clear()
 
 
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return without waiting."""
-    pending = _pending.get(handle)
-    if pending is None:
+    work = _pending.get(handle)
+    if work is None:
         problem = f"handle {handle!r} is unknown or has been synchronized. Poll before that."
         raise ValueError(explain("poll", problem))
-    return pending[0].done()
+    return work.done()
 
 
 def synchronize(handle: int) -> Any:
     """Wait for an asynchronous call and return its result; None if that has been collected."""
-    pending = _pending.pop(handle, None)
-    if pending is None:
+    work = _pending.pop(handle, None)
+    if work is None:
         return None
-    work, finish = pending
+    finish = _finishes.pop(handle, None)
     try:
-        return finish(work.wait())
+        results = work.wait()
     except BaseException:
-        if not work.done():
-            _pending[handle] = pending  # an interrupted wait can be repeated
+        if not work.done():  # an interrupted wait can be repeated
+            _pending[handle] = work
+            if finish is not None:
+                _finishes[handle] = finish
         raise
+    return results[0] if finish is None else finish(results)

@@ -115,6 +115,14 @@ struct Submit {
   }
 };
 
+struct Wait {
+  static constexpr std::array<const char*, 0> kParameters{};
+
+  static py::object call(py::handle self, std::span<const py::handle> /*values*/) {
+    return self.cast<Work&>().wait();
+  }
+};
+
 // The engine's own rules, for use before there is a tensor.
 void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
   Request request;
@@ -133,13 +141,12 @@ py::dict counters(const Engine& engine) {
 }  // namespace
 
 void bind_engine(py::module_& module) {
-  py::class_<Work>(module, "Work")
-      .def("done", &Work::done)
-      .def("wait", &Work::wait)
-      .def("then", [](const py::object& self, const py::object& callback) {
-        const py::object bound = py::module_::import("functools").attr("partial")(callback, self);
-        self.cast<const Work&>().then(bound);
-      });
+  py::class_<Work> work(module, "Work");
+  FastCall<Wait>::define(work, "wait");
+  work.def("done", &Work::done).def("then", [](const py::object& self, const py::object& callback) {
+    const py::object bound = py::module_::import("functools").attr("partial")(callback, self);
+    self.cast<const Work&>().then(bound);
+  });
 
   py::class_<Engine, std::shared_ptr<Engine>> engine(module, "Engine");
   engine.def_property_readonly("rank", &Engine::rank)

@@ -100,7 +100,7 @@ def test_a_failed_rank_ends_the_job_and_leaves_nothing(
 
 
 def test_python_still_drops_an_uncaught_sys_exit_before_it_runs_exit_handlers(launch):
-    """hvd/_bootstrap/abort.py learns the status then, since mpi4py's handler waits for all ranks."""
+    """hvd/_bootstrap/abort.py learns the status then: mpi4py's handler waits for all ranks."""
     source = """
         import atexit, sys, mpi4py.MPI, hvd
         hvd.init()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from hvd._common import explain
@@ -9,18 +10,17 @@ from hvd._core import Work
 
 Finish = Callable[[list[Any]], Any]  # makes a call's result from its work's
 
+_first: Finish = itemgetter(0)
+
 # Apart, since a tuple for each of thousands of pending calls would keep Python's collector busy.
 _pending: dict[int, Work] = {}
 _finishes: dict[int, Finish] = {}
 _numbers = itertools.count(1)
 
 
-def issue(work: Work, finish: Finish | None = None) -> int:
-    """A handle whose result is what `finish` makes; by default, the work's first."""
+def issue(work: Work, finish: Finish = _first) -> int:
     handle = next(_numbers)
-    _pending[handle] = work
-    if finish is not None:
-        _finishes[handle] = finish
+    _pending[handle], _finishes[handle] = work, finish
     return handle
 
 
@@ -43,13 +43,10 @@ def synchronize(handle: int) -> Any:
     work = _pending.pop(handle, None)
     if work is None:
         return None
-    finish = _finishes.pop(handle, None)
+    finish = _finishes.pop(handle, _first)
     try:
-        results = work.wait()
+        return finish(work.wait())
     except BaseException:
         if not work.done():  # an interrupted wait can be repeated
-            _pending[handle] = work
-            if finish is not None:
-                _finishes[handle] = finish
+            _pending[handle], _finishes[handle] = work, finish
         raise
-    return results[0] if finish is None else finish(results)

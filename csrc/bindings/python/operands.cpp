@@ -139,8 +139,9 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
       pairs_.push_back(reader.read(input, outputs ? item(outputs, i) : py::handle()));
     }
     // A list kept for each of thousands of pending tensors would keep Python's collector busy.
-    if (outputs.is(inputs) && (blocking || seen))
+    if (outputs.is(inputs) && (blocking || count > 1)) {
       in_place_ = py::reinterpret_borrow<py::list>(inputs);
+    }
     if (request.grouped) reader.require_one_device(pairs_);
     reader.follow_streams();
   } catch (const Failure& failure) {

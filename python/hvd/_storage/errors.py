@@ -7,3 +7,7 @@ class Unfit(Exception):
 
 class Missing(Unfit):
     """A file of the save is not there."""
+
+
+class Busy(Unfit):
+    """Another process holds the lock."""

@@ -1,35 +1,58 @@
 """Atomic files and folders of shards, with no ranks."""
 
+import contextlib
 import dataclasses
+import errno
+import fcntl
 import itertools
 import json
 import os
 import re
+import subprocess
+import sys
 import tracemalloc
 import zlib
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
-from hvd._storage import Format, Manifest, Missing, ShardFolder, Unfit, remove_drafts, replace_file
+from hvd._storage import (
+    Busy,
+    Format,
+    Manifest,
+    Missing,
+    ShardFolder,
+    Unfit,
+    lock,
+    locks,
+    remove_drafts,
+    replace_file,
+)
 from hvd._storage.files import checksum
 
-FORMAT = Format("notes", 2, "notes.json", "notes", "take_notes")
+FORMAT = Format("notes", 2, "notes.json", "notes", "take_notes", check=Path.read_bytes)
 OLD, NEW = [b"first", b"second"], [b"one", b"", b"three"]
 
 
+@contextlib.contextmanager
 def write_shards(folder, contents):
     subfolder = folder.new_subfolder()
-    folder.begin(subfolder)
-    return subfolder, {
-        index: folder.write(subfolder, index, lambda file, data=data: file.write_bytes(data))
-        for index, data in enumerate(contents)
-    }
+    with folder.saving(subfolder):
+        yield (
+            subfolder,
+            {
+                index: folder.write(
+                    subfolder, index, lambda file, data=data: file.write_bytes(data)
+                )
+                for index, data in enumerate(contents)
+            },
+        )
 
 
 def save(folder, contents):
-    folder.commit(*write_shards(folder, contents))
-    folder.sweep()
+    with write_shards(folder, contents) as written:
+        folder.commit(*written)
 
 
 def load(folder):
@@ -103,14 +126,14 @@ def test_a_checksum_holds_little_of_its_file(tmp_path):
 
 def test_a_save_replaces_the_last_and_what_killed_ones_left(folder):
     others = {"mine.txt", "notes-mine", "shards-0123456789abcdef"}
-    for name in *others, "notes.json.1f.partial":
+    for name in *others, "notes.json.1f.partial", "notes.json.lock":
         (folder.path / name).touch()
-    killed, _ = write_shards(folder, [b"never committed"])
+    killed = folder.new_subfolder()
+    folder.write(killed, 0, lambda file: file.write_bytes(b"never committed"))
     assert load(folder) == OLD
-    subfolder, checksums = write_shards(folder, NEW)
-    assert not (folder.path / killed).exists()
-    folder.commit(subfolder, checksums)
-    folder.sweep()
+    with write_shards(folder, NEW) as (subfolder, checksums):
+        assert not (folder.path / killed).exists()
+        folder.commit(subfolder, checksums)
     assert load(folder) == NEW
     assert set(os.listdir(folder.path)) == others | {"notes.json", subfolder}
 
@@ -121,14 +144,15 @@ def test_a_save_that_is_cut_short_leaves_a_whole_one(folder, monkeypatch, flush,
     fail_at_flush(monkeypatch, flush)
     with pytest.raises(KeyboardInterrupt):
         save(folder, NEW)
-    folder.sweep()
     assert load(folder) == expected
     assert len(os.listdir(folder.path)) == 2
 
 
 def test_a_shard_that_was_written_elsewhere_stops_the_commit(folder):
-    subfolder, checksums = write_shards(folder, NEW[:1])
-    with pytest.raises(Missing, match="the file of rank 7 is not here"):
+    with (
+        write_shards(folder, NEW[:1]) as (subfolder, checksums),
+        pytest.raises(Missing, match="the file of rank 7 is not here"),
+    ):
         folder.commit(subfolder, {4: checksums[0], 7: checksums[0]})
     assert load(folder) == OLD
 
@@ -176,8 +200,9 @@ def test_a_manifest_that_is_not_understood_is_refused_and_nothing_is_swept(
     before = set(folder.path.rglob("*"))
     with pytest.raises(Unfit, match=problem):
         folder.read()
-    folder.sweep()
-    assert set(folder.path.rglob("*")) == before
+    with folder.saving(subfolder := folder.new_subfolder()):
+        pass
+    assert set(folder.path.rglob("*")) - {folder.path / subfolder} == before
 
 
 def test_a_path_without_a_save_is_refused(folder):
@@ -192,9 +217,72 @@ def test_an_earlier_version_loads_and_stays_until_it_is_replaced(tmp_path):
     folder = ShardFolder(tmp_path, format)
     folder.manifest_file.write_text('{"format": "notes", "version": 1, "file": "old-0"}')
     (tmp_path / "old-0").write_bytes(b"old")
-    subfolder, checksums = write_shards(folder, NEW)
-    assert load(folder) == [b"old"]
-    folder.commit(subfolder, checksums)
-    folder.sweep()
+    with folder.reading():
+        with write_shards(folder, NEW) as written:
+            assert load(folder) == [b"old"]
+            folder.commit(*written)
+        assert (tmp_path / "old-0").exists()
+    save(folder, NEW)
     assert load(folder) == NEW
-    assert set(os.listdir(tmp_path)) == {"notes.json", subfolder}
+    assert set(os.listdir(tmp_path)) == {"notes.json", folder.read().fields["folder"]}
+
+
+def test_a_save_stays_while_it_is_read(folder):
+    with folder.reading() as manifest:
+        save(folder, NEW)
+        save(folder, NEW)
+        assert [(folder.path / shard).read_bytes() for shard in manifest.shards] == OLD
+        assert len(os.listdir(folder.path)) == 3
+    save(folder, NEW)
+    assert len(os.listdir(folder.path)) == 2
+
+
+def test_a_reader_that_is_overtaken_before_its_pin_gets_the_new_save(folder, monkeypatch):
+    pin, saves = locks.pin, [NEW]
+
+    def late_pin(file):
+        if saves:
+            save(folder, saves.pop())
+        return pin(file)
+
+    monkeypatch.setattr(locks, "pin", late_pin)
+    with folder.reading() as manifest:
+        assert [(folder.path / shard).read_bytes() for shard in manifest.shards] == NEW
+
+
+def test_a_shard_that_would_not_open_does_not_replace_a_save(folder):
+    def refuse(file):
+        raise Unfit("header too large")
+
+    with pytest.raises(Unfit, match="header too large"):
+        save(ShardFolder(folder.path, dataclasses.replace(FORMAT, check=refuse)), NEW)
+    assert (load(folder), len(os.listdir(folder.path))) == (OLD, 2)
+
+
+def test_a_file_system_without_modes_or_locks_takes_saves(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    for owner, name in (Path, "chmod"), (fcntl, "flock"), (fcntl, "lockf"):
+        monkeypatch.setattr(owner, name, refuse)
+    with folder.reading():
+        save(folder, NEW)
+    assert (load(folder), len(os.listdir(folder.path))) == (NEW, 2)
+
+
+def test_a_lock_keeps_other_processes_out_until_its_holder_dies(tmp_path):
+    file = tmp_path / "lock"
+    source = """if True:
+        import os, pathlib, sys, hvd._storage
+        with hvd._storage.lock(pathlib.Path(sys.argv[1]), wait=False):
+            os.fork() and print(flush=True)  # the child outlives its parent
+            sys.stdin.read()
+            os._exit(0)"""
+    with subprocess.Popen([sys.executable, "-c", source, file], stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        with pytest.raises(Busy), lock(file, wait=False):
+            pass
+        holder.kill()
+        with lock(file, wait=True):
+            assert file.exists()
+    assert not file.exists()

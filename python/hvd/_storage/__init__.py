@@ -1,6 +1,6 @@
 """Saves that outlast a crash: a file, or a folder of shards, that is replaced all at once."""
 
-from hvd._storage.collective import save_shards, verify_shards
+from hvd._storage.collective import open_shards, save_shards
 from hvd._storage.errors import Busy, Missing, Unfit
 from hvd._storage.files import remove_drafts, replace_file
 from hvd._storage.folder import Format, Manifest, ShardFolder
@@ -14,8 +14,8 @@ __all__ = [
     "ShardFolder",
     "Unfit",
     "lock",
+    "open_shards",
     "remove_drafts",
     "replace_file",
     "save_shards",
-    "verify_shards",
 ]

@@ -1,10 +1,10 @@
-"""The order in which the members of a process set save to a folder of shards, and check one.
+"""The order in which the members of a process set save to a folder of shards, and read one.
 
 The caller's `step()` surrounds local work, and must raise on all members if that raises on any.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from hvd import _collectives, _runtime
@@ -25,29 +25,36 @@ def save_shards(
     ranks = among.ranks or []
     index = ranks.index(_runtime.rank())
     subfolder = _collectives.broadcast_object(folder.new_subfolder(), ranks[0], operation, among)
-    try:
+    with ExitStack() as held:
         with step():
             if index == 0:
-                folder.begin(subfolder)
+                held.enter_context(folder.saving(subfolder))
         with step():
             checksum = folder.write(subfolder, index, fill)
         checksums = _collectives.allgather_object(checksum, operation, among)
         with step():
             if index == 0:
                 folder.commit(subfolder, dict(zip(ranks, checksums, strict=True)))
-    finally:
-        if index == 0:
-            folder.sweep()
 
 
-def verify_shards(operation: str, folder: ShardFolder, among: ProcessSet, step: Step) -> Manifest:
-    """The folder's manifest, once all shards match it. Each of n members reads every n-th shard."""
-    with step():
-        manifest = folder.read()
-        for shard, checksum in list(manifest.shards.items())[among.rank() :: among.size()]:
-            folder.verify(shard, checksum)
-    firsts = _collectives.allgather_object(next(iter(manifest.shards)), operation, among)
-    if len(set(firsts)) > 1:
+@contextmanager
+def open_shards(
+    operation: str, folder: ShardFolder, among: ProcessSet, step: Step
+) -> Iterator[Manifest]:
+    """The folder's manifest, once all shards match it. Each of n members reads every n-th shard.
+
+    The first member keeps the files from being removed, so the block must end with a `step`.
+    """
+    with ExitStack() as held:
         with step():
-            raise Unfit("the ranks see different saves. Pass one path that all ranks share.")
-    return manifest
+            pinned = held.enter_context(folder.reading()) if among.rank() == 0 else None
+        manifest: Manifest = _collectives.broadcast_object(
+            pinned, (among.ranks or [])[0], operation, among
+        )
+        with step():
+            if among.rank() > 0 and not (folder.path / manifest.first_shard).exists():
+                folder.verify(folder.read().first_shard, None)  # which says if there is no save
+                raise Unfit("the ranks see different saves. Pass one path that all ranks share.")
+            for shard, checksum in list(manifest.shards.items())[among.rank() :: among.size()]:
+                folder.verify(shard, checksum)
+        yield manifest

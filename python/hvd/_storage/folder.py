@@ -1,20 +1,22 @@
 """A folder of *shards*, one file from each rank, and a manifest that has their checksums.
 
 Each save fills a new subfolder. Replacing the manifest, which names it, is the one step that
-counts. Nothing here communicates. docs/checkpoints.md describes the layout.
+counts. Writers take turns, and a reader pins the save that it reads, so that no writer removes it.
+Nothing here communicates. docs/checkpoints.md describes the layout.
 """
 
 import contextlib
 import json
+import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvd._storage import files
+from hvd._storage import files, locks
 from hvd._storage.errors import Missing, Unfit
 from hvd._storage.files import Checksum
 
@@ -24,6 +26,10 @@ _MEND = "Restore the folder from a copy."
 class Manifest(NamedTuple):
     shards: dict[Path, Checksum | None]  # in order, within the folder; None if the version had none
     fields: dict[str, Any]  # as stored
+
+    @property
+    def first_shard(self) -> Path:
+        return next(iter(self.shards))
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Format:
     manifest: str  # the file's name
     prefix: str  # of the subfolders' names
     written_by: str  # the calls, for messages
+    check: Callable[[Path], object]  # raises unless a load could open this shard
     # For each earlier version, what reads its fields. It gives None if they are damaged.
     migrations: Mapping[int, Callable[[dict[str, Any]], Manifest | None]] = field(
         default_factory=dict
@@ -44,7 +51,7 @@ class Format:
 
 @dataclass(frozen=True)
 class ShardFolder:
-    """A save is `begin`, `write` for each shard, `commit` and `sweep`."""
+    """A save is `write` for each shard and then `commit`, while one process is `saving`."""
 
     path: Path
     format: Format
@@ -56,17 +63,28 @@ class ShardFolder:
     def new_subfolder(self) -> str:
         return f"{self.format.prefix}-{secrets.token_hex(8)}"
 
-    def begin(self, subfolder: str) -> None:
-        self.sweep()  # first, since the save may need the room
-        (self.path / subfolder).mkdir(parents=True)
+    @contextlib.contextmanager
+    def saving(self, subfolder: str) -> Iterator[None]:
+        """Wait for other writers, and keep them out. Afterwards only the folder's save is left."""
+        with contextlib.suppress(FileExistsError):
+            self.path.mkdir(parents=True)
+        with locks.lock(self.path / f"{self.format.manifest}.lock", wait=True):
+            self._sweep()  # first, since the save may need the room
+            try:
+                (self.path / subfolder).mkdir()
+                yield
+            finally:
+                self._sweep()
 
     def write(self, subfolder: str, index: int, fill: Callable[[Path], None]) -> Checksum:
         file = self.path / _shard(subfolder, index)
         file.parent.mkdir(parents=True, exist_ok=True)  # a network file system may lag
         fill(file)
         # safetensors ignores the umask, which the new subfolder's mode shows.
-        file.chmod(file.parent.stat().st_mode & 0o666)
+        with contextlib.suppress(OSError):  # CIFS and S3 mounts may have no modes
+            file.chmod(file.parent.stat().st_mode & 0o666)
         files.flush(file)
+        self.format.check(file)
         return files.checksum(file)
 
     def commit(self, subfolder: str, checksums: Mapping[int, Checksum]) -> None:
@@ -87,18 +105,15 @@ class ShardFolder:
         }
         files.replace_file(self.manifest_file, (json.dumps(fields, indent=1) + "\n").encode())
 
-    def sweep(self) -> None:
-        """Remove the files of earlier and of unfinished saves, unless in doubt which those are."""
-        old_files = self.format.old_files
-        with contextlib.suppress(OSError, Unfit):
-            files.remove_drafts(self.manifest_file)
-            shards = self.read().shards if self.manifest_file.exists() else {}
-            in_use = {self.path / shard.parts[0] for shard in shards}
-            for entry in set(self.path.iterdir()) - in_use:
-                if self._is_subfolder(entry.name):
-                    shutil.rmtree(entry, ignore_errors=True)
-                elif old_files and old_files.fullmatch(entry.name):
-                    entry.unlink()
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Manifest]:
+        """The folder's save. Its files stay meanwhile, even if another replaces it."""
+        while True:
+            manifest = self.read()
+            with locks.pin(self.path / manifest.first_shard):
+                if self.read().shards == manifest.shards:  # or the pin may have come too late
+                    yield manifest
+                    return
 
     def read(self) -> Manifest:
         name, newest = self.format.manifest, self.format.version
@@ -135,6 +150,21 @@ class ShardFolder:
             )
         if found != saved:
             raise Unfit(f"{shard} is damaged: its checksum has changed. {_MEND}")
+
+    def _sweep(self) -> None:
+        """Remove the earlier and the unfinished saves that nobody reads, unless in doubt."""
+        with contextlib.suppress(OSError, Unfit):
+            files.remove_drafts(self.manifest_file)
+            shards = self.read().shards if self.manifest_file.exists() else {}
+            names = set(os.listdir(self.path)) - {shard.parts[0] for shard in shards}
+            for name in filter(self._is_subfolder, names):
+                if not locks.is_pinned(self.path / _shard(name, 0)):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
+            if self.format.old_files:
+                old = [self.path / name for name in filter(self.format.old_files.fullmatch, names)]
+                if not any(map(locks.is_pinned, old)):
+                    for file in old:
+                        file.unlink()
 
     def _parse(self, fields: dict[str, Any]) -> Manifest | None:
         match fields:

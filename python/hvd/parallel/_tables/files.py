@@ -43,6 +43,7 @@ _FORMAT = _storage.Format(
     manifest="tables.json",
     prefix="tables",
     written_by=_SAVE,
+    check=lambda file: _open(file),
     migrations={1: _from_version_1},
     old_files=re.compile(r"tables-[0-9a-f]{16}-(\d+\.safetensors|manifest)"),
 )
@@ -59,14 +60,16 @@ def load(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str
     step = partial(_step, _LOAD, group, path)
     with step():
         folder = _storage.ShardFolder(Path(path), _FORMAT)
-    manifest = _storage.verify_shards(_LOAD, folder, group.process_set, step)
     with ExitStack() as open_files:
+        saved = _storage.open_shards(_LOAD, folder, group.process_set, step)
+        manifest = open_files.enter_context(saved)
         with step():
             files = [open_files.enter_context(_open(folder.path / s)) for s in manifest.shards]
             tables = _saved_tables(manifest, files[0])
             sources = [_SavedTable(shard, tables, files) for shard in shards]
-        for source in sources:
-            source.install()
+        with step():
+            for source in sources:
+                source.install()
 
 
 @contextmanager

@@ -116,8 +116,8 @@ def load(
     `resumes(state)` raises Unfit if the caller cannot go on from it. With it, copies are read.
     """
     path, live = _begin(operation, path, model, optimizer)
-    reader = Reader(folder.verified_files(operation, path))
-    with step(operation, path):
+    with folder.verified_files(operation, path) as files, step(operation, path):
+        reader = Reader(files)
         content = reader.notes(0)["content"]
         model_state.check(content["model"], live)
         state = plain.decode(content["state"], reader.read)

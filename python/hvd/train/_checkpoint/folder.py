@@ -1,9 +1,12 @@
 """A checkpoint's folder of shards."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from safetensors import safe_open
 
 from hvd import _storage
 from hvd._process_set import global_process_set
@@ -15,6 +18,7 @@ _FORMAT = _storage.Format(
     manifest="checkpoint.json",
     prefix="shards",
     written_by="save_checkpoint or fit",
+    check=partial(safe_open, framework="pt"),
 )
 
 
@@ -31,8 +35,9 @@ def replace(operation: str, path: Path, fill: Callable[[Path], None]) -> None:
     _storage.save_shards(operation, folder, global_process_set, own_step, fill)
 
 
-def verified_files(operation: str, path: Path) -> list[Path]:
-    """The file of each rank that saved."""
+@contextmanager
+def verified_files(operation: str, path: Path) -> Iterator[list[Path]]:
+    """The file of each rank that saved. Read them in a `step`, within this block."""
     folder, own_step = _storage.ShardFolder(path, _FORMAT), partial(step, operation, path)
-    manifest = _storage.verify_shards(operation, folder, global_process_set, own_step)
-    return [path / shard for shard in manifest.shards]
+    with _storage.open_shards(operation, folder, global_process_set, own_step) as manifest:
+        yield [path / shard for shard in manifest.shards]

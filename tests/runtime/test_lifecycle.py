@@ -35,13 +35,14 @@ def test_init_on_part_of_the_world(on_ranks):
         assert hvd.allgather_object(world_rank) == [world_rank % 2, world_rank % 2 + 2]
         hvd.shutdown()
 
-        if world_rank == 1:
-            with pytest.warns(UserWarning, match="rank 1 is not in comm"):
-                hvd.init(comm=[3, 0, 2])
-        else:
-            hvd.init(comm=[3, 0, 2])
-        assert hvd.allgather_object(world_rank) == ([1] if world_rank == 1 else [3, 0, 2])
-        hvd.shutdown()
+        for _ in range(2):
+            if world_rank == 1:
+                with pytest.raises(ValueError, match=r"rank 1: it is not in comm=\[3, 0, 2\]"):
+                    hvd.init(comm=[3, 0, 2])
+            members = [1] if world_rank == 1 else [3, 0, 2]
+            hvd.init(comm=members)
+            assert hvd.allgather_object(world_rank) == members
+            hvd.shutdown()
 
     on_ranks(4, body)
 

@@ -14,7 +14,7 @@ from hvd._process_set import check_ranks, is_communicator
 
 def connect(comm: Any, settings: Settings, leave: Callable[[], None]) -> Bootstrap:
     """Find the ranks that `init`'s `comm` names. `leave` is called if the program ends MPI."""
-    mpi = mpi_library.load(settings.single_threaded_mpi, before_finalize=leave)
+    mpi = mpi_library.load(settings, before_finalize=leave)
     if is_communicator(comm):
         if not comm:
             raise ValueError("init: comm is MPI.COMM_NULL. Call init only on its members.")

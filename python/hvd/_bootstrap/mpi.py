@@ -2,15 +2,12 @@
 
 import contextlib
 import os
-import sys
-import time
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
 from hvd import _core
+from hvd._bootstrap import arrivals
 from hvd._common import Settings
-from hvd.exceptions import StallError
 
 
 class MpiBootstrap:
@@ -29,18 +26,16 @@ class MpiBootstrap:
 
     @classmethod
     def within(cls, mpi: Any, comm: Any, settings: Settings) -> "MpiBootstrap":
-        return cls(mpi, _duplicate(comm, settings), settings)
+        return cls(mpi, arrivals.duplicate(comm, settings), settings)
 
     @classmethod
     def among(cls, mpi: Any, ranks: list[int], settings: Settings) -> "MpiBootstrap":
-        everyone = mpi.COMM_WORLD
-        if everyone.rank not in ranks:
-            warnings.warn(
-                f"init: rank {everyone.rank} is not in comm={ranks}, so it is a job of its own.",
-                stacklevel=6,
+        if (rank := mpi.COMM_WORLD.rank) not in ranks:
+            raise ValueError(
+                f"init on rank {rank}: it is not in comm={ranks}. Call init only on those ranks, "
+                f"or pass comm=[{rank}] here for a job of one."
             )
-            ranks = [everyone.rank]
-        return cls(mpi, everyone.Create_group(everyone.group.Incl(ranks)), settings)
+        return cls(mpi, arrivals.create_group(mpi, ranks, settings), settings)
 
     def allgather(self, value: object) -> list[Any]:
         return list(self._comm.allgather(value))
@@ -61,21 +56,6 @@ class MpiBootstrap:
     def library(self) -> str:
         vendor, version = self._mpi.get_vendor()
         return f"{vendor} {'.'.join(map(str, version))}"
-
-
-def _duplicate(comm: Any, settings: Settings) -> Any:
-    """`comm.Dup()`, but the wait for the other ranks obeys Ctrl-C and the stall settings."""
-    arrivals, start, warned = comm.Ibarrier(), time.monotonic(), 0
-    while not arrivals.Test():
-        waited = time.monotonic() - start
-        stalled = f"Stalled for {waited:.0f} s in init, which some rank has not called."
-        if waited >= settings.stall_shutdown_seconds:
-            raise StallError(f"init on rank {comm.rank}: {stalled} Call it on all ranks.")
-        if settings.warnings and waited >= (warned + 1) * max(settings.stall_warning_seconds, 1):
-            warned += 1
-            print(f"[hvd] rank {comm.rank}: {stalled}", file=sys.stderr, flush=True)
-        time.sleep(min(waited / 16, 0.01))
-    return comm.Dup()
 
 
 def _unlink_mpich_memory() -> None:

@@ -28,18 +28,30 @@ HYDRA_BY_PORT = HYDRA._replace(rank="PMI_ID")
 # Not SLURM_NTASKS, which a batch script has too.
 SLURM = Variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", None)
 GLOO = Variables("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE")
+TORCHRUN = Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 MPIEXEC = (OPEN_MPI, HYDRA, HYDRA_BY_PORT)
-ALL = (*MPIEXEC, SLURM, GLOO)
+# A job may be started from within another. The likelier to be the inner one comes first.
+ALL = (*MPIEXEC, GLOO, TORCHRUN, SLURM)
+
+CONNECTIONS = ("PMI_FD", "PMI_PORT", "PMIX_NAMESPACE")  # how MPI finds its launcher
+CLAIM = "HVD_RANK_GROUP"  # the process group of the rank that has used that connection
+TORCHRUN_ID = "TORCHELASTIC_RUN_ID"
 
 
 def announced_job() -> tuple[str, int] | None:
-    """If a launcher says that it started several ranks: the variable that says so, and how many."""
-    for launcher in ALL:
+    """If the innermost launcher started several ranks: the variable that says so, and how many."""
+    for launcher in (TORCHRUN,) if TORCHRUN_ID in os.environ else ALL:
         size = os.environ.get(launcher.size, "")
-        if size.isdecimal() and int(size) > 1:
-            return launcher.size, int(size)
+        # Batch scripts export WORLD_SIZE for the commands to come.
+        if size.isdecimal() and (launcher != TORCHRUN or launcher.rank in os.environ):
+            return (launcher.size, int(size)) if int(size) > 1 else None
     return None
+
+
+def is_under_mpiexec() -> bool:
+    """Not by the rank's variable, which srun may set too."""
+    return any(launcher.local_rank in os.environ for launcher in MPIEXEC)
 
 
 def rank_and_size(*launchers: Variables) -> tuple[int, int] | None:

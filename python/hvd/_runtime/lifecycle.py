@@ -81,8 +81,8 @@ def _leave_for_good() -> None:
 def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
     if _worlds and _core.is_forked_child():
         raise HorovodInternalError(
-            "init: this process was forked from a rank, and cannot use its parent's MPI. Start it "
-            "with multiprocessing's 'spawn' method."
+            "init: this process was forked from a rank, and cannot use its parent's MPI. Call hvd "
+            "only in the rank itself."
         )
     settings = read_settings()
     _core.use_vector_path(settings.vector_path)

@@ -102,3 +102,12 @@ def test_ranks_fill_hosts_in_order():
         placed = lists.place(hosts, size)
         assert [name for name, count in placed for _ in range(count)] == slots[:size]
         assert all(count for _, count in placed)
+
+
+def test_a_launch_node_gets_no_rank_and_the_others_get_equally_many(monkeypatch):
+    Path("allocation").write_text("launch\n" + "b\n" * 42 + "c\n" * 42)
+    monkeypatch.setenv("LSB_DJOB_HOSTFILE", "allocation")
+    monkeypatch.setenv("CSM_ALLOCATION_ID", "7")
+    assert lists.choose(12, None, None) == (12, [("b", 6), ("c", 6)])
+    with pytest.raises(ValueError, match="Give it with -np"):
+        lists.choose(None, None, None)

@@ -1,7 +1,7 @@
 """Which hosts there are, and how to reach them."""
 
 from hvd.launch._hosts.lists import Host, checked_size, choose, parse_discovered, place
-from hvd.launch._hosts.network import addresses, addresses_for, private_bridges
+from hvd.launch._hosts.network import addresses, addresses_for
 
 __all__ = [
     "Host",
@@ -11,5 +11,4 @@ __all__ = [
     "choose",
     "parse_discovered",
     "place",
-    "private_bridges",
 ]

@@ -1,5 +1,6 @@
 """Lists of hosts: from -H, from a host file, or from LSF."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -36,8 +37,10 @@ def choose(size: int | None, listed: str | None, path: str | None) -> tuple[int,
         checked_size(size)
     if listed is not None:
         hosts = parse_list(listed)
-    elif path is not None or allocation:
-        hosts = read_file(str(allocation if path is None else path))
+    elif path is not None:
+        hosts = read_file(path)
+    elif allocation:
+        hosts = _lsf_hosts(allocation, size)
     else:
         hosts = [Host("localhost", size or 1)]
     slots = sum(host.slots for host in hosts)
@@ -87,6 +90,18 @@ def place(hosts: Sequence[Host], size: int) -> list[Host]:
             filled.append(Host(host.name, min(host.slots, size)))
             size -= host.slots
     return filled
+
+
+def _lsf_hosts(path: str, size: int | None) -> list[Host]:
+    hosts = read_file(path)
+    if "CSM_ALLOCATION_ID" not in os.environ:
+        return hosts
+    # On IBM's CSM clusters the first slot is the launch node's. The others count cores, though
+    # jobs there have a rank for each GPU, so the ranks are spread evenly.
+    (first, slots), *others = hosts
+    nodes = _merged([Host(first, slots - 1), *others]) or hosts
+    each = math.ceil(checked_size(size) / len(nodes))
+    return [Host(name, min(slots, each)) for name, slots in nodes]
 
 
 def _parse_lines(data: bytes, source: str, default_slots: int) -> Iterator[Host]:

@@ -7,9 +7,6 @@ from functools import cache
 
 import psutil
 
-# Bridges to containers and virtual machines, which have the same address on every host.
-_PRIVATE_BRIDGES = ("docker", "virbr", "br-")
-
 
 def addresses() -> dict[str, str]:
     """The first IPv4 address of each interface that has one."""
@@ -19,11 +16,6 @@ def addresses() -> dict[str, str]:
             if entry.family == socket.AF_INET:
                 found.setdefault(name, entry.address)
     return found
-
-
-def private_bridges() -> list[str]:
-    """The interfaces that lead to no other host."""
-    return [name for name in addresses() if name.startswith(_PRIVATE_BRIDGES)]
 
 
 @cache

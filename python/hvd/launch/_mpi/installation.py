@@ -89,6 +89,16 @@ def find_launcher(library: Library, env: Mapping[str, str] | None = None) -> Ins
     )
 
 
+def open_mpi_setting(mpi: Installation, framework: str, component: str, name: str) -> str | None:
+    """A parameter's value, if the environment or one of Open MPI's files sets it."""
+    program = str(mpi.launcher.with_name("ompi_info"))
+    _, listing = _ask(
+        [program, "--parsable", "--level", "9", "--param", framework, component], None
+    )
+    facts = dict(re.findall(rf":{framework}_{component}_{name}:(value|source):(.*)", listing))
+    return None if facts.get("source", "default") == "default" else facts["value"].strip('"')
+
+
 def _candidates(library: Library, env: Mapping[str, str] | None) -> Iterator[Path]:
     # The library is in lib, lib/x86_64-linux-gnu, lib/release or lib/x86_64-linux-gnu/openmpi/lib.
     beside = [folder / "bin" for folder in library.path.parents[1:5]]

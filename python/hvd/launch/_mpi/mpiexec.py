@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvd.launch import _hosts, _rank
-from hvd.launch._mpi.installation import Family, Installation
+from hvd.launch._mpi.installation import Family, Installation, open_mpi_setting
 from hvd.launch._spec import JobSpec
 
 # As with Horovod, these stay on this host under Open MPI; so do names that it cannot forward.
@@ -54,7 +54,7 @@ def output_tag(job: JobSpec, mpi: Installation) -> str:
 
 def invocation(job: JobSpec, mpi: Installation, scratch: Path) -> Invocation:
     """How to start `job`. Files that the launcher needs go in the folder `scratch`."""
-    env = {name: value for name, value in os.environ.items() if name not in _rank.PLACE_VARIABLES}
+    env = {name: value for name, value in os.environ.items() if not _rank.is_place_variable(name)}
     call = Invocation([str(mpi.launcher), "-n", str(job.size)], env | dict(job.variables))
     # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
     call.prefer(PYTHONUNBUFFERED="1")
@@ -62,7 +62,7 @@ def invocation(job: JobSpec, mpi: Installation, scratch: Path) -> Invocation:
         call.env["NCCL_SOCKET_IFNAME"] = ",".join(job.interfaces)
     ssh_options = _ssh_options(job, scratch)
     if mpi.library.family is Family.OPEN_MPI:
-        _for_open_mpi(call, job, mpi.library.version[0], ssh_options)
+        _for_open_mpi(call, job, mpi, ssh_options)
     else:
         _for_hydra(call, job, scratch)
         if mpi.library.family is Family.INTEL:
@@ -95,9 +95,9 @@ def _extend(call: Invocation, variable: str, words: str) -> None:
         call.env[variable] = f"{words} {call.env.get(variable, '')}".strip()
 
 
-def _for_open_mpi(call: Invocation, job: JobSpec, major: int, ssh_options: str) -> None:
+def _for_open_mpi(call: Invocation, job: JobSpec, mpi: Installation, ssh_options: str) -> None:
     # Open MPI 5 moved its launcher to a project of its own, which renamed the parameters.
-    if major >= 5:
+    if mpi.library.version[0] >= 5:
         ssh = "PRTE_MCA_plm_ssh"
         unbound = {
             "PRTE_MCA_hwloc_default_binding_policy": "none",
@@ -116,22 +116,24 @@ def _for_open_mpi(call: Invocation, job: JobSpec, major: int, ssh_options: str) 
     if job.placement[0].slots > len(os.sched_getaffinity(0)):
         call.prefer(OMPI_MCA_mpi_yield_when_idle="1")
     _extend(call, f"{ssh}_args", ssh_options)
-    if job.ssh_identity_file is not None:
-        call.env[f"{ssh}_no_tree_spawn"] = "1"  # only this host has the key
-    _choose_open_mpi_interfaces(call, job)
+    # Past 64 hosts it would have workers call ssh, though often only this host has a key.
+    call.prefer(**{f"{ssh}_no_tree_spawn": "1"})
+    if job.interfaces and not any("btl_tcp_if_" in word for word in job.mpi_arguments):
+        _choose_open_mpi_interfaces(call, job, mpi)
     for name in sorted(call.env):
         if not _KEPT_BACK.fullmatch(name):
             call.arguments += ["-x", name]
 
 
-def _choose_open_mpi_interfaces(call: Invocation, job: JobSpec) -> None:
-    if any("btl_tcp_if_" in word for word in (*job.mpi_arguments, *call.env)):
-        return
-    if job.interfaces:
+def _choose_open_mpi_interfaces(call: Invocation, job: JobSpec, mpi: Installation) -> None:
+    """Open MPI drops TCP if it is given both lists, so where the site has set one, replace that."""
+    excluded = open_mpi_setting(mpi, "btl", "tcp", "if_exclude")
+    if excluded is None:
         call.env["OMPI_MCA_btl_tcp_if_include"] = ",".join(job.interfaces)
-    elif not job.is_local and (bridges := _hosts.private_bridges()):
-        # Open MPI would try to reach other hosts through them, and wait for ever.
-        call.env["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(["127.0.0.1/8", *bridges])
+    else:
+        others = dict.fromkeys([*excluded.split(","), *_hosts.addresses()])
+        unwanted = [name for name in others if name and name not in job.interfaces]
+        call.env["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(unwanted)
 
 
 def _for_hydra(call: Invocation, job: JobSpec, scratch: Path) -> None:
@@ -141,6 +143,12 @@ def _for_hydra(call: Invocation, job: JobSpec, scratch: Path) -> None:
     aliases = {} if job.is_local else dict.fromkeys(_LOOPBACK, socket.gethostname())
     machines.write_text("".join(f"{aliases.get(n, n)}:{slots}\n" for n, slots in job.hosts))
     call.arguments += ["-machinefile", str(machines)]
+    # In a scheduler's job it would go through srun or the like, which knows no localhost and
+    # gives ssh's options other meanings.
+    if job.is_local:
+        call.prefer(HYDRA_LAUNCHER="fork")
+    elif job.ssh_port is not None or job.ssh_identity_file is not None:
+        call.prefer(HYDRA_LAUNCHER="ssh", I_MPI_HYDRA_BOOTSTRAP="ssh")
     if job.interfaces and not job.is_local:
         # It takes one interface, and its libraries choose theirs apart from it.
         own = _hosts.addresses()
@@ -157,7 +165,6 @@ def _for_hydra(call: Invocation, job: JobSpec, scratch: Path) -> None:
 
 def _for_intel(call: Invocation, job: JobSpec, ssh_options: str) -> None:
     _extend(call, "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", ssh_options)
-    if job.ssh_identity_file is not None:
-        call.env["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # only this host has the key
+    call.prefer(I_MPI_HYDRA_BRANCH_COUNT="0")  # often only this host has a key
     if job.is_local:
         call.prefer(I_MPI_FABRICS="shm")  # needs no network library

@@ -7,15 +7,15 @@ the standard library and `hvd._common.launchers`.
 from hvd.launch._rank.endings import ENDING_SIGNALS, USER_SIGNALS, exit_status
 from hvd.launch._rank.frames import Decoder, Event, Frame
 from hvd.launch._rank.orders import Orders
-from hvd.launch._rank.place import PLACE_VARIABLES
+from hvd.launch._rank.place import is_place_variable
 
 __all__ = [
     "ENDING_SIGNALS",
-    "PLACE_VARIABLES",
     "USER_SIGNALS",
     "Decoder",
     "Event",
     "Frame",
     "Orders",
     "exit_status",
+    "is_place_variable",
 ]

@@ -8,12 +8,19 @@ from hvd._common import launchers
 _NODE_RANK = "OMPI_COMM_WORLD_NODE_RANK"
 _GLOO_HOST = ("HOROVOD_HOSTNAME", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE")
 
-# What describes one process's place in a job, and would mislead the ranks of another.
-PLACE_VARIABLES = frozenset(
+_PLACE_VARIABLES = frozenset(
     [name for launcher in (*launchers.MPIEXEC, launchers.GLOO) for name in launcher if name]
-    + [_NODE_RANK, *_GLOO_HOST, "PMI_FD", "PMI_PORT"]
+    + [_NODE_RANK, *_GLOO_HOST, *launchers.CONNECTIONS, launchers.CLAIM, launchers.TORCHRUN_ID]
     + ["HOROVOD_ELASTIC", "HVD_ELASTIC_CHANNEL", "HVD_ELASTIC_SPARE_DIR"]
 )
+# Of PMIx's variables, these are the user's settings. The others come from a launcher.
+_PMIX_SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX")
+
+
+def is_place_variable(name: str) -> bool:
+    """Whether it describes one process's place in a job, and would mislead the ranks of another."""
+    is_pmix = name.startswith("PMIX_") and not name.startswith(_PMIX_SETTINGS)
+    return is_pmix or name in _PLACE_VARIABLES
 
 
 def variables(size: int, gloo_placement: Sequence[tuple[str, int]]) -> dict[str, str]:

@@ -1,0 +1,70 @@
+"""Starts that MPI would end with an error of its own, or that would leave each rank alone."""
+
+import os
+from typing import Any
+
+from hvd._common import launchers
+
+_USE_ITS_OWN = "Start the job with horovodrun, or with that library's own mpiexec."
+
+
+def claim_place() -> None:
+    """Tell this rank's children, which inherit its variables, that its place is taken."""
+    if _has_place():
+        os.environ[launchers.CLAIM] = str(os.getpgrp())
+
+
+def refuse_child() -> None:
+    """A child stays in its parent's process group, and launchers give each rank a new one."""
+    if _has_place() and os.environ.get(launchers.CLAIM) == str(os.getpgrp()):
+        raise RuntimeError(
+            "init: this process is a child of a rank, and no part of the job. A loader's spawned "
+            'worker imports the script again, so call init under `if __name__ == "__main__":`. '
+            "For a job of its own, start the child with horovodrun."
+        )
+
+
+def refuse_foreign_launcher(mpi: Any) -> None:
+    """Before MPI starts: MPICH aborts under a PMIx launcher, unless it was built for one."""
+    build = mpi.Get_library_version().lower()
+    if "PMIX_NAMESPACE" in os.environ and build.startswith("mpich version") and "pmix" not in build:
+        if launchers.OPEN_MPI.size in os.environ:
+            launcher, mend = "Open MPI's mpirun", f"{_USE_ITS_OWN} Or `pip uninstall mpich`."
+        else:
+            launcher, mend = "a PMIx launcher", f"Give srun --mpi=pmi2. Or: {_USE_ITS_OWN}"
+        raise RuntimeError(
+            f"init: {launcher} started this process (PMIX_NAMESPACE is set), but the library that "
+            f"mpi4py loads is MPICH, built without PMIx. {mend}"
+        )
+
+
+def refuse_lone_rank(library: str | None, failure: Exception | None = None) -> None:
+    """This process is alone in `library`, or could load none. Refuse if several were started."""
+    if not (job := launchers.announced_job()):
+        return
+    variable, size = job
+    if variable == launchers.TORCHRUN.size:
+        problem = "hvd cannot form a job under torchrun. Start it with horovodrun or mpiexec."
+    elif library is None:
+        problem = (
+            f"no MPI library could be loaded ({failure}). Load your cluster's MPI, or run "
+            "`pip install mpich`."
+        )
+    elif variable == launchers.SLURM.size:
+        problem = (
+            f"{library} sees this process alone. Give srun --mpi=pmix for Open MPI, or --mpi=pmi2 "
+            "for MPICH."
+        )
+    else:
+        problem = (
+            f"{library} sees this process alone, so the launcher belongs to another MPI. "
+            f"{_USE_ITS_OWN}"
+        )
+    raise RuntimeError(
+        f"init: the launcher started {size} ranks ({variable}), but {problem} If each is meant to "
+        f"work alone, unset {variable}."
+    )
+
+
+def _has_place() -> bool:
+    return any(name in os.environ for name in launchers.CONNECTIONS)

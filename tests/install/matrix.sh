@@ -7,7 +7,8 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 : "${PYTHON:=python3}" "${OLDEST_PYTHON:=python3.10}" "${RECENT_PYTHON:=python3.13}"
 : "${CLANG:=clang++}"
 OLDEST_TORCH=('torch==2.1.*' 'numpy==1.24.*')
-CASES=(wheel sdist git_url no_mpi system_mpi openmpi mpich impi oldest_torch newest_torch slurm)
+CASES=(wheel sdist git_url no_mpi system_mpi openmpi mpich impi oldest_torch newest_torch
+  slurm_mpich slurm_openmpi)
 export MPIEXEC_TIMEOUT=600
 
 # Makes a venv with the interpreter $1, puts it first on PATH and installs the other arguments.
@@ -100,14 +101,13 @@ impi() { enter_venv_with_wheel impi-rt; run_collective_tests; }
 oldest_torch() { enter_venv_with_wheel mpich "${OLDEST_TORCH[@]}" safetensors tqdm; run_torch_tests; }
 newest_torch() { enter_venv_with_wheel mpich torch safetensors tqdm; run_torch_tests; }
 
-# Submits the batch script of the manual, as it stands there.
-slurm() {
-  enter_venv_with_wheel --constraint "$root/constraints.txt" torch scikit-learn
-  sed -n '/^#!\/bin\/bash/,/^```/p' "$root/docs/launching.md" | sed '$d' >job.sh
-  cp "$root/examples/pytorch_digits.py" train.py
-  timeout 600 sbatch --wait --output job.log job.sh || { cat job.log; return 1; }
-  cat job.log
+run_under_slurm() {
+  (cd "$root" && tests/install/slurm.sh python -m pytest --quiet -p no:cacheprovider \
+    tests/install/slurm_jobs.py)
 }
+
+slurm_mpich() { enter_venv_with_wheel mpich; run_under_slurm; }
+slurm_openmpi() { enter_venv_with_wheel openmpi; run_under_slurm; }
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

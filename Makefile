@@ -61,6 +61,7 @@ sanitize: $(VENV)/build-tools
 soak: install
 	MPIEXEC_TIMEOUT=3600 $(BIN)/mpiexec -n 4 $(BIN)/python tests/long/soak.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python tests/long/huge.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests/long/kills.py
 
 format: $(VENV)/linters
 	$(BIN)/ruff check --fix-only --quiet

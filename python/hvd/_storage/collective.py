@@ -6,6 +6,7 @@ The caller's `step()` surrounds local work, and must raise on all members if tha
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import cast
 
 from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet
@@ -45,16 +46,17 @@ def open_shards(
 
     The first member keeps the files from being removed, so the block must end with a `step`.
     """
+    ranks = among.ranks or []
+    index = ranks.index(_runtime.rank())
     with ExitStack() as held:
         with step():
-            pinned = held.enter_context(folder.reading()) if among.rank() == 0 else None
-        manifest: Manifest = _collectives.broadcast_object(
-            pinned, (among.ranks or [])[0], operation, among
-        )
+            pinned = held.enter_context(folder.reading()) if index == 0 else None
+        manifest = cast(Manifest, _collectives.broadcast_object(pinned, ranks[0], operation, among))
         with step():
-            if among.rank() > 0 and not (folder.path / manifest.first_shard).exists():
-                folder.verify(folder.read().first_shard, None)  # which says if there is no save
+            # Another manifest is no proof, since a newer save may have replaced this one.
+            is_here = (folder.path / manifest.first_shard).exists()
+            if not is_here and folder.read().shards != manifest.shards:
                 raise Unfit("the ranks see different saves. Pass one path that all ranks share.")
-            for shard, checksum in list(manifest.shards.items())[among.rank() :: among.size()]:
+            for shard, checksum in list(manifest.shards.items())[index :: len(ranks)]:
                 folder.verify(shard, checksum)
         yield manifest

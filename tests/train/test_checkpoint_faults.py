@@ -134,7 +134,7 @@ def test_other_saves_that_fail_leave_it_too(on_ranks, saved, tmp_path):
             save_checkpoint(tmp_path / "elsewhere" if hvd.rank() == 1 else saved, model)
         with pytest.raises(CheckpointError, match="Not a directory"):
             save_checkpoint(saved / "checkpoint.json", model)
-        with pytest.raises(CheckpointError, match="only one has optimizer/"):
+        with pytest.raises(CheckpointError, match="only one has an optimizer"):
             save_checkpoint(saved, model, None if hvd.rank() == 2 else optimizer)
         assert_whole(saved)
 

@@ -131,3 +131,58 @@ def test_a_buffer_that_is_not_saved_is_rank_0s_after_a_resume_too(on_ranks, tmp_
         return seen
 
     assert on_ranks(2, run) == [[7, 7]] * 2
+
+
+@pytest.mark.parametrize("kind", oracle.OPTIMIZERS)
+def test_what_a_callback_thaws_freezes_and_adds(on_ranks, tmp_path, kind):
+    def script(path, stops):
+        model = nn.Sequential(nn.BatchNorm1d(5).double(), *oracle.network())
+        model[1].requires_grad_(False)
+        heads = nn.ModuleList([model[0], model[3]])
+        optimizer = oracle.optimizer_for(kind, model, lambda _: oracle.adam(heads))
+
+        def callback(result):
+            if result.epoch == 0:
+                optimizer.add_param_group({"params": model[1].parameters(), "lr": 0.2})
+                model[1].weight.requires_grad_()
+            if result.epoch == 1:
+                model[0].eval().requires_grad_(False)
+            return stops
+
+        options = {"epochs": 4, "checkpoint": path, "callback": callback, "progress": False}
+        fit(model, optimizer, [oracle.examples(4, hvd.rank())], oracle.squared_error, **options)
+        return model.state_dict()
+
+    def run():
+        resumed = [script(tmp_path, True) for _ in range(4)]
+        oracle.assert_identical(resumed[-1], script(None, False))
+
+    on_ranks(2, run)
+
+
+def test_what_a_script_thaws_between_two_calls_stays_thawed(on_ranks, tmp_path):
+    def run():
+        model = oracle.network()
+        optimizer, batches = oracle.adam(model), [oracle.examples(4)]
+        for epochs, thawed in (1, False), (2, True):
+            model[0].requires_grad_(thawed)
+            options = {"epochs": epochs, "checkpoint": tmp_path, "progress": False}
+            fit(model, optimizer, batches, oracle.squared_error, **options)
+            assert torch.equal(model[0].weight, oracle.network()[0].weight) != thawed
+
+    on_ranks(2, run)
+
+
+def test_the_saved_average_has_the_statistics_that_fit_ends_with(on_ranks, tmp_path):
+    def build():
+        return nn.Sequential(*oracle.network(), nn.BatchNorm1d(1).double())
+
+    def run():
+        model, loaded = build(), build()
+        options = {"epochs": 3, "average_from": 0, "checkpoint": tmp_path, "progress": False}
+        batches = [oracle.examples(4, hvd.rank())]
+        fit(model, oracle.adam(model), batches, oracle.squared_error, **options)
+        load_checkpoint(tmp_path, loaded, weights="average")
+        oracle.assert_identical(loaded.state_dict(), model.state_dict())
+
+    on_ranks(2, run)

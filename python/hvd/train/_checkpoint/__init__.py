@@ -1,7 +1,7 @@
 """Checkpoints. docs/checkpoints.md describes the format."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,21 +11,33 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._collectives import all_or_none
-from hvd._common import explain
+from hvd._common import explain, ops
 from hvd._process_set import global_process_set
 from hvd._storage import Unfit
 from hvd.torch._sharding import parameters_of, replicas_of
-from hvd.train._checkpoint import folder, model_state, optimizer_state, plain, randomness, shares
+from hvd.train._checkpoint import (
+    differences,
+    folder,
+    optimizer_state,
+    plain,
+    randomness,
+    shares,
+    undo,
+)
 from hvd.train._checkpoint.errors import CheckpointError, step
+from hvd.train._checkpoint.model_state import ModelState
+from hvd.train._checkpoint.names import Names
 from hvd.train._checkpoint.pieces import Reader, Writer
 
 __all__ = [
     "CheckpointError",
     "Copies",
+    "Names",
     "PathLike",
     "load",
     "load_checkpoint",
     "prepare",
+    "randomness",
     "save",
     "save_checkpoint",
 ]
@@ -39,22 +51,28 @@ def save_checkpoint(
 ) -> None:
     """Replace the checkpoint in the folder `path`, all at once. Every rank must call this.
 
-    It holds the model, the optimizer, each rank's random state, and rank 0's `state`: tensors,
-    arrays, numbers and strings, in lists, tuples and dictionaries.
+    It holds the model, the optimizer, the random state and `state`: tensors, arrays, numbers and
+    strings, in lists, tuples and dictionaries. What differs between ranks is saved for each.
     """
     save("save_checkpoint", path, model, optimizer, state)
 
 
 def load_checkpoint(
-    path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *, weights: str = "last"
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    weights: str = "last",
+    saved_by: int | None = None,
 ) -> Any:
     """Fill `model` and `optimizer` from a checkpoint, and return its `state`. On every rank.
 
     Any number of ranks may load it. With an optimizer and as many ranks as saved, the random state
-    is restored too. In a checkpoint of `fit`, `weights` may also be "best" or "average".
+    is restored too. In a checkpoint of `fit`, `weights` may also be "best" or "average". Of what
+    differed between ranks, each gets its own, or that of the rank `saved_by`.
     After a CheckpointError, nothing has changed.
     """
-    return load("load_checkpoint", path, model, optimizer, weights=weights).state
+    return load("load_checkpoint", path, model, optimizer, weights=weights, saved_by=saved_by).state
 
 
 def prepare(operation: str, path: PathLike, state: Any) -> bool:
@@ -76,23 +94,30 @@ def save(
     copies: Copies | None = None,
     generators: Sequence[torch.Generator] = (),
 ) -> None:
-    path, live = _begin(operation, path, model, optimizer)
-    writer, is_root = Writer(), _runtime.rank() == 0
+    path, entries = _begin(operation, path, model, optimizer)
+    writer = Writer()
     with step(operation, path):
         content = {
-            "model": model_state.encode(writer, "model", live, live),
+            "model": entries.encode(writer, "model", entries.live),
+            "metadata": entries.metadata(),
             "copies": {
-                name: model_state.encode(writer, name, values, live)
+                name: entries.encode(writer, name, values)
                 for name, values in (copies or {}).items()
             },
-            "optimizer": optimizer and optimizer_state.encode(writer, model, optimizer),
+            "optimizer": optimizer and optimizer_state.encode(writer, entries, optimizer),
+            "state": plain.encode(state, "state", shares.store_whole(writer)),
         }
-        own = shares.store_whole(writer, writes=True)
+        own, statistics = shares.store_whole(writer, None), entries.statistics()
         random = plain.encode(randomness.capture(generators), f"random/{_runtime.rank()}", own)
-        notes = {"random": random}
-        if is_root:
-            notes["content"] = content | {"state": plain.encode(state, "state", own)}
-    _check_same_tensors(operation, path, content)
+    everyones = _collectives.allgather_object((optimizer is None, writer.checksums), operation)
+    with step(operation, path):
+        if everyones[0][0] != (optimizer is None):
+            raise Unfit(
+                "of this rank and rank 0, only one has an optimizer. Pass it on all or none."
+            )
+        writer.keep_differing(checksums for _, checksums in everyones)
+    steps_alone = getattr(optimizer, "op", None) == ops.Adasum
+    notes = differences.notes_on(operation, content, statistics, steps_alone) | {"random": random}
     folder.replace(operation, path, lambda file: writer.write(file, notes))
 
 
@@ -108,48 +133,63 @@ def load(
     optimizer: Optimizer | None,
     *,
     weights: str = "last",
+    saved_by: int | None = None,
     generators: Sequence[torch.Generator] = (),
     resumes: Callable[[Any], None] | None = None,
 ) -> Loaded:
-    """Read everything, and only then change anything.
+    """Load on all ranks, or leave all as they were.
 
-    `resumes(state)` raises Unfit if the caller cannot go on from it. With it, copies are read.
+    `resumes(state)` raises Unfit if the caller cannot go on from it. With it, copies are read, and
+    the ranks are known to be replicas.
     """
-    path, live = _begin(operation, path, model, optimizer)
+    path, entries = _begin(operation, path, model, optimizer)
     reader = Reader(folder.verified_files(operation, path))
-    with step(operation, path):
-        content = reader.notes(0)["content"]
-        model_state.check(content["model"], live)
+    with undo.on_failure() as remember, step(operation, path):
+        # Without an optimizer no training goes on, so any rank's state will do.
+        needed = [] if resumes else ["model", "optimizer", "state"] if optimizer else ["model"]
+        content = differences.content_for(reader, saved_by, needed)
+        if "metadata" not in content:
+            content = _with_plain_names(content, entries)
         state = plain.decode(content["state"], reader.read)
         if resumes:
             resumes(state)
         choices = {"last": {}} | content["copies"]
         if weights not in choices:
             raise Unfit(f"it holds no {weights!r} weights. Pass one of {list(choices)}.")
-        values = model_state.decode(reader, content["model"] | choices[weights], live)
-        stepper = optimizer and optimizer_state.decode(
-            reader, content["optimizer"], model, optimizer
-        )
+        for each in undo.steps(model, optimizer, generators):
+            remember(each)
+        entries.load(reader, content["model"] | choices[weights], content["metadata"])
+        if optimizer is not None:
+            optimizer_state.load(reader, content["optimizer"], entries, optimizer)
         copies = {
-            name: model_state.decode(reader, nodes, live)
+            name: entries.decode(reader, nodes)
             for name, nodes in (content["copies"] if resumes else {}).items()
         }
-        continues = optimizer is not None and reader.ranks == _runtime.size()
-        random = continues and plain.decode(reader.notes(_runtime.rank())["random"], reader.read)
-    with step(operation, path):
-        if stepper:
-            stepper.install()
-        live.update(values)  # and not `values` itself, which lacks the modules' version numbers
-        model.load_state_dict(live)
-        if random:
+        if optimizer is not None and reader.ranks == _runtime.size():
+            random = plain.decode(reader.notes(_runtime.rank())["random"], reader.read)
             randomness.restore(random, generators)
     return Loaded(state, copies)
 
 
+def _with_plain_names(content: differences.Content, entries: ModelState) -> differences.Content:
+    """hvd 0.1.0 saved no metadata, and left the wrappers' prefixes in the names."""
+    plain_name = entries.names.guess(content["model"], set(map(entries.names.plain, entries.live)))
+
+    def renamed(nodes: plain.Json) -> plain.Json:
+        return {plain_name(name): node for name, node in nodes.items()}
+
+    if optimizer := content["optimizer"]:
+        groups = [list(map(plain_name, group)) for group in optimizer["names"]]
+        optimizer = optimizer | {"names": groups}
+    copies = {name: renamed(nodes) for name, nodes in content["copies"].items()}
+    changed = {"model": renamed(content["model"]), "copies": copies, "optimizer": optimizer}
+    return content | changed | {"metadata": {}}
+
+
 def _begin(
     operation: str, path: PathLike, model: nn.Module, optimizer: Optimizer | None
-) -> tuple[Path, dict[str, Any]]:
-    """Check the arguments. Returns the path, and the model's own tensors."""
+) -> tuple[Path, ModelState]:
+    """Check the arguments."""
     with all_or_none(operation):
         for name, value, kind, expected in (
             ("path", path, str | os.PathLike, "the path of a folder"),
@@ -159,32 +199,9 @@ def _begin(
             if not isinstance(value, kind):
                 problem = f"{name} is a {type(value).__qualname__}. Pass {expected}."
                 raise TypeError(explain(operation, problem))
-        live = model.state_dict(keep_vars=True)
+        entries = ModelState(model)
     # Finding a shard's replicas may take a collective the first time, which a `step` must not hold.
-    for value in [*live.values(), *(parameters_of(optimizer) if optimizer else ())]:
+    for value in [*entries.live.values(), *(parameters_of(optimizer) if optimizer else ())]:
         if isinstance(value, Tensor):
             replicas_of(value, global_process_set)
-    return Path(path), live
-
-
-def _check_same_tensors(operation: str, path: Path, content: Mapping[str, Any]) -> None:
-    """Rank 0's description is the only one saved, so it must be true of every rank's pieces."""
-    described = {part: _references(node) for part, node in content.items()}
-    roots = _collectives.broadcast_object(described, 0, operation)
-    with step(operation, path):
-        for part, references in described.items():
-            if difference := references ^ roots[part]:
-                key, shape = min(difference)
-                raise Unfit(
-                    f"of this rank and rank 0, only one has {key} with shape {shape}. Build and "
-                    "train the same model on every rank."
-                )
-
-
-def _references(node: plain.Json) -> set[tuple[str, tuple[int, ...]]]:
-    match node:
-        case {"tensor": {"key": str(key), "shape": shape}}:
-            return {(key, tuple(shape))}
-        case dict() | list():
-            return set().union(*map(_references, node.values() if isinstance(node, dict) else node))
-    return set()
+    return Path(path), entries

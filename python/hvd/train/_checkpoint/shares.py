@@ -1,4 +1,4 @@
-"""Which share of each tensor this rank holds, and which rank writes it."""
+"""Which share of each tensor this rank holds, and which ranks hold the same."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from hvd import _runtime
-from hvd._process_set import global_process_set
+from hvd._process_set import ProcessSet, global_process_set
 from hvd._storage import Unfit
 from hvd.torch._sharding import Siblings, placement_of, replicas_of
 from hvd.train._checkpoint.blocks import Block
@@ -30,16 +30,14 @@ def share_of(tensor: Tensor) -> Share:
     return Share(placement.shape, Block.of(placement))
 
 
-def is_first_replica(tensor: Tensor) -> bool:
-    """Whether no lower rank holds the same share of a model's parameter or buffer."""
-    replicas = replicas_of(tensor, global_process_set)
-    return replicas is None or replicas.rank() == 0
+def store_whole(writer: Writer, holders: ProcessSet | None = global_process_set) -> Store:
+    """For a tensor that all of `holders` have, or with None this rank alone."""
+    return lambda tensor, key: writer.add(tensor, key, Share.whole(tensor.shape), holders)
 
 
-def store_whole(writer: Writer, *, writes: bool) -> Store:
-    return lambda tensor, key: writer.add(tensor, key, Share.whole(tensor.shape), writes=writes)
-
-
-def store_like(writer: Writer, model_tensor: Tensor) -> Store:
-    """For a tensor that lies on the ranks as `model_tensor` does."""
-    return partial(writer.add, share=share_of(model_tensor), writes=is_first_replica(model_tensor))
+def store_like(writer: Writer, entry: object) -> Store:
+    """For a tensor that lies on the ranks as this entry of the model does."""
+    if not isinstance(entry, Tensor) or placement_of(entry) is None:
+        return store_whole(writer)
+    holders = replicas_of(entry, global_process_set)
+    return partial(writer.add, share=share_of(entry), holders=holders)

@@ -45,6 +45,9 @@ class Accumulator:
         self._after_step = after_step
         self._store.set_parameter_server(_Stepper(optimizer), replicas.devices or ["cpu"])
         self._dilution = _dilution(optimizer, micro_batches.join_context.copies)
+        frozen = not all(param.requires_grad for param in replicas.model.parameters())
+        # A hook may write to a frozen parameter through `.data`, which no mirror would notice.
+        self._syncs = frozen and bool(replicas.devices) and _sharding.has_step_hooks(optimizer)
         self._filled = 0
         self._total = self._divisor = 0.0
         optimizer.zero_grad(set_to_none=True)
@@ -70,6 +73,8 @@ class Accumulator:
             return
         self._correct()
         self._store.update_all_parameters()
+        if self._syncs:
+            self._store.sync()
         for tables in self._micro_batches.join_context.tables:
             scale = _runtime.size() / self._dilution  # tables always average
             tables.step(learning_rate_factor=self._rate_factor, gradient_scale=scale)

@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hvd._common import explain
 from hvd.train._loop.batches import is_iterable
 
 Source = Iterable[Any] | Callable[[int], Iterable[Any]]
+
+_KINDS = DataLoader, Dataset, Sampler
+_USUAL_NAMES = "batch_sampler", "sampler", "dataset"  # which may hold objects of any class
 
 
 class Data:
@@ -25,9 +29,13 @@ class Data:
 
     def of_epoch(self, epoch: int) -> Iterable[Any]:
         batches: Iterable[Any] = self._source if is_iterable(self._source) else self._source(epoch)
-        for part in _parts(batches):
+        parts = _parts(batches)
+        for part in reversed(parts):  # a wrapper has the last word on what it wraps
             if hasattr(part, "set_epoch"):  # as DistributedSampler has
                 part.set_epoch(epoch)
+        for loader in parts:
+            if isinstance(loader, DataLoader) and loader.persistent_workers:
+                _restart_stale_workers(loader)
         return batches
 
     def generators(self) -> list[torch.Generator]:
@@ -36,8 +44,34 @@ class Data:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _parts(loader: object) -> list[Any]:
-    batcher = getattr(loader, "batch_sampler", None)
-    inner = [getattr(owner, "sampler", None) for owner in (loader, batcher)]
-    parts = [loader, batcher, *inner, getattr(loader, "dataset", None)]
-    return list({id(part): part for part in parts}.values())
+def _parts(source: object) -> list[Any]:
+    """`source`, and the loaders, samplers and data sets within it at any depth, outermost first."""
+    found: dict[int, object] = {}
+    pending = [source]
+    while pending:
+        part = pending.pop()
+        if part is not None and id(part) not in found:
+            found[id(part)] = part
+            pending += reversed(_members(part))
+    return list(found.values())
+
+
+def _members(part: object) -> list[object]:
+    members = [getattr(part, name, None) for name in _USUAL_NAMES]
+    for value in getattr(part, "__dict__", {}).values():
+        items = value.values() if isinstance(value, dict) else value
+        items = items if isinstance(value, dict | list | tuple) else [value]
+        # By its first item, since a list may hold all the examples.
+        if _is_part(next(iter(items), None)):
+            members += filter(_is_part, items)
+    return members
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, _KINDS) or hasattr(type(value), "set_epoch")
+
+
+def _restart_stale_workers(loader: DataLoader[Any]) -> None:
+    """Workers hold copies of the data set, which `set_epoch` does not reach."""
+    if any(hasattr(part, "set_epoch") for part in _parts(loader.dataset)):
+        loader._iterator = None

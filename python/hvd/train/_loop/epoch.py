@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
@@ -16,7 +17,7 @@ from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import _join_context, broadcast_parameters
-from hvd.train._loop import accumulation
+from hvd.train._loop import accumulation, alignment
 from hvd.train._loop.micro_batches import MicroBatches
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._store import Device
@@ -41,7 +42,8 @@ def one_epoch(
 
     `loss_fn(model, batch)` returns (mean loss, example count). Each step equals that of one process
     on the joined batch: one batch from each of `devices` on each rank, `accumulate` times over.
-    Ranks may have any numbers of batches, of any sizes.
+    Ranks may have any numbers of batches, of any sizes. All start from rank 0's optimizer and the
+    parameters that it trains. The model's other parameters must be alike.
 
     `optimizer` is a plain one or a DistributedOptimizer. Its rates are multiplied by
     `learning_rate_factor` for this epoch alone. At the end every rank calls
@@ -51,9 +53,8 @@ def one_epoch(
     with all_or_none(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
-    micro_batches = train(
-        operation, model, optimizer, batches, loss_fn, learning_rate_factor, accumulate, devices
-    )
+    arguments = learning_rate_factor, accumulate, devices
+    micro_batches = train(operation, model, optimizer, batches, loss_fn, *arguments, aligned=False)
     return report("training", micro_batches, epoch, start, callback, logger)
 
 
@@ -72,7 +73,7 @@ def validation_one_epoch(
     with all_or_none(operation):
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
-    micro_batches = evaluate(operation, model, batches, loss_fn, devices)
+    micro_batches = evaluate(operation, model, batches, loss_fn, devices, aligned=False)
     return report("validation", micro_batches, epoch, start, callback, logger)
 
 
@@ -101,7 +102,10 @@ def train(
     accumulate: int,
     devices: Iterable[Device] | None,
     after_step: Callable[[], object] = lambda: None,
+    *,
+    aligned: bool = True,
 ) -> MicroBatches:
+    """`aligned` says that the caller has given all ranks the same model."""
     with ExitStack() as stack:
         with all_or_none(operation) as same:
             accumulation.check_optimizer(operation, optimizer)
@@ -111,6 +115,10 @@ def train(
             stack.enter_context(_in_mode(model, training=True))
             micro_batches = MicroBatches(operation, replicas, batches)
             same |= {"accumulate": accumulate, "learning_rate_factor": factor}
+        if not aligned:
+            alignment.require_alike(operation, alignment.untrained(model, optimizer))
+            alignment.align(operation, model, optimizer)
+        lazy = {name: param for name, param in model.named_parameters() if is_lazy(param)}
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_rates_times(factor, optimizer))
         stack.enter_context(accumulation.adapted(optimizer, accumulate, replicas))
@@ -118,6 +126,9 @@ def train(
             optimizer, replicas, micro_batches, accumulate, factor, after_step
         )
         for micro_batch in micro_batches:
+            if lazy:  # each rank has just drawn their values
+                alignment.require_alike(operation, lazy)
+                lazy = {}
             accumulator.add(micro_batch)
         accumulator.flush()
     _unite_buffers(operation, model, micro_batches)
@@ -131,6 +142,8 @@ def evaluate(
     loss_fn: LossFunction,
     devices: Iterable[Device] | None,
     training: bool = False,
+    *,
+    aligned: bool = True,
 ) -> MicroBatches:
     """Run every batch forward. With `training`, that updates the model's statistics."""
     with ExitStack() as stack:
@@ -138,6 +151,8 @@ def evaluate(
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=training))
             micro_batches = MicroBatches(operation, replicas, batches)
+        if not aligned:
+            alignment.require_alike(operation, dict(model.named_parameters()))
         stack.enter_context(torch.no_grad())
         for _ in micro_batches:
             pass
@@ -194,12 +209,7 @@ def _rates_times(factor: float, optimizer: Optimizer) -> Iterator[None]:
 
 def _unite_buffers(operation: str, model: nn.Module, micro_batches: MicroBatches) -> None:
     """Give all ranks the statistics of the one that saw the most examples."""
-    dense = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
-    buffers = {
-        f"{operation}.{name}": value
-        for name, value in model.state_dict(keep_vars=True).items()
-        if id(value) in dense
-    }
+    buffers = {f"{operation}.{k}": v for k, v in alignment.saved_buffers(model).items()}
     if buffers:
         counts = _collectives.allgather(np.array([micro_batches.own_count]), f"{operation}.counts")
         broadcast_parameters(buffers, int(counts.argmax()))

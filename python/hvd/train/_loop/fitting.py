@@ -13,7 +13,7 @@ from hvd._collectives import all_or_none
 from hvd._common import ops
 from hvd.train import _checkpoint
 from hvd.train._history import EpochResult
-from hvd.train._loop import data
+from hvd.train._loop import alignment, data
 from hvd.train._loop.accumulation import check_optimizer
 from hvd.train._loop.epoch import check_reporting
 from hvd.train._loop.replicas import LossFunction
@@ -78,6 +78,7 @@ def fit(
     while (factor := run.next_factor()) > 0:
         result = run.epoch(factor, progress and _runtime.rank() == 0)
         stops = callback is not None and _is_true(callback(result))
+        alignment.align("fit", model, optimizer)  # the callback may have acted on rank 0 alone
         run.save()
         if _collectives.allreduce(int(stops), name="fit.stop", op=ops.Max):
             break

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
@@ -16,14 +17,16 @@ from hvd._common import explain
 from hvd._storage import Unfit
 from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import broadcast_parameters
+from hvd.torch._sharding import parameters_of
 from hvd.train import _checkpoint
 from hvd.train._history import EpochResult, History
-from hvd.train._loop import snapshots
+from hvd.train._loop import alignment, snapshots
 from hvd.train._loop.data import Data
 from hvd.train._loop.epoch import evaluate, report, train
 from hvd.train._loop.progress import Progress
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._loop.schedule import Schedule
+from hvd.train._loop.switches import Switches
 from hvd.train._store import Device
 
 
@@ -66,9 +69,11 @@ class Run:
     history: History = field(default_factory=History)
     copies: _checkpoint.Copies = field(default_factory=dict)  # "best" and "average"
     samples: int = 0  # in the average
+    switches: Switches = field(init=False)
 
     def __post_init__(self) -> None:
         Replicas("fit", self.model, self.loss_fn, self.devices)  # raises if it cannot be made
+        self.switches = Switches(self.model)
         needs = {
             "patience": self.plan.patience,
             "keep_best": self.plan.keep_best,
@@ -89,7 +94,7 @@ class Run:
 
     def start(self) -> None:
         if self.path is None or not _checkpoint.prepare("fit", self.path, self._state()):
-            _collectives.broadcast_global_variables(0, [self.model, self.optimizer])
+            self._broadcast()
             return
         state, self.copies = _checkpoint.load(
             "fit",
@@ -106,6 +111,7 @@ class Run:
             self.history.add(EpochResult(**point))
         self.schedule.restore(state["scheduler"])
         self.samples = state["averaged"]
+        self.switches.restore(state.get("switches", {}))
         if self.logger is not None and _runtime.rank() == 0:
             self.logger.info(f"resuming from {self.path} at epoch {len(self.history.curve)}")
 
@@ -150,15 +156,35 @@ class Run:
         best = self.copies.get("best") if self.plan.keep_best else None
         if self.plan.average_from is not None and self.samples:
             epoch = len(self.history.curve)
+            self._measure_average(epoch)
             snapshots.restore(self.model, self.copies["average"])
-            if norms := snapshots.tracking_norms(self.model):
-                batches = self.training.of_epoch(epoch)
-                with snapshots.measuring_afresh(norms):
-                    evaluate("fit", self.model, batches, self.loss_fn, self.devices, True)
             if best is None or self._beats_best(epoch):
                 return
         if best is not None:
             snapshots.restore(self.model, best)
+
+    def _broadcast(self) -> None:
+        """Rank 0's whole model. A lazy one has no values yet, and is compared when it gets them."""
+        tensors = [*self.model.parameters(), *self.model.buffers(), *parameters_of(self.optimizer)]
+        dense = [each for each in tensors if not is_lazy(each) and each.layout is torch.strided]
+        _collectives.broadcast_global_variables(0, dense)
+        alignment.align("fit", self.model, self.optimizer)
+
+    def _measure_average(self, epoch: int) -> None:
+        """Add to the average the statistics that its weights give, in the checkpoint too."""
+        norms = snapshots.tracking_norms(self.model)
+        if not norms or self.copies["average"].keys() >= snapshots.buffers(self.model).keys():
+            return  # or an earlier call has
+        last = snapshots.take(self.model)
+        random = _checkpoint.randomness.capture(self._generators())
+        snapshots.restore(self.model, self.copies["average"])
+        with snapshots.measuring_afresh(norms):
+            batches = self.training.of_epoch(epoch)
+            evaluate("fit", self.model, batches, self.loss_fn, self.devices, True)
+        self.copies["average"] = self.copies["average"] | snapshots.buffers(self.model)
+        snapshots.restore(self.model, last)
+        _checkpoint.randomness.restore(random, self._generators())
+        self.save()
 
     def _beats_best(self, epoch: int) -> bool:
         loss, best = self._validate(epoch), self.history.best
@@ -178,10 +204,11 @@ class Run:
             "scheduler_class": self.schedule.kind,
             "scheduler": self.schedule.state(),
             "averaged": self.samples,
+            "switches": self.switches.changes(),
         }
 
     def _check_resumable(self, state: Any) -> None:
-        if not isinstance(state, dict) or not state.keys() >= self._state().keys():
+        if not isinstance(state, dict) or self._state().keys() - state - {"switches"}:
             raise Unfit("fit did not write it. Use load_checkpoint, and give fit another folder.")
         if (saved := state["scheduler_class"]) != self.schedule.kind:
             raise Unfit(

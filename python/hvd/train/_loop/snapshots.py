@@ -9,17 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hvd.torch._sharding import placement_of
+from hvd.train._loop.alignment import saved_buffers
 from hvd.train._loop.join_context import tables_in
 
 Snapshot = dict[str, Any]
 
 
 def take(model: nn.Module) -> Snapshot:
-    def copy_of(_: str, value: Any) -> Any:
-        is_tensor = isinstance(value, Tensor)
-        return value.detach().to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
+    return _mapped(model.state_dict(keep_vars=True), _copy)
 
-    return _mapped(model.state_dict(keep_vars=True), copy_of)
+
+def buffers(model: nn.Module) -> Snapshot:
+    """Of those that every rank holds whole."""
+    whole = {name: b for name, b in saved_buffers(model).items() if placement_of(b) is None}
+    return _mapped(whole, _copy)
 
 
 def averaged(mean: Snapshot, samples: int, model: nn.Module) -> Snapshot:
@@ -72,6 +76,11 @@ def measuring_afresh(norms: list[_BatchNorm]) -> Iterator[None]:
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
+
+
+def _copy(_: str, value: Any) -> Any:
+    is_tensor = isinstance(value, Tensor)
+    return value.detach().to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
 
 
 def _mapped(state: Mapping[str, Any], function: Callable[[str, Any], Any]) -> Snapshot:

@@ -1,5 +1,6 @@
 """One model's parameters on several devices, and what combines their gradients."""
 
+from hvd.train._store import likeness
 from hvd.train._store.devices import Device, device_list, device_named, distinct_devices
 from hvd.train._store.manager import MirrorManager
 from hvd.train._store.parameter_store import ParameterStore
@@ -22,5 +23,6 @@ __all__ = [
     "device_list",
     "device_named",
     "distinct_devices",
+    "likeness",
     "scale_gradients",
 ]

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvd import _collectives
+from hvd import _collectives, _runtime
 from hvd._common import explain, ops
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 from hvd.torch import _sharding
 from hvd.torch._optimizer import zero_gradient
 from hvd.torch._sharding import Route, parameters_of, routes, slices
+from hvd.train._store import likeness
 
 _NAME: Final = "parameter_server"
 # What a rank has of a gradient. The ranks act on the greatest.
@@ -61,7 +62,8 @@ class AllreduceParameterServer(_OptimizingServer):
     """Combines the gradients of all ranks' mirrors by `op`, and steps `optimizer` on every rank.
 
     A gradient that some ranks lack counts there as zeros. One that all lack stays None. A shard
-    of a parallel layer is combined only with its replicas.
+    of a parallel layer is combined only with its replicas. The first update raises unless the ranks
+    start alike.
     """
 
     def __init__(
@@ -74,9 +76,11 @@ class AllreduceParameterServer(_OptimizingServer):
         super().__init__(optimizer, op)
         engine_of(process_set, type(self).__name__)
         self.process_set = process_set
+        self._alike_in: str | None = None  # the world whose ranks have been compared
 
     def update(self, mirrors: int) -> None:
         params = list(dict.fromkeys(parameters_of(self.optimizer)))
+        self._check_alike(params)
         found = routes(params, self.op, self.process_set)
         by_route: dict[Route | None, list[Tensor]] = defaultdict(list)
         for param in params:
@@ -89,6 +93,25 @@ class AllreduceParameterServer(_OptimizingServer):
                     _scale(listed, 1 / mirrors)
         self._step()
         self.optimizer.zero_grad(set_to_none=True)
+
+    def _check_alike(self, params: list[Tensor]) -> None:
+        """Once in each world, so that ranks that outlast a resize meet the new ones."""
+        operation = type(self).__name__
+        world = _runtime.require_world(operation).token
+        if self._alike_in == world or self.process_set.size() == 1:
+            return
+        names = {param: f"parameter {index}" for index, param in enumerate(params)}
+        held = {
+            **likeness.optimizer_state(self.optimizer, names),
+            **likeness.weights({name: param for param, name in names.items()}),
+        }
+        if what := likeness.first_unlike(operation, held, self.process_set):
+            problem = (
+                f"the optimizer's {what}. List the parameters in one order, and first call "
+                "hvd.broadcast_global_variables(0, [model, optimizer])."
+            )
+            raise ValueError(explain(operation, problem))
+        self._alike_in = world
 
     def _reduce(self, params: list[Tensor], mirrors: int, route: Route) -> None:
         replicas = route.process_set

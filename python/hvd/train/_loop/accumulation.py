@@ -140,7 +140,8 @@ class _Stepper(ParameterServer):
         if not _sharding.is_distributed(optimizer):
             is_sharded = _sharding.sharding_of(optimizer) is not None
             kind = ShardedParameterServer if is_sharded else AllreduceParameterServer
-            self._server = kind(optimizer)
+            self._server = server = kind(optimizer)
+            server._note_alike()  # the loops have seen to that
 
     def update(self, mirrors: int) -> None:
         if self._server is not None:

@@ -166,8 +166,7 @@ class Run:
     def _broadcast(self) -> None:
         """Rank 0's whole model. A lazy one has no values yet, and is compared when it gets them."""
         tensors = [*self.model.parameters(), *self.model.buffers(), *parameters_of(self.optimizer)]
-        dense = [each for each in tensors if not is_lazy(each) and each.layout is torch.strided]
-        _collectives.broadcast_global_variables(0, dense)
+        _collectives.broadcast_global_variables(0, [each for each in tensors if not is_lazy(each)])
         alignment.align("fit", self.model, self.optimizer)
 
     def _measure_average(self, epoch: int) -> None:

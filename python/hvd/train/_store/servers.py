@@ -66,6 +66,8 @@ class AllreduceParameterServer(_OptimizingServer):
     start alike.
     """
 
+    _alike_in: str | None = None  # the world whose ranks have been compared
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -76,7 +78,6 @@ class AllreduceParameterServer(_OptimizingServer):
         super().__init__(optimizer, op)
         engine_of(process_set, type(self).__name__)
         self.process_set = process_set
-        self._alike_in: str | None = None  # the world whose ranks have been compared
 
     def update(self, mirrors: int) -> None:
         params = list(dict.fromkeys(parameters_of(self.optimizer)))
@@ -111,7 +112,10 @@ class AllreduceParameterServer(_OptimizingServer):
                 "hvd.broadcast_global_variables(0, [model, optimizer])."
             )
             raise ValueError(explain(operation, problem))
-        self._alike_in = world
+        self._note_alike()
+
+    def _note_alike(self) -> None:
+        self._alike_in = _runtime.require_world(type(self).__name__).token
 
     def _reduce(self, params: list[Tensor], mirrors: int, route: Route) -> None:
         replicas = route.process_set

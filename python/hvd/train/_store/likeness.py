@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.torch._sharding import replicas_of, sharding_of
+from hvd.torch._sharding import replicas_of
 
 # More elements find a smaller patch that differs, and make the message longer.
 _SAMPLE: Final = 64
@@ -30,7 +30,6 @@ def weights(params: Mapping[str, Tensor]) -> Held:
 def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Held:
     """The options, and the state but for slices of it."""
     held: dict[str, tuple[object, Tensor | None]] = {}
-    sharding = sharding_of(optimizer)
     for index, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
             if isinstance(value, numbers.Number | tuple | Tensor):
@@ -38,7 +37,10 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Held:
         for param in group["params"]:
             held[names[param]] = None, param  # a rank without state must still meet its replicas
             for key, value in optimizer.state.get(param, {}).items():
-                is_slice = sharding and sharding.is_slice(value, param)
+                # By its shape, since an unpickled optimizer does not know that it is sharded.
+                is_slice = (
+                    isinstance(value, Tensor) and value.ndim == 1 and value.shape != param.shape
+                )
                 held[f"{key} of {names[param]}"] = None if is_slice else value, param
     return held
 

@@ -6,40 +6,54 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch._C import _is_tracing
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from hvd._arrays import gpu
+from hvd._arrays import gpu, torch_checks
 from hvd._common import explain
 
 _HAS_C_EXCHANGE = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+# If `hold` cannot ask this, all tensors take the way through `buffer`.
+_CAN_HOLD = _HAS_C_EXCHANGE and hasattr(_python_dispatch, "_is_in_torch_dispatch_mode")
 
 
 class TorchAdapter:
     types: tuple[type, ...] = (torch.Tensor,)
-    plain_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if _HAS_C_EXCHANGE else ()
+    plain_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if _CAN_HOLD else ()
 
     def hold(self, value: Any) -> object:
-        return None if value.is_neg() else value.untyped_storage()
+        # This is a tenth of a small allreduce, so it only asks whether `buffer` must look closer.
+        if (
+            value.is_neg()
+            or forward_ad._current_level >= 0
+            or _is_tracing()
+            or _python_dispatch._is_in_torch_dispatch_mode
+        ):
+            return None
+        storage = value.untyped_storage()
+        needed = value.nbytes
+        if offset := value.storage_offset():
+            # Without an offset, the address that the core has seen shows that the storage is real.
+            if value.data_ptr() == offset * value.itemsize:
+                return None
+            needed += offset * value.itemsize
+        return storage if needed <= storage.nbytes() else None
 
     def still_holds(self, owner: Any, address: int) -> bool:
         return bool(0 <= address - owner.data_ptr() < owner.nbytes())
 
-    note_write: Any = staticmethod(torch.autograd.graph.increment_version)
+    def note_write(self, value: Any) -> None:
+        torch._C._increment_version((value,))  # the public function takes twice as long
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
-        on_host = value.is_cpu
-        if (
-            value.layout is not torch.strided
-            or value.is_quantized
-            or (not on_host and value.is_meta)
-        ):
-            problem = (
-                f"got a tensor with layout {value.layout} and dtype {value.dtype} on "
-                f"{value.device}. Pass a dense tensor that holds plain data."
-            )
-            raise ValueError(explain(operation, problem))
+        torch_checks.check(operation, value)
         # A tensor of our own keeps the storage even if the caller rebinds `value.data`.
         buffer = value.detach()
+        if buffer._is_zerotensor():  # autograd's zeros, which have no memory
+            buffer = torch.zeros(buffer.shape, dtype=buffer.dtype, device=buffer.device)
+        torch_checks.check_memory(operation, buffer)
         if buffer.is_conj() or buffer.is_neg():
             buffer = buffer.resolve_conj().resolve_neg()
         if not buffer.is_contiguous():
@@ -48,7 +62,7 @@ class TorchAdapter:
                 problem = f"the tensor is expanded (strides {value.stride()}). Pass a clone."
                 raise ValueError(explain(operation, problem))
             buffer = buffer.contiguous()
-        return buffer if on_host else _within_reach(buffer)
+        return buffer if buffer.is_cpu else _within_reach(buffer)
 
     def exported(self, buffer: Any) -> object:
         if not buffer.is_cpu:
@@ -76,7 +90,9 @@ class TorchAdapter:
         return buffer if given.is_cpu else _for_current_stream(buffer).to(given.device)
 
     def write_back(self, buffer: Any, given: Any) -> Any:
-        if buffer.data_ptr() != given.data_ptr():
+        if given._is_zerotensor():
+            given.data = _for_current_stream(buffer).to(given.device)
+        elif buffer.data_ptr() != given.data_ptr():
             given.detach().copy_(_for_current_stream(buffer))
         elif not given.is_inference():
             # Autograd must learn that what it saved has changed.

@@ -1,10 +1,11 @@
-"""The differentiable collectives. Where no gradient is needed they are hvd's own.
+"""The differentiable collectives. Where nothing records them they are hvd's own.
 
 The rules are Horovod's. For allgather, broadcast and reducescatter they differ from the true
 adjoint by a factor of the number of ranks. Backward collectives are unnamed.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from hvd import _collectives, _runtime
 from hvd._common import Average, explain, ops
 from hvd._compression import Compression
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.torch._autograd import Tensors, compressed, differentiable, needs_gradient
+from hvd.torch._autograd import Rule, Tensors, compressed, differentiable, is_recorded
 
 
 def allreduce(
@@ -31,19 +32,16 @@ def allreduce(
     if average is not None:
         op = ops.resolve("allreduce", op, average)
     arguments = op, prescale_factor, postscale_factor, process_set
-    if not needs_gradient(tensor):
+    if not is_recorded(tensor):
         return _collectives.allreduce(tensor, None, name, compression, *arguments)
 
-    def reduce(sent: Tensors) -> Tensors:
-        return differentiable(
-            sent,
-            lambda inputs: [
-                _collectives.allreduce(inputs[0], None, name, Compression.none, *arguments)
-            ],
-            lambda grads: [allreduce(grads[0], None, None, Compression.none, *arguments)],
-        )
+    def run(sent: Tensors) -> tuple[Tensors, Rule]:
+        reduced = _collectives.allreduce(sent[0], None, name, Compression.none, *arguments)
+        return [reduced], lambda grads: [
+            allreduce(grads[0], None, None, Compression.none, *arguments)
+        ]
 
-    return compressed(compression, [tensor], reduce)[0]
+    return compressed("allreduce", compression, [tensor], run)[0]
 
 
 def grouped_allreduce(
@@ -64,19 +62,16 @@ def grouped_allreduce(
         postscale_factor,
         process_set,
     )
-    if not any(map(needs_gradient, tensors)):
+    if not any(map(is_recorded, tensors)):
         return _collectives.grouped_allreduce(tensors, None, name, compression, *arguments)
 
-    def reduce(sent: Tensors) -> Tensors:
-        return differentiable(
-            sent,
-            lambda inputs: _collectives.grouped_allreduce(
-                inputs, None, name, Compression.none, *arguments
-            ),
-            lambda grads: grouped_allreduce(grads, None, None, Compression.none, *arguments),
+    def run(sent: Tensors) -> tuple[Tensors, Rule]:
+        reduced = _collectives.grouped_allreduce(sent, None, name, Compression.none, *arguments)
+        return reduced, lambda grads: grouped_allreduce(
+            grads, None, None, Compression.none, *arguments
         )
 
-    return compressed(compression, tensors, reduce)
+    return compressed("allreduce", compression, tensors, run)
 
 
 def allgather(
@@ -87,15 +82,16 @@ def allgather(
     out: Tensor | None = None,
 ) -> Tensor:
     """`hvd.allgather`. Its gradient is this rank's rows of the average gradient."""
-    rows = _rows_to_gather([tensor])
-    if not needs_gradient(tensor):
+    _require_rows([tensor])
+    if not is_recorded(tensor):
         return _collectives.allgather(tensor, name, process_set, out=out)
     _refuse_out("allgather", out)
-    return differentiable(
-        [tensor],
-        lambda inputs: [_collectives.allgather(inputs[0], name, process_set)],
-        lambda grads: _own_rows(grads, rows, process_set),
-    )[0]
+
+    def run(inputs: Tensors) -> tuple[Tensors, Rule]:
+        gathered = _collectives.allgather(inputs[0], name, process_set)
+        return [gathered], partial(_own_rows, [len(inputs[0])], process_set)
+
+    return differentiable("allgather", [tensor], run)[0]
 
 
 def grouped_allgather(
@@ -103,15 +99,15 @@ def grouped_allgather(
 ) -> tuple[Tensor, ...]:
     """`allgather` of several tensors as one request."""
     tensors = list(tensors)
-    rows = _rows_to_gather(tensors)
-    if not any(map(needs_gradient, tensors)):
+    _require_rows(tensors)
+    if not any(map(is_recorded, tensors)):
         return _collectives.grouped_allgather(tensors, name, process_set)
-    gathered = differentiable(
-        tensors,
-        lambda inputs: _collectives.grouped_allgather(inputs, name, process_set),
-        lambda grads: _own_rows(grads, rows, process_set),
-    )
-    return tuple(gathered)
+
+    def run(inputs: Tensors) -> tuple[Tensors, Rule]:
+        gathered = _collectives.grouped_allgather(inputs, name, process_set)
+        return gathered, partial(_own_rows, list(map(len, inputs)), process_set)
+
+    return tuple(differentiable("allgather", tensors, run))
 
 
 def broadcast(
@@ -121,7 +117,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`hvd.broadcast`. Its gradient is the average gradient on the root, and zeros elsewhere."""
-    if not needs_gradient(tensor):
+    if not is_recorded(tensor):
         return _collectives.broadcast(tensor, root_rank, name, process_set)
 
     def rule(grads: Tensors) -> Tensors:
@@ -129,11 +125,10 @@ def broadcast(
         # Not a fresh tensor of zeros: in a second derivative every rank must reach the allreduce.
         return [mean.where(torch.tensor(_runtime.rank() == root_rank, device=mean.device), 0)]
 
-    return differentiable(
-        [tensor],
-        lambda inputs: [_collectives.broadcast(inputs[0], root_rank, name, process_set)],
-        rule,
-    )[0]
+    def run(inputs: Tensors) -> tuple[Tensors, Rule]:
+        return [_collectives.broadcast(inputs[0], root_rank, name, process_set)], rule
+
+    return differentiable("broadcast", [tensor], run)[0]
 
 
 def alltoall(
@@ -145,25 +140,22 @@ def alltoall(
     out: Tensor | None = None,
 ) -> Any:
     """`hvd.alltoall`. Each row's gradient returns to where the row came from."""
-    if not needs_gradient(tensor):
+    if not is_recorded(tensor):
         return _collectives.alltoall(tensor, splits, name, process_set, out=out)
     _refuse_out("alltoall", out)
-    shape, counts = tensor.shape, []
 
-    def run(inputs: Tensors) -> Tensors:
+    def run(inputs: Tensors) -> tuple[Tensors, Rule]:
+        sent, counts = inputs if len(inputs) > 1 else (inputs[0], splits)
         received, received_splits = _collectives.synchronize(
-            _collectives.alltoall_async(inputs[0], splits, name, process_set)
+            _collectives.alltoall_async(sent, counts, name, process_set)
         )
-        counts.extend([received_splits, received_splits.tolist()])
-        return [received]
+        rule = partial(_returned, received_splits.tolist(), len(sent), process_set)
+        return [received, received_splits], rule
 
-    def rule(grads: Tensors) -> Tensors:
-        grad, _ = alltoall(grads[0], counts[1], None, process_set)
-        unsent = shape[0] - len(grad)
-        return [torch.cat([grad, grad.new_zeros((unsent, *shape[1:]))]) if unsent else grad]
-
-    (received,) = differentiable([tensor], run, rule)
-    return received if splits is None else (received, counts[0])
+    # As an input, so that a trace does not take the splits for constants.
+    inputs = [tensor, splits] if isinstance(splits, Tensor) else [tensor]
+    received, received_splits = differentiable("alltoall", inputs, run)
+    return received if splits is None else (received, received_splits)
 
 
 def reducescatter(
@@ -179,20 +171,15 @@ def reducescatter(
 ) -> Tensor:
     """`hvd.reducescatter`. Its gradient is the gathered gradients, times the ranks for Sum."""
     arguments = op, process_set, prescale_factor, postscale_factor
-    if not needs_gradient(tensor):
+    if not is_recorded(tensor):
         return _collectives.reducescatter(tensor, name, compression, *arguments, out=out)
     _refuse_out("reducescatter", out)
 
-    def reduce(sent: Tensors) -> Tensors:
-        return differentiable(
-            sent,
-            lambda inputs: [
-                _collectives.reducescatter(inputs[0], name, Compression.none, *arguments)
-            ],
-            lambda grads: _gathered(grads, *arguments),
-        )
+    def run(sent: Tensors) -> tuple[Tensors, Rule]:
+        share = _collectives.reducescatter(sent[0], name, Compression.none, *arguments)
+        return [share], lambda grads: _gathered(grads, *arguments)
 
-    return compressed(compression, [tensor], reduce)[0]
+    return compressed("reducescatter", compression, [tensor], run)[0]
 
 
 def grouped_reducescatter(
@@ -207,40 +194,42 @@ def grouped_reducescatter(
     """`reducescatter` of several tensors as one request."""
     tensors = list(tensors)
     arguments = op, process_set, prescale_factor, postscale_factor
-    if not any(map(needs_gradient, tensors)):
+    if not any(map(is_recorded, tensors)):
         return _collectives.grouped_reducescatter(tensors, name, compression, *arguments)
 
-    def reduce(sent: Tensors) -> Tensors:
-        return differentiable(
-            sent,
-            lambda inputs: _collectives.grouped_reducescatter(
-                inputs, name, Compression.none, *arguments
-            ),
-            lambda grads: _gathered(grads, *arguments),
-        )
+    def run(sent: Tensors) -> tuple[Tensors, Rule]:
+        shares = _collectives.grouped_reducescatter(sent, name, Compression.none, *arguments)
+        return shares, lambda grads: _gathered(grads, *arguments)
 
-    return compressed(compression, tensors, reduce)
+    return compressed("reducescatter", compression, tensors, run)
 
 
 def _refuse_out(operation: str, out: Tensor | None) -> None:
     if out is not None:
-        problem = "no gradient flows through out, and the tensor needs one. Drop out, or detach."
+        problem = "no gradient flows through out, and no trace records it. Drop out, or detach."
         raise ValueError(explain(operation, problem))
 
 
-def _rows_to_gather(tensors: Tensors) -> list[int]:
-    shapes = [getattr(tensor, "shape", (0,)) for tensor in tensors]  # hvd refuses non-tensors
-    if not all(shapes):
+def _require_rows(tensors: Tensors) -> None:
+    if any(getattr(tensor, "ndim", None) == 0 for tensor in tensors):  # hvd refuses non-tensors
         problem = "a 0-d tensor has no rows to gather. Pass tensor.unsqueeze(0)."
         raise IndexError(explain("allgather", problem))
-    return [shape[0] for shape in shapes]
 
 
-def _own_rows(grads: Tensors, rows: list[int], process_set: ProcessSet) -> Tensors:
+def _own_rows(rows: list[int], process_set: ProcessSet, grads: Tensors) -> Tensors:
     means = grouped_allreduce(grads, process_set=process_set)
     everyones = _collectives.allgather(torch.tensor([rows], device="cpu"), process_set=process_set)
     starts = everyones[: process_set.rank()].sum(0).tolist()
     return [mean.narrow(0, *span) for mean, *span in zip(means, starts, rows, strict=True)]
+
+
+def _returned(
+    received_splits: list[int], rows: int, process_set: ProcessSet, grads: Tensors
+) -> list[Tensor | None]:
+    """The gradients of an alltoall's tensor, which had `rows`, and of its splits."""
+    grad, _ = alltoall(grads[0], received_splits, None, process_set)
+    unsent = rows - len(grad)
+    return [torch.cat([grad, grad.new_zeros((unsent, *grad.shape[1:]))]) if unsent else grad, None]
 
 
 def _gathered(

@@ -17,7 +17,15 @@ from hvd._compression import Compression
 from hvd._gradients import checked_groups, groups_asked_for
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.torch import _optimizer, _patches
-from hvd.torch._optimizer import OPERATION, AdasumStepper, Options, Reducer, bad_argument, has_peers
+from hvd.torch._optimizer import (
+    OPERATION,
+    AdasumStepper,
+    Options,
+    Pairing,
+    Reducer,
+    bad_argument,
+    has_peers,
+)
 from hvd.torch._sharding import (
     Sharding,
     base_class,
@@ -131,6 +139,7 @@ class _Distributed(Optimizer):
             args = (None, *args)
         adasum = self._follow()
         if adasum:
+            self._pairing.check(adasum.names.values(), self.process_set)
             result = adasum.step(self, lambda: base_step(*args, **kwargs))
         else:
             if closure is None:
@@ -182,6 +191,7 @@ class _Distributed(Optimizer):
         self._originals: list[Optimizer] = [] if original is None else [*earlier, original]
         self._options = options
         self._reducer = Reducer(options)
+        self._pairing = Pairing(self)
         weakref.finalize(self, self._reducer.close).atexit = False
         self._adasum: AdasumStepper | None = None
         self._skips = self._warned = False
@@ -232,7 +242,12 @@ class _Distributed(Optimizer):
 
     def _reduce(self) -> None:
         self._follow()
-        self._reducer.reduce_for_step()
+        self._reduce_for_step()
+
+    def _reduce_for_step(self, whole: bool = True) -> None:
+        self._reducer.reduce_for_step(whole)
+        # Only now, since a rank that reads a gradient early waits for the others' reduction.
+        self._pairing.check(self._reducer.names, self.process_set)
 
     def _reduce_unless_done(self, *, warn: bool) -> None:
         whole = self._sharding is None or has_step_hooks(self)
@@ -240,7 +255,7 @@ class _Distributed(Optimizer):
             if self._reducer.started:
                 self._reduce()
         elif not self._reducer.synchronized:
-            self._reducer.reduce_for_step(whole)
+            self._reduce_for_step(whole)
         elif warn:
             if not self._warned:
                 self._warned = True
@@ -249,7 +264,7 @@ class _Distributed(Optimizer):
                     "optimizer.synchronize(), so the gradients are reduced a second time.",
                     stacklevel=4,
                 )
-            self._reducer.reduce_for_step(whole)
+            self._reduce_for_step(whole)
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:
@@ -292,7 +307,17 @@ class _Distributed(Optimizer):
         return flags
 
 
-_OURS = {"_adasum", "_options", "_originals", "_reducer", "_sharding", "_skips", "_warned", "step"}
+_OURS = {
+    "_adasum",
+    "_options",
+    "_originals",
+    "_pairing",
+    "_reducer",
+    "_sharding",
+    "_skips",
+    "_warned",
+    "step",
+}
 
 
 def _share_flags(flags: dict[Any, torch.Tensor], among: Iterable[ProcessSet]) -> None:

@@ -10,6 +10,7 @@ from hvd.torch._optimizer.options import (
     has_shards,
     steers_by_loss,
 )
+from hvd.torch._optimizer.pairing import Pairing
 from hvd.torch._optimizer.reducer import Reducer, after_join, has_peers
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
 
@@ -17,6 +18,7 @@ __all__ = [
     "OPERATION",
     "AdasumStepper",
     "Options",
+    "Pairing",
     "Reducer",
     "after_join",
     "bad_argument",

@@ -14,7 +14,7 @@ from hvd.torch._sharding import parameters_of
 class AdasumStepper:
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
         self._options = options
-        self._names = wire_names(optimizer, options, set())
+        self.names = wire_names(optimizer, options, set())
         for param in parameters_of(optimizer):
             # An earlier optimizer's hooks would average the gradients that must stay local.
             if hooks := by_parameter.get(id(param)):
@@ -26,9 +26,9 @@ class AdasumStepper:
         This holds one copy of the trainable parameters.
         """
         options = self._options
-        self._names |= wire_names(optimizer, options, set(self._names))
+        self.names |= wire_names(optimizer, options, set(self.names))
         params = {
-            self._names[id(param)]: param.detach()
+            self.names[id(param)]: param.detach()
             for param in parameters_of(optimizer)
             if param.requires_grad
         }

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.autograd import Variable
@@ -14,6 +14,7 @@ from hvd.torch._optimizer.agreement import Agreement
 from hvd.torch._optimizer.gradient import Gradient
 from hvd.torch._optimizer.hooks import Hooks, by_parameter
 from hvd.torch._optimizer.options import Options
+from hvd.torch._optimizer.pairing import repeat_checks
 from hvd.torch._sharding import Route, parameters_of, routes
 
 _name_uses: Counter[tuple[object, str]] = Counter()
@@ -50,6 +51,7 @@ def has_peers(process_set: ProcessSet) -> bool:
 
 def after_join() -> None:
     """Take back what was sent before a join, which other ranks may since have used up."""
+    repeat_checks()
     with torch.no_grad():
         for reducer in list(_reducers):
             for gradient in reducer.gradients:
@@ -75,6 +77,11 @@ class Reducer:
         self._groups: dict[int, list[Gradient]] = {}
         self._agreement: Agreement | None = None
         _reducers.add(self)
+
+    @property
+    def names(self) -> Collection[str]:
+        """Its requests' names; none if there is no one to send to."""
+        return self._names.values() if self.world is _runtime.current_world() else ()
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Cover the parameters that `optimizer` has now, in the job as it is now."""

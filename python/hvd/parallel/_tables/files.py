@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,8 @@ def load(shards: Sequence[TableShard], group: Group, path: str | os.PathLike[str
     manifest = _storage.verify_shards(_LOAD, folder, group.process_set, step)
     with ExitStack() as open_files:
         with step():
-            files = [open_files.enter_context(_open(folder.path / s)) for s in manifest.shards]
-            tables = _saved_tables(manifest, files[0])
+            files = [_File(folder.path / shard, open_files) for shard in manifest.shards]
+            tables = _saved_tables(manifest, files[0].opened)
             sources = [_SavedTable(shard, tables, files) for shard in shards]
         for source in sources:
             source.install()
@@ -112,13 +112,27 @@ def _description(shard: TableShard) -> dict[str, object]:
     return {"shape": list(shard.placement.shape), "state": list(shard.state())}
 
 
-def _open(file: Path) -> Any:
-    from safetensors import SafetensorError, safe_open
+class _File:
+    """One writer's shards. It is opened at its first use, since a rank needs few of the files."""
 
-    try:
-        return safe_open(file, "pt")
-    except SafetensorError as error:
-        raise Unfit(f"cannot read {file.name}: {error}. Use another save.") from None
+    def __init__(self, path: Path, open_files: ExitStack) -> None:
+        self._path, self._open_files = path, open_files
+
+    @cached_property
+    def opened(self) -> Any:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            return self._open_files.enter_context(safe_open(self._path, "pt"))
+        except SafetensorError as error:
+            raise Unfit(f"cannot read {self._path.name}: {error}. Use another save.") from None
+
+    def shape(self, key: str) -> list[int] | None:
+        return self.opened.get_slice(key).get_shape() if key in self._keys else None
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return set(self.opened.keys())  # each call of which lists and sorts them all
 
 
 def _saved_tables(manifest: _storage.Manifest, first_file: Any) -> dict[str, Any]:
@@ -134,7 +148,7 @@ def _saved_tables(manifest: _storage.Manifest, first_file: Any) -> dict[str, Any
 class _SavedTable:
     """One table's part of the files, checked against the shard that it will fill."""
 
-    def __init__(self, shard: TableShard, tables: dict[str, Any], files: Sequence[Any]) -> None:
+    def __init__(self, shard: TableShard, tables: dict[str, Any], files: Sequence[_File]) -> None:
         name, (rows, width) = shard.table.name, shard.placement.shape
         saved = tables.get(name)
         if saved is None:
@@ -153,20 +167,20 @@ class _SavedTable:
             if may_meet(held, shard.placement.ranges[0])
         ]
         for file, held in self._sources:
-            pending = (self._shape(file, "gradient_ids") or [0])[0]
+            pending = (file.shape(self._prefix + "gradient_ids") or [0])[0]
             shapes = {key: [len(held), width] for key in shard.state()}
             shapes |= {"gradient_ids": [pending], "gradients": [pending, width]}
             for key, shape in shapes.items():
-                if self._shape(file, key) != shape:
+                if file.shape(self._prefix + key) != shape:
                     raise _misfit(f"a file lacks {key} of shape {shape} for {name!r}")
-        self._gradients = [self._own_gradients(file) for file, _ in self._sources]
+        self._gradients = [self._own_gradients(file.opened) for file, _ in self._sources]
 
     def install(self) -> None:
         shard, (wanted,) = self._shard, self._shard.placement.ranges
         step = max(1, _BLOCK // shard.placement.shape[1])
         for key, target in shard.state().items():
             for file, held in self._sources:
-                matrix = file.get_slice(self._prefix + key)
+                matrix = file.opened.get_slice(self._prefix + key)
                 for start in range(0, len(held), step):
                     block = held[start : start + step]
                     if may_meet(block, wanted):
@@ -174,10 +188,6 @@ class _SavedTable:
         shard.zero_grad()
         for rows, values in self._gradients:
             shard.accumulate(rows, values)
-
-    def _shape(self, file: Any, key: str) -> list[int] | None:
-        full_key, keys = self._prefix + key, file.keys()
-        return file.get_slice(full_key).get_shape() if full_key in keys else None
 
     def _own_gradients(self, file: Any) -> Gradients:
         ids = file.get_tensor(self._prefix + "gradient_ids").long()

@@ -191,7 +191,8 @@ def test_each_distinct_id_travels_once_and_rates_scale(on_ranks):
             tables({"t": bags})["t"].sum().backward()
         finally:
             _collectives.alltoall = alltoall
-        assert sent == [2] * 4
+        # Besides, the counts carry three numbers for each rank, and the gradients one.
+        assert sent == [2 + 6, 2, 2, 2 + 2]
         tables.step(learning_rate_factor=0.5)
         return parallel.full_state_dict(tables)["shards.0.weight"].flatten().tolist()
 

@@ -4,19 +4,27 @@ However many tables there are, a lookup is three alltoalls (counts, rows, vector
 pass is one. A rank asks for each distinct id once.
 """
 
+import itertools
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from hvd import _collectives
+from hvd._common import explain
 from hvd.parallel._base import collective
+from hvd.parallel._tables import scaling
 from hvd.parallel._tables.shard import TableShard
+from hvd.torch._autograd import no_forward_mode
 from hvd.torch._sharding import Group
 
 Counts = Sequence[Sequence[int]]  # by table, then by member
+
+NAME = "ShardedEmbeddingTables"
+_NUMBERS = 128  # after which lookups' numbers repeat: bfloat16 holds twice that exactly
+_numbers = itertools.count()
 
 
 @dataclass
@@ -44,46 +52,105 @@ class _Traffic:
     wanted: Counts
     served: Counts
     served_rows: Sequence[torch.Tensor]
+    trained: list[int]  # the tables that get gradients
+    number: int  # by which all members know this lookup
 
 
 def fetch(
     shards: Sequence[TableShard], requests: Sequence[Request], group: Group
 ) -> Sequence[torch.Tensor]:
     """The vectors of each table's request. Backward adds their gradients to the owners' shards."""
-    wanted = torch.stack([request.counts.cpu() for request in requests])
-    served = collective(_collectives.alltoall, group, wanted.t()).t() if group.size > 1 else wanted
-    counts = wanted.tolist(), served.tolist()
-    served_rows = _swap([request.rows[:, None] for request in requests], *counts, group)
-    traffic = _Traffic(shards, group, *counts, [rows.view(-1) for rows in served_rows])
+    trained = [i for i, shard in enumerate(shards) if shard.trains and torch.is_grad_enabled()]
+    wanted = torch.stack([request.counts.cpu() for request in requests]).tolist()
+    served, number = _announce(shards, trained, wanted, group)
+    rows = _swap([request.rows[:, None] for request in requests], wanted, served, group)
+    traffic = _Traffic(shards, group, wanted, served, [r.view(-1) for r in rows], trained, number)
     # Autograd calls only functions that have an input with a gradient, and shards are buffers.
-    anchor = torch.empty(0, requires_grad=any(shard.table.optimizer for shard in shards))
-    vectors: Sequence[torch.Tensor] = _Fetch.apply(anchor, traffic)  # type: ignore[no-untyped-call]
+    anchor = torch.empty(0, requires_grad=bool(trained))
+    vectors: Sequence[torch.Tensor] = _Fetch.apply(  # type: ignore[no-untyped-call]
+        traffic, anchor, *(shard.weight for shard in shards)
+    )
     return vectors
 
 
+def _announce(
+    shards: Sequence[TableShard], trained: list[int], wanted: Counts, group: Group
+) -> tuple[Counts, int]:
+    """How many rows each member wants of this rank, and the lookup's number.
+
+    Digests travel along, so that members who differ in the tables all raise.
+    """
+    if group.size == 1:
+        return wanted, 0
+    own = [
+        _digest([shard.table.name for shard in shards]),
+        _digest(trained) if torch.is_grad_enabled() else -1,
+        next(_numbers) % _NUMBERS,
+    ]
+    sent = torch.tensor([[*own, *counts] for counts in zip(*wanted, strict=True)], device="cpu")
+    names, training, numbers, *served = collective(_collectives.alltoall, group, sent).t().tolist()
+    _require_alike(group, names, "looked up different tables. Make the lookups in one order.")
+    reference = max(training)
+    training = [reference if digest == -1 else digest for digest in training]
+    _require_alike(group, training, "have frozen different tables. Call requires_grad_ on all.")
+    return served, numbers[0]
+
+
 class _Fetch(torch.autograd.Function):
+    """A lookup is linear, and its gradients go to no graph. So it needs no second derivative."""
+
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, traffic: _Traffic) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, traffic: _Traffic, _: torch.Tensor, *weights: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.traffic = traffic
-        pairs = zip(traffic.shards, traffic.served_rows, strict=True)
-        found = [shard.weight.index_select(0, rows) for shard, rows in pairs]
+        pairs = zip(weights, traffic.served_rows, strict=True)
+        found = [weight.index_select(0, rows) for weight, rows in pairs]
         return tuple(_swap(found, traffic.served, traffic.wanted, traffic.group))
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, None]:
-        traffic: _Traffic = ctx.traffic
-        trained = [i for i, shard in enumerate(traffic.shards) if shard.table.optimizer]
-        arrived = _swap(
-            [grads[i] for i in trained],
-            [traffic.wanted[i] for i in trained],
-            [traffic.served[i] for i in trained],
-            traffic.group,
-        )
-        for i, values in zip(trained, arrived, strict=True):
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, ...]:
+        if ctx.traffic.trained:
+            _send_back(ctx.traffic, grads)
+        return (None,) * (2 + len(grads))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> Any:
+        raise no_forward_mode(NAME)
+
+
+@torch.no_grad()
+def _send_back(traffic: _Traffic, grads: Sequence[torch.Tensor]) -> None:
+    shards, group, trained = traffic.shards, traffic.group, traffic.trained
+    scaled = scaling.is_scaled()
+    sent = [scaling.unscaled(shards[i], grads[i]) if scaled else grads[i] for i in trained]
+    # One number for each member says which lookup these belong to.
+    ones = [1] * group.size
+    labels, *arrived = _swap(
+        [sent[0].new_full((group.size, 1), 2 * traffic.number + scaled), *sent],
+        [ones, *(traffic.wanted[i] for i in trained)],
+        [ones, *(traffic.served[i] for i in trained)],
+        group,
+    )
+    problem = (
+        "ran backward through different lookups, or only one with a GradScaler. Have every rank's "
+        "loss use every lookup, if need be times zero."
+    )
+    _require_alike(group, labels.view(-1).tolist(), problem)
+    for i, values in zip(trained, arrived, strict=True):
+        if shards[i].trains:
             # The mean over the ranks, as DistributedOptimizer takes of the dense gradients.
-            traffic.shards[i].accumulate(traffic.served_rows[i], values / traffic.group.size)
-        return None, None
+            shards[i].add_pass(traffic.served_rows[i], values / group.size, scaled=scaled)
+
+
+def _require_alike(group: Group, values: Sequence[float], problem: str) -> None:
+    for rank, value in zip(group.ranks, values, strict=True):
+        if value != values[0]:
+            raise RuntimeError(explain(NAME, f"ranks {group.ranks[0]} and {rank} {problem}"))
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 def _swap(

@@ -13,15 +13,14 @@ from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.parallel._base import check_ids, check_rate, checking, initial, named_group
-from hvd.parallel._tables import accumulators, files
+from hvd.parallel._tables import accumulators, files, patches, scaling
 from hvd.parallel._tables.bags import Bags, checked_lengths, pooled
 from hvd.parallel._tables.config import Table
-from hvd.parallel._tables.lookup import Request, fetch
+from hvd.parallel._tables.lookup import NAME, Request, fetch
 from hvd.parallel._tables.optimizers import RMSProp
 from hvd.parallel._tables.shard import TableShard
+from hvd.torch._autograd import refuse_transforms
 from hvd.torch._sharding import Siblings
-
-_NAME = "ShardedEmbeddingTables"
 
 
 class RMSPropParameters(NamedTuple):
@@ -50,7 +49,8 @@ class ShardedEmbeddingTables(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._group = named_group(_NAME, process_set or global_process_set, Siblings.NONE)
+        patches.install()
+        self._group = named_group(NAME, process_set or global_process_set, Siblings.NONE)
         self._factory = device, dtype
         self._features: dict[str, int] = {}  # each one's table id
         self._idle = False
@@ -58,12 +58,16 @@ class ShardedEmbeddingTables(nn.Module):
         if tables is not None or features is not None:
             self.configure(tables or (), features)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        patches.install()
+
     def configure(self, tables: Sequence[Table], features: Mapping[str, str] | None = None) -> None:
         """Make the tables, once. A table's id is its position in `tables`.
 
         `features` maps each feature to its table's name; by default a table is its own feature.
         """
-        operation = f"{_NAME}.configure"
+        operation = f"{NAME}.configure"
         with all_or_none(operation, self._group.process_set) as same:
             if self.shards:
                 raise RuntimeError(explain(operation, "it has been called. Make another module."))
@@ -120,19 +124,23 @@ class ShardedEmbeddingTables(nn.Module):
         learning_rate_factor: float = 1.0,
         gradient_scale: float = 1.0,
     ) -> None:
-        """Update each row that has gradients once, and clear them. It needs no communication.
+        """Update each row that has gradients once, and clear them.
 
         A row's gradient is summed over the backward passes, averaged over the ranks and multiplied
         by `gradient_scale`. For this step, `learning_rate` replaces the tables' own, and
         `learning_rate_factor` multiplies it.
+
+        It needs no communication, unless a GradScaler has yet to check the gradients.
         """
-        operation = f"{_NAME}.step"
+        operation = f"{NAME}.step"
         self._check_configured(operation)
         rate = None if learning_rate is None else float(learning_rate)
         factor, scale = float(learning_rate_factor), float(gradient_scale)
         check_rate(operation, "learning_rate", rate or 0)
         check_rate(operation, "learning_rate_factor", factor)
         check_rate(operation, "gradient_scale", scale)
+        self._check_intent(operation, scale)
+        scaling.check_before_step(self.shards)
         for shard in self.shards:
             shard.step(rate, factor, scale)
 
@@ -140,6 +148,13 @@ class ShardedEmbeddingTables(nn.Module):
         """Drop the gradients that have gathered since the last step."""
         for shard in self.shards:
             shard.zero_grad()
+
+    def stand_ins(self) -> list[torch.Tensor]:
+        """For clipping: a tensor for each table, whose `grad` is what the next step will use.
+
+        Pass them to `parallel.clip_grad_norm_` with the model's parameters, after backward.
+        """
+        return [shard.stand_in() for shard in self.shards]
 
     def load_rmsprop_parameters(
         self,
@@ -187,30 +202,49 @@ class ShardedEmbeddingTables(nn.Module):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write weights, optimizer state and pending gradients. Each rank writes its own shards."""
-        self._check_configured(f"{_NAME}.save")
+        self._check_configured(f"{NAME}.save")
         files.save(self.shards, self._group, folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Read what `save` wrote, at any number of ranks. If one rank cannot, none changes."""
-        self._check_configured(f"{_NAME}.load")
+        self._check_configured(f"{NAME}.load")
         files.load(self.shards, self._group, folder)
 
     def _check_configured(self, operation: str) -> None:
         if not self.shards:
             raise RuntimeError(explain(operation, "there are no tables yet. Call configure first."))
 
+    def _check_intent(self, operation: str, gradient_scale: float) -> None:
+        """Raise where a step could be meant in two ways."""
+        if gradient_scale != 1 and any(shard.has_scaled_passes for shard in self.shards):
+            problem = (
+                f"gradient_scale is {gradient_scale}, and the GradScaler's scale has been divided "
+                "out already. Drop gradient_scale, and put any other factor on the loss."
+            )
+            raise ValueError(explain(operation, problem))
+        if any(shard.was_discarded and shard.trains for shard in self.shards):
+            problem = (
+                "a model's zero_grad() has dropped the tables' gradients. To use them, step before "
+                "that call. To drop them, call the tables' own zero_grad()."
+            )
+            raise RuntimeError(explain(operation, problem))
+
     def _checked(
         self, inputs: Mapping[str, torch.Tensor | Bags]
     ) -> tuple[list[dict[str, torch.Tensor]], dict[str, torch.Tensor]]:
         """For each table its features' ids, flat; and for each feature with bags, their lengths."""
-        self._check_configured(_NAME)
+        self._check_configured(NAME)
+        if torch._C._get_tracing_state():
+            problem = "a trace would keep these ids for good. Make the lookup outside it."
+            raise NotImplementedError(explain(NAME, problem))
+        refuse_transforms(NAME)
         if not isinstance(inputs, Mapping):
             problem = f"got a {type(inputs).__qualname__}. Pass a dict from features to their ids."
-            raise TypeError(explain(_NAME, problem))
+            raise TypeError(explain(NAME, problem))
         ids: list[dict[str, torch.Tensor]] = [{} for _ in self.shards]
         lengths = {}
         for feature, given in inputs.items():
-            operation = f"{_NAME}, feature {feature!r}"
+            operation = f"{NAME}, feature {feature!r}"
             if feature not in self._features:
                 raise ValueError(
                     explain(operation, f"unknown. Pass any of {list(self._features)}.")

@@ -8,7 +8,7 @@ import torch
 
 from hvd.parallel._base import ShardedModule, div_shares, initial, mod_shares
 from hvd.parallel._tables.config import Table
-from hvd.torch._sharding import Group, Placement
+from hvd.torch._sharding import Group, Placement, place
 
 Gradients = tuple[torch.Tensor, torch.Tensor]  # rows of the shard, and a gradient for each
 
@@ -24,6 +24,11 @@ class TableShard(ShardedModule):
     """`weight` and the optimizer's slots are buffers, so no torch optimizer steps on them."""
 
     weight: torch.Tensor
+    frozen = False  # by `requires_grad_`
+    # These three are the same on all ranks, whichever of them hold gradients.
+    has_passes = False  # since the last step
+    has_scaled_passes = False
+    was_discarded = False  # by a model's `zero_grad`, with no pass since
 
     def __init__(
         self,
@@ -44,6 +49,10 @@ class TableShard(ShardedModule):
         self._pending: list[Gradients] = []
         self._unmerged = 0  # rows added since the last merge
 
+    @property
+    def trains(self) -> bool:
+        return self.table.optimizer is not None and not self.frozen
+
     def state(self) -> dict[str, torch.Tensor]:
         """`weight`, then the optimizer's slots. These are the shard's own memory."""
         return {name: self.get_buffer(name) for name in self._placements}
@@ -52,19 +61,34 @@ class TableShard(ShardedModule):
         """The rows of the shard that the next step will update, in order, and their gradients."""
         if not self._pending:
             rows = self.weight.new_empty(0, dtype=torch.int64)
-            return rows, self.weight.new_empty((0, self.weight.shape[1]), dtype=self._precision())
+            return rows, self.weight.new_empty((0, self.weight.shape[1]), dtype=self.precision())
         if self._unmerged:
             listed, values = (torch.cat(parts) for parts in zip(*self._pending, strict=True))
             rows, positions = listed.unique(return_inverse=True)
             sums = values.new_zeros((len(rows), values.shape[1])).index_add_(0, positions, values)
             self._pending, self._unmerged = [(rows, sums)], 0
         rows, sums = self._pending[0]
-        return rows.to(self.weight.device), sums.to(self.weight.device, self._precision())
+        return rows.to(self.weight.device), sums.to(self.weight.device, self.precision())
+
+    def stand_in(self) -> torch.Tensor:
+        """A shard whose `grad` is the very memory of `gradients`."""
+        rows, values = self.gradients()
+        self._pending = [(rows, values)] if len(rows) else []
+        holder = values.new_zeros(()).expand_as(values)
+        holder.grad = values
+        place(holder, self.placement)
+        return holder
 
     def set_gradients(self, rows: torch.Tensor, values: torch.Tensor) -> None:
         """The inverse of `gradients`."""
         self.zero_grad()
         self.accumulate(rows.clone(), values.clone())
+
+    def add_pass(self, rows: torch.Tensor, values: torch.Tensor, *, scaled: bool) -> None:
+        """Take over what one backward pass has sent."""
+        self.accumulate(rows, values)
+        self.has_passes, self.was_discarded = True, False
+        self.has_scaled_passes |= scaled
 
     def accumulate(self, rows: torch.Tensor, values: torch.Tensor) -> None:
         """Take over gradients for `rows`, which may repeat.
@@ -74,13 +98,20 @@ class TableShard(ShardedModule):
         """
         if len(rows):
             device = self.weight.device
-            self._pending.append((rows.to(device), values.to(device, self._precision())))
+            self._pending.append((rows.to(device), values.to(device, self.precision())))
             self._unmerged += len(rows)
             if self._unmerged > 2 * len(self._pending[0][0]):
                 self.gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending, self._unmerged = [], 0
+        self.has_passes = self.has_scaled_passes = self.was_discarded = False
+
+    def discard(self) -> None:
+        """`zero_grad`, on a call that may have been meant for the model's parameters alone."""
+        had_any = self.has_passes or self.was_discarded
+        self.zero_grad()
+        self.was_discarded = had_any
 
     @torch.no_grad()
     def step(self, learning_rate: float | None, rate_factor: float, gradient_scale: float) -> None:
@@ -108,7 +139,8 @@ class TableShard(ShardedModule):
     def extra_repr(self) -> str:
         return f"{self.table}, rows={self.placement.ranges[0]}"
 
-    def _precision(self) -> torch.dtype:
+    def precision(self) -> torch.dtype:
+        """The dtype of its gradients."""
         return torch.promote_types(self.weight.dtype, torch.float32)
 
 

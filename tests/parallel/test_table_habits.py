@@ -159,10 +159,12 @@ def test_what_a_scaler_cannot_be_combined_with(on_ranks):
         scaler.update()
         alone = [process_set([rank]) for rank in range(2)][hvd.rank()]
         model.rows = ShardedEmbeddingTables([Table("t", 4, 3, SGD(0.1))], process_set=alone)
-        loss = model.vectors().sum()
-        scaler.scale(loss).backward()
-        with pytest.raises(ValueError, match="could not keep one scale"):
-            scaler.step(model.optimizer)
+        for tables_first in False, True:
+            scaler.scale(model.vectors().sum()).backward()
+            if tables_first:
+                model.rows.step()
+            with pytest.raises(ValueError, match="could not keep one scale"):
+                scaler.step(model.optimizer)
 
     on_ranks(2, run)
 

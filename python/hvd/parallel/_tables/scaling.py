@@ -22,7 +22,7 @@ from hvd.parallel._tables.shard import TableShard
 Flags = dict[torch.device, torch.Tensor]  # not zero where the scaler has found an overflow
 
 _passes: "weakref.WeakSet[_Pass]" = weakref.WeakSet()  # under way
-# Each shard that awaits a check, with its scaler. The order is the same on all ranks.
+# The shards that the next optimizer's check will cover, and their scalers; alike on all ranks.
 _unchecked: "weakref.WeakKeyDictionary[TableShard, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def unscaled(shard: TableShard, grad: torch.Tensor) -> torch.Tensor:
 
 def check_before_step(shards: Sequence[TableShard]) -> None:
     """Do for `shards` what the scaler's `step` does for an optimizer, unless that is done."""
-    own = {shard: _unchecked.pop(shard) for shard in shards if shard in _unchecked}
+    own = {s: _unchecked[s] for s in shards if s.has_scaled_passes and s in _unchecked}
     if own:
         found = _drop_together(list(own))
         for scaler in set(own.values()):
@@ -68,7 +68,7 @@ def unscale(
     Cost: one allreduce of one number, if any table has had a scaled pass.
     """
     shards = [shard for shard, its in _unchecked.items() if its is scaler]
-    if isinstance(optimizer, torch.nn.Module):  # as in `scaler.step(tables)`
+    if not hasattr(optimizer, "param_groups"):  # as in `scaler.step(tables)`
         own = set(optimizer.modules())
         check_before_step([shard for shard in shards if shard in own])
         return {found.device: found}

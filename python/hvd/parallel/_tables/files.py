@@ -112,6 +112,15 @@ def _description(shard: TableShard) -> dict[str, object]:
     return {"shape": list(shard.placement.shape), "state": list(shard.state())}
 
 
+def _open(file: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise Unfit(f"cannot read {file.name}: {error}. Use another save.") from None
+
+
 class _File:
     """One writer's shards. It is opened at its first use, since a rank needs few of the files."""
 
@@ -120,12 +129,7 @@ class _File:
 
     @cached_property
     def opened(self) -> Any:
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            return self._open_files.enter_context(safe_open(self._path, "pt"))
-        except SafetensorError as error:
-            raise Unfit(f"cannot read {self._path.name}: {error}. Use another save.") from None
+        return self._open_files.enter_context(_open(self._path))
 
     def shape(self, key: str) -> list[int] | None:
         return self.opened.get_slice(key).get_shape() if key in self._keys else None

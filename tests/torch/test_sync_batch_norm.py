@@ -154,3 +154,22 @@ def test_it_can_be_traced_and_refuses_forward_mode(on_ranks):
             torch.func.vmap(synced)(rows)
 
     on_ranks(2, run)
+
+
+def test_a_third_derivative_equals_that_of_the_formula(on_ranks):
+    def third(norm, rows):
+        rows = rows.clone().requires_grad_()
+        loss = norm(rows).sin().sum()
+        for _ in range(3):
+            (slope,) = torch.autograd.grad(loss, rows, create_graph=True)
+            loss = slope.square().sum()
+        return slope
+
+    def run():
+        torch.manual_seed(0)
+        rows = torch.randn(8, 3, dtype=torch.float64)
+        expected = third(lambda x: (x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt(), rows)
+        got = third(hvd.SyncBatchNorm(3).double(), rows.chunk(2)[hvd.rank()])
+        assert_close(got, expected.chunk(2)[hvd.rank()])
+
+    on_ranks(2, run)

@@ -1,7 +1,5 @@
 """Tensors without memory of their own, and calls that something records: right, or refused."""
 
-import contextlib
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -96,6 +94,9 @@ def test_tensors_without_memory_are_refused(on_ranks):
                 good = torch.empty(4)
                 with pytest.raises(hvd.HorovodInternalError, match=message):
                     call(own(rows), out=tensor if hvd.rank() else good)
+        for api in hvd, thin:
+            with pytest.raises(ValueError, match="freed"):
+                api.allreduce(shrunk(own(), 0), compression=hvd.Compression.fp16)
 
     on_ranks(2, run)
 
@@ -190,12 +191,10 @@ def test_a_constant_may_be_sent_where_nothing_is_lost(on_ranks):
             for mode in *modes, lambda: torch.device("cpu"), torch.inference_mode:
                 with mode():
                     assert_close(call(own()), expected)
-            for transform in torch.func.vmap, torch.func.functionalize, torch.func.jacrev:
+            for transform in torch.func.vmap, torch.func.functionalize:
                 tensor = own()
-                with contextlib.suppress(RuntimeError):  # but never a signal
-                    transform(lambda t, c=call, x=tensor, e=expected: t * c(x).sub(e).abs().sum())(
-                        torch.ones(2)
-                    )
+                scaled = transform(lambda t, call=call, tensor=tensor: t * call(tensor))
+                assert_close(scaled(torch.ones(1, 1)), expected[None])
 
     on_ranks(2, run)
 

@@ -107,12 +107,15 @@ class TorchAdapter:
         return bool(value.is_floating_point())
 
     def cast(self, value: Any, dtype: Any) -> Any:
+        if not _is_tracing():  # under which sizes are tensors
+            torch_checks.check_length("compress", value)
         return value.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
     def device_of(self, value: Any) -> str:
         return str(value.device)
 
     def to_device(self, value: Any, device: str) -> Any:
+        torch_checks.check_length("allreduce", value)
         return value if device == "cuda" and value.is_cuda else value.to(device)
 
 

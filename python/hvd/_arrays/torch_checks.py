@@ -30,28 +30,31 @@ def check(operation: str, tensor: torch.Tensor) -> None:
 
 def check_memory(operation: str, tensor: torch.Tensor) -> None:
     """Raise unless every element of `tensor` has memory."""
-    if not tensor.numel():
+    if check_length(operation, tensor) or not tensor.numel():
         return
-    held, needed = _bytes_held(tensor), _bytes_needed(tensor)
-    if held is not None and held >= needed:
-        return
-    if held is None and type(tensor) is not torch.Tensor:
+    if type(tensor) is not torch.Tensor:
         problem = (
             f"got a {type(tensor).__qualname__}, which has no memory of its own. Pass the plain "
             "tensor that it stands for, such as a DTensor's to_local()."
         )
         raise TypeError(explain(operation, problem))
-    if held is None:
-        problem = (
-            "the tensor has no memory of its own, as under vmap, grad and torch.func's other "
-            "transforms. Make this call on what the transform returns."
-        )
-    else:
+    problem = (
+        "the tensor has no memory of its own, as under vmap, grad and torch.func's other "
+        "transforms. Make this call on what the transform returns."
+    )
+    raise ValueError(explain(operation, problem))
+
+
+def check_length(operation: str, tensor: torch.Tensor) -> bool:
+    """Raise if the storage is too short, which torch would not notice. False if there is none."""
+    held = _bytes_held(tensor)
+    if held is not None and tensor.numel() and held < (needed := _bytes_needed(tensor)):
         problem = (
             f"the tensor needs {needed} bytes, and its storage has {held}. It has been freed or "
             "shrunk, as offloading does. Restore it first."
         )
-    raise ValueError(explain(operation, problem))
+        raise ValueError(explain(operation, problem))
+    return held is not None
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:

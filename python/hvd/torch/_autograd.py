@@ -58,11 +58,11 @@ def untraced() -> Iterator[None]:
     if state is None or torch.onnx.is_in_onnx_export():
         yield
         return
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 @dataclass(slots=True)

@@ -181,7 +181,7 @@ def test_a_gradient_penalty_and_forward_mode(on_ranks):
             with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
                 dual = forward_ad.make_dual(torch.ones(2, 3), torch.ones(2, 3))
                 torch.func.functional_call(tables, {"shards.0.weight": dual}, (inputs,))
-            with pytest.raises(NotImplementedError, match="keep these ids"):
+            with pytest.raises(NotImplementedError, match="cannot follow a lookup"):
                 torch.jit.trace(lambda ids: tables({"t": ids})["t"], IDS[0])
 
     on_ranks(2, assert_like_embedding, loop)

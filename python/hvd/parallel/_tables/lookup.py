@@ -17,7 +17,6 @@ from hvd._common import explain
 from hvd.parallel._base import collective
 from hvd.parallel._tables import scaling
 from hvd.parallel._tables.shard import TableShard
-from hvd.torch._autograd import no_forward_mode
 from hvd.torch._sharding import Group
 
 Counts = Sequence[Sequence[int]]  # by table, then by member
@@ -116,7 +115,8 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> Any:
-        raise no_forward_mode(NAME)
+        problem = "its weights have no forward-mode derivative. Differentiate by the vectors."
+        raise NotImplementedError(explain(NAME, problem))
 
 
 @torch.no_grad()

@@ -19,7 +19,6 @@ from hvd.parallel._tables.config import Table
 from hvd.parallel._tables.lookup import NAME, Request, fetch
 from hvd.parallel._tables.optimizers import RMSProp
 from hvd.parallel._tables.shard import TableShard
-from hvd.torch._autograd import refuse_transforms
 from hvd.torch._sharding import Siblings
 
 
@@ -234,10 +233,9 @@ class ShardedEmbeddingTables(nn.Module):
     ) -> tuple[list[dict[str, torch.Tensor]], dict[str, torch.Tensor]]:
         """For each table its features' ids, flat; and for each feature with bags, their lengths."""
         self._check_configured(NAME)
-        if torch._C._get_tracing_state():
-            problem = "a trace would keep these ids for good. Make the lookup outside it."
+        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+            problem = "torch.jit.trace and torch.func cannot follow a lookup. Make it outside them."
             raise NotImplementedError(explain(NAME, problem))
-        refuse_transforms(NAME)
         if not isinstance(inputs, Mapping):
             problem = f"got a {type(inputs).__qualname__}. Pass a dict from features to their ids."
             raise TypeError(explain(NAME, problem))

@@ -115,7 +115,7 @@ def test_a_command_that_does_not_exist(horovodrun):
     assert "cannot start 'pyhton'" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGKILL"])
 def test_a_signal_ends_every_process(horovodrun, name):
     process = start_waiting(horovodrun, WAIT)
     process.send_signal(signal.Signals[name])

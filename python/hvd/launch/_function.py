@@ -3,6 +3,7 @@
 import operator
 import os
 import pickle
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -78,7 +79,7 @@ def run(
         cooldown=cooldown_range,
     )
     _spec.announce_mpi("gloo" if use_gloo else None)
-    python = os.fspath(executable or sys.executable)
+    python = os.path.expanduser(executable or sys.executable)
     job = _spec.JobSpec(
         [python, "-m", "hvd.launch._task"],
         *((size, elasticity.hosts) if elasticity else _hosts.choose(size, hosts, hostfile)),
@@ -127,6 +128,8 @@ class _Calls:
             return monitor.run(job, self._mpi, owns_process=False)
 
     def results(self, outcome: monitor.Outcome, size: int) -> list[Any]:
+        if outcome.signal is not None:
+            signal.raise_signal(outcome.signal)  # the ranks have had it, and now the caller does
         # The first failure is the cause; the later ones mostly say that a rank has left.
         first = next(iter(self._failures.items()), None)
         trace = f"\n\nRank {first[0]} failed first:\n{first[1].decode().rstrip()}" if first else ""

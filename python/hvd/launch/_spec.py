@@ -76,9 +76,9 @@ def announce_mpi(controller: str | None) -> None:
 
 
 def split_arguments(option: str, text: str | None) -> list[str]:
-    """The words of `text`, quoted as for a shell. No shell ever sees them."""
+    """The words of `text`, with quotes and "~" as for a shell. No shell ever sees them."""
     try:
-        return shlex.split(text or "")
+        return [os.path.expanduser(word) for word in shlex.split(text or "")]
     except ValueError as error:
         raise ValueError(f"{option} is {text!r}: {str(error).lower()}. Check its quotes.") from None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import NoReturn
 from hvd._compat import API_VERSION, find_conflict
 from hvd.launch import _doctor, _hosts, _spec
 from hvd.launch._elastic import Elasticity, describe, supervisor
-from hvd.launch._job import monitor, signals
+from hvd.launch._job import monitor, signals, standard_input
 from hvd.launch._messages import say
 from hvd.launch._mpi import installation
 from hvd.launch._options import config, parse, tuning
@@ -20,12 +21,14 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's. Returns on success, and otherwise exits."""
+    _open_closed_streams()
     flags = parse(sys.argv[1:] if arguments is None else arguments)
     try:
         if flags.version or flags.check_build:
             print(API_VERSION if flags.version else _doctor.report())
             return
-        outcome = _run(*_describe(flags))
+        with signals.handled(signals.Interrupter()):
+            outcome = _run(*_describe(flags))
     except KeyboardInterrupt:
         _die_of(signal.SIGINT)
     except signals.Interrupted as interruption:
@@ -41,13 +44,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _die_of(outcome.signal)
     if outcome.status != 0:
         sys.exit(outcome.status)
+    if outcome.has_lost_output:
+        say("error: the job succeeded, but some of its output could not be written.")
+        sys.exit(1)
+
+
+def _open_closed_streams() -> None:
+    """Or the first pipes that we open would take their numbers."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _run(job: _spec.JobSpec, elasticity: Elasticity | None) -> monitor.Outcome:
     if conflict := find_conflict():
         say(conflict)
     mpi = installation.find(sys.executable)
-    attempt = functools.partial(monitor.run, mpi=mpi, owns_process=True)
+    source = standard_input.Source(may_rewind=elasticity is not None)
+    attempt = functools.partial(monitor.run, mpi=mpi, owns_process=True, source=source)
     if elasticity is None:
         return attempt(job)
     return supervisor.run(job, elasticity, mpi, attempt, owns_process=True)

@@ -4,6 +4,8 @@ import math
 
 from hvd.launch._spec import JobSpec
 
+_PRESUMED_START_SECONDS = 5.0  # for ranks that cannot be heard
+
 
 class HeartbeatMonitor:
     """Follows the ranks' reports. Its clock runs only while horovodrun listens.
@@ -28,6 +30,16 @@ class HeartbeatMonitor:
     @property
     def has_started(self) -> bool:
         return bool(self._started)
+
+    @property
+    def have_all_started(self) -> bool:
+        if not self._is_heard:
+            return self._now > _PRESUMED_START_SECONDS
+        return len(self._started) >= self._expected
+
+    @property
+    def running(self) -> set[int]:
+        return set(self._heard_at)
 
     def advance(self, seconds: float) -> None:
         self._now += seconds

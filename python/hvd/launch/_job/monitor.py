@@ -3,8 +3,9 @@
 import contextlib
 import math
 import os
-import selectors
+import select
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -13,21 +14,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from hvd.launch import _rank
-from hvd.launch._job import output, signals
+from hvd.launch import _messages, _rank
+from hvd.launch._job import output, signals, standard_input
+from hvd.launch._job.carriers import CARRIERS
 from hvd.launch._job.heartbeats import HeartbeatMonitor
+from hvd.launch._job.pause import Pause
 from hvd.launch._job.processes import Tree
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation, mpiexec
-from hvd.launch._rank import Event, Frame
+from hvd.launch._rank import GRACE_SECONDS, Event, Frame
 from hvd.launch._spec import JobSpec
 
 # After a failure, the time for other ranks to print their own errors; then, once they have been
 # asked to stop, the time until they are killed.
 _ERROR_SECONDS = 1.0
 _STOP_SECONDS = 5.0
-# After the user's signal, the time for ranks to save their work: what schedulers commonly give.
-_SIGNAL_SECONDS = 30.0
+# After the user's signal, the wait for a reader of our output that takes nothing, such as a pager.
+_READER_SECONDS = 2.0
+# Shorter than a scheduler's, since the last commit is written out only once the ranks have ended.
+_ELASTIC_GRACE_SECONDS = 10.0
 
 
 class Failure(NamedTuple):
@@ -44,33 +49,53 @@ class Outcome:
     has_started: bool = False  # whether any rank has
     failures: list[Failure] = field(default_factory=list)  # in order of arrival
     silent_hosts: list[str] = field(default_factory=list)
+    has_lost_output: bool = False
 
 
-def run(job: JobSpec, mpi: Installation, owns_process: bool) -> Outcome:
-    """Run `job`, and leave nothing of it running, whatever is raised meanwhile.
+def run(
+    job: JobSpec,
+    mpi: Installation,
+    owns_process: bool,
+    source: standard_input.Source | None = None,
+) -> Outcome:
+    """Run `job`, with `source` as rank 0's input. If anything is raised, nothing is left running.
 
-    If `owns_process`, standard input goes to rank 0, and signals to all ranks.
+    Signals go to the ranks. After one that ends the job, the caller must die of `Outcome.signal`.
     """
     job = mpiexec.as_placed(job, mpi)
     with tempfile.TemporaryDirectory(prefix="horovodrun-") as scratch:
-        call = mpiexec.invocation(job, mpi, Path(scratch))
-        if job.verbose:
-            say(f"using {mpi.library}")
-            say(shlex.join([*call.arguments, *job.command]).encode("unicode_escape").decode())
-        return _Monitor(job, call, mpiexec.output_tag(job, mpi), owns_process).run()
+        return _Monitor(job, mpi, Path(scratch), owns_process, source).run()
 
 
 class _Monitor:
     def __init__(
-        self, job: JobSpec, call: mpiexec.Invocation, tag: str, owns_process: bool
+        self,
+        job: JobSpec,
+        mpi: Installation,
+        scratch: Path,
+        owns_process: bool,
+        source: standard_input.Source | None,
     ) -> None:
+        call = mpiexec.invocation(job, mpi, scratch)
+        if job.verbose:
+            say(f"using {mpi.library}")
+            say(shlex.join([*call.arguments, *job.command]).encode("unicode_escape").decode())
         self._job = job
+        self._scratch = scratch
         self._owns_process = owns_process
         self._outcome = Outcome()
-        self._stop_at = self._kill_at = self._signalled_at = math.inf
+        self._carriers = CARRIERS[mpi.library.family]
+        self._unsent: list[int] = []  # signals for ranks that cannot take them yet
+        self._signalled_at = self._remind_at = math.inf
+        self._stop_at = self._abort_at = self._kill_at = math.inf
+        self._has_waiting_ranks = False
+        self._waits_for_reader = True
         is_ours = not mpiexec.diverts_output(job)
+        relays_input = is_ours and not standard_input.is_diverted(job)
         self._heartbeats = HeartbeatMonitor(job, is_heard=is_ours)
-        self._output = output.Output(job, tag, is_ours, self._on_report)
+        self._pause = Pause(self._heartbeats, lambda: self._carry(signal.SIGTSTP))
+        tag = mpiexec.output_tag(job, mpi)
+        self._output = output.Output(job, tag, is_ours, self._on_report, self._write)
         ranks = _rank.Orders(
             job.command,
             os.environ.get("PATH", os.defpath),
@@ -78,13 +103,23 @@ class _Monitor:
             gloo_placement=job.placement if job.as_gloo else (),
             silence_seconds=job.silence_seconds,
             relays_output=is_ours,
+            relays_input=relays_input,
+            carriers=list(self._carriers.items()),
         ).command_line()
-        self._tree = Tree([*call.arguments, *ranks], call.env, share_stdin=owns_process)
+        if source is not None and job.is_restart:
+            source.rewind()
+        self._tree = Tree(
+            [*call.arguments, *ranks],
+            call.env,
+            share_stdin=source is not None,
+            death_signal=self._carriers[signal.SIGKILL],
+        )
+        self._input = standard_input.Pump(source, self._tree.root, is_counted=relays_input)
 
     def run(self) -> Outcome:
         launcher = self._tree.root
-        relay = signals.handled(self._on_signal) if self._owns_process else contextlib.nullcontext()
-        with launcher, relay:
+        relay = signals.handled(self._on_signal, signals.for_job(self._owns_process))
+        with launcher, contextlib.closing(self._input), relay:
             try:
                 self._watch()
             except BaseException:
@@ -100,45 +135,80 @@ class _Monitor:
                 self._tree.kill()
         self._outcome.status = self._outcome.status or _rank.exit_status(launcher.returncode)
         self._outcome.has_started = self._heartbeats.has_started
+        self._outcome.has_lost_output = not self._output.is_complete
         return self._outcome
 
     def _watch(self) -> None:
         launcher = self._tree.root
         assert launcher.stdout and launcher.stderr
-        with selectors.DefaultSelector() as pipes:
-            pipes.register(launcher.stdout, selectors.EVENT_READ, Event.STDOUT)
-            pipes.register(launcher.stderr, selectors.EVENT_READ, Event.STDERR)
-            # A stray descendant may hold the pipes open, so their end is not awaited.
-            while (running := launcher.poll() is None) or pipes.select(0):
-                for pipe in self._listen(pipes):
-                    if data := os.read(pipe.fd, 1 << 20):
-                        self._output.receive(pipe.data, data)
-                    else:
-                        pipes.unregister(pipe.fd)
-                self._output.show_overdue()
-                if running:
-                    self._keep_deadlines()
+        pipes = {launcher.stdout.fileno(): Event.STDOUT, launcher.stderr.fileno(): Event.STDERR}
+        while True:
+            running = launcher.poll() is None
+            ready = self._listen(dict.fromkeys(pipes, select.POLLIN), running)
+            if not (running or ready):  # a stray descendant may hold the pipes open
+                break
+            for pipe in ready:
+                if pipe not in pipes:
+                    self._input.advance()
+                elif data := os.read(pipe, 1 << 20):
+                    self._output.receive(pipes[pipe], data)
+                else:
+                    del pipes[pipe]
+            self._output.show_overdue()
+            if running:
+                self._pass_on_signals()
+                self._keep_deadlines()
         self._output.end()
 
-    def _listen(self, pipes: selectors.BaseSelector) -> list[selectors.SelectorKey]:
-        """The pipes that have something to read, after a short wait at most."""
-        began, ready = time.monotonic(), []
-        if pipes.get_map():
-            ready = [pipe for pipe, _ in pipes.select(output.LINE_WAIT_SECONDS)]
-        else:
+    def _listen(self, pipes: dict[int, int], running: bool) -> list[int]:
+        """The descriptors that are ready, after a short wait at most."""
+        began, seconds = time.monotonic(), output.LINE_WAIT_SECONDS if running else 0
+        if not pipes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._tree.root.wait(output.LINE_WAIT_SECONDS)
+                self._tree.root.wait(seconds)
+            seconds = 0
+        poll = select.poll()
+        for descriptor, events in (pipes | self._input.awaited() if running else pipes).items():
+            poll.register(descriptor, events)
+        ready = [descriptor for descriptor, _ in poll.poll(1000 * seconds)]
         self._heartbeats.advance(min(time.monotonic() - began, 2 * output.LINE_WAIT_SECONDS))
         return ready
+
+    def _write(self, name: str, data: bytes) -> None:
+        try:
+            _messages.write(name, data, self._keep_waiting)
+        except BrokenPipeError:
+            if self._outcome.signal is None and not self._owns_process:
+                raise
+            if self._outcome.signal is None:  # else Ctrl-C ended the reader too, and ranks may save
+                self._on_signal(signal.SIGPIPE, None)
+
+    def _keep_waiting(self, seconds: float) -> bool:
+        if seconds > output.LINE_WAIT_SECONDS:
+            self._pause.advance(is_listening=False)
+        if self._outcome.signal is not None and seconds > _READER_SECONDS:
+            self._waits_for_reader = False
+        return self._waits_for_reader
+
+    def _pass_on_signals(self) -> None:
+        while self._unsent and self._heartbeats.have_all_started:
+            self._carry(self._unsent.pop(0))
+        if self._has_waiting_ranks and not self._heartbeats.running:
+            self._has_waiting_ranks = False
+            self._carry(signal.SIGUSR1)
+        self._pause.advance(is_listening=True)
 
     def _keep_deadlines(self) -> None:
         if self._outcome.status == 0:
             self._check_heartbeats()
-        now = time.monotonic()
-        if now >= self._stop_at:
-            self._stop_at = math.inf
+        now = self._pause.clock()
+        if now >= self._remind_at:
+            self._remind_at = math.inf
+            say(f"the ranks were signalled {GRACE_SECONDS:g} s ago. A second signal kills them.")
+        if now >= min(self._stop_at, self._abort_at):
+            self._send(self._carriers[signal.SIGKILL] if now >= self._abort_at else signal.SIGTERM)
+            self._stop_at = self._abort_at = math.inf
             self._kill_at = min(self._kill_at, now + _STOP_SECONDS)
-            self._send(signal.SIGTERM)
         if now >= self._kill_at:
             self._tree.kill()
 
@@ -165,38 +235,70 @@ class _Monitor:
     def _on_report(self, report: Frame) -> None:
         if report.event is Event.STARTED:
             self._heartbeats.note_started(report.rank, int(report.body))
+            if self._heartbeats.have_all_started:  # so that not even SIGKILL leaves it behind
+                shutil.rmtree(self._scratch, ignore_errors=True)
+            if report.rank == 0:
+                self._input.note_started()
         elif report.event is Event.ALIVE:
             self._heartbeats.note_alive(report.rank)
+        elif report.event is Event.TOGGLED:
+            self._pause.note_toggled(report.rank)
+        elif report.event is Event.TAKEN:
+            self._input.note_taken(int(report.body))
+        elif report.event is Event.WAITING:
+            self._has_waiting_ranks = True
+            if self._outcome.signal is None:  # then the others have had none
+                self._stop_at = min(self._stop_at, self._pause.clock() + _ERROR_SECONDS)
         else:
-            self._heartbeats.note_ended(report.rank, succeeded=report.event is Event.FINISHED)
+            self._on_end(report)
+
+    def _on_end(self, report: Frame) -> None:
+        self._heartbeats.note_ended(report.rank, succeeded=report.event is Event.FINISHED)
+        self._input.note_ended(report.rank)
         if report.event is Event.FAILED:
             failure = _failure_in(report)
             self._outcome.failures.append(failure)
             self._fail(failure.status, failure.cause, _ERROR_SECONDS)
+        elif report.event is Event.INTERRUPTED:  # the others may now be waiting for it
+            self._abort_within(_ELASTIC_GRACE_SECONDS if self._job.first_size else GRACE_SECONDS)
 
     def _fail(self, status: int, cause: str, delay: float) -> None:
         if self._outcome.status == 0:
             self._outcome.status, self._outcome.cause = status, cause
-            self._stop_at = time.monotonic() + delay
+            self._stop_at = self._pause.clock() + delay
             self._tree.note_members()
+
+    def _abort_within(self, seconds: float) -> None:
+        self._abort_at = min(self._abort_at, self._pause.clock() + seconds)
+        self._remind_at = math.inf
 
     def _send(self, number: int) -> None:
         self._tree.note_members()
         self._tree.root.send_signal(number)
 
+    def _carry(self, number: int) -> None:
+        self._tree.root.send_signal(self._carriers[number])
+
     def _on_signal(self, number: int, _: object) -> None:
-        now = time.monotonic()
-        if number in _rank.USER_SIGNALS:
-            self._tree.root.send_signal(number)
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            self._pause.want(number == signal.SIGTSTP)
+        elif number in _rank.USER_SIGNALS:
+            self._unsent.append(number)
         elif self._outcome.signal is None:
-            self._outcome.status = self._outcome.status or 128 + number
-            self._outcome.signal = number
-            self._signalled_at = now
-            self._kill_at = min(self._kill_at, now + _SIGNAL_SECONDS)
-            # Launchers pass on these two, but may just die of the others.
-            self._send(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-        elif now - self._signalled_at > signals.ECHO_SECONDS:
-            self._kill_at = now
+            self._end_by(number)
+        elif self._pause.clock() - self._signalled_at > signals.ECHO_SECONDS:
+            self._abort_within(0)
+
+    def _end_by(self, number: int) -> None:
+        self._outcome.status = self._outcome.status or 128 + number
+        self._outcome.signal = number
+        self._signalled_at = self._pause.clock()
+        self._remind_at = self._signalled_at + GRACE_SECONDS
+        passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        has_started = self._heartbeats.have_all_started
+        self._send(self._carriers[passed_on] if has_started else passed_on)
+        if number in (signal.SIGHUP, signal.SIGPIPE) or not has_started:
+            self._abort_within(GRACE_SECONDS)  # nobody may be left to send a second
 
 
 def _failure_in(report: Frame) -> Failure:

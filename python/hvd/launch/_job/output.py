@@ -1,10 +1,11 @@
 """The ranks' output: in whole, tagged lines on the console, and in a file for each rank."""
 
-import sys
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hvd.launch import _messages
 from hvd.launch._rank import Decoder, Event, Frame
 from hvd.launch._spec import JobSpec
 
@@ -17,14 +18,25 @@ class Output:
     """Takes all that mpiexec writes. Shows the text in it, and hands the reports to `on_report`."""
 
     def __init__(
-        self, job: JobSpec, tag: str, is_relayed: bool, on_report: Callable[[Frame], None]
+        self,
+        job: JobSpec,
+        tag: str,
+        is_relayed: bool,
+        on_report: Callable[[Frame], None],
+        write: Callable[[str, bytes], None] = _messages.write,
     ) -> None:
+        """`write` takes "stdout" or "stderr", and what the console is to show there."""
         self._on_report = on_report
         self._streams = {
-            Event.STDOUT: _Stream("stdout", job, tag),
-            Event.STDERR: _Stream("stderr", job, tag),
+            Event.STDOUT: _Stream("stdout", job, tag, write),
+            Event.STDERR: _Stream("stderr", job, tag, write),
         }
         self._decoders = {pipe: Decoder(is_relayed) for pipe in self._streams}
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all could be written. As with `tee`, a full disk does not stop the job."""
+        return all(stream.is_complete for stream in self._streams.values())
 
     def receive(self, pipe: Event, data: bytes) -> None:
         """Take the next bytes of mpiexec's STDOUT or STDERR."""
@@ -53,7 +65,11 @@ class Output:
 class _Stream:
     """The job's "stdout" or its "stderr". In place of a rank, None stands for mpiexec itself."""
 
-    def __init__(self, name: str, job: JobSpec, tag: str) -> None:
+    def __init__(
+        self, name: str, job: JobSpec, tag: str, write: Callable[[str, bytes], None]
+    ) -> None:
+        self.is_complete = True
+        self._write_to_console = write
         self._name = name
         self._job = job
         self._tag = tag
@@ -62,8 +78,13 @@ class _Stream:
         self._open_in_file: set[int | None] = set()
         if job.output_folder is not None:
             for rank in range(job.size):
-                self._file(rank).parent.mkdir(parents=True, exist_ok=True)
-                self._file(rank).open("ab" if job.is_restart else "wb").close()
+                try:
+                    self._file(rank).parent.mkdir(parents=True, exist_ok=True)
+                    self._file(rank).open("ab" if job.is_restart else "wb").close()
+                except OSError as error:
+                    if not job.is_restart:
+                        raise
+                    self._note_loss(str(self._file(rank)), error)
 
     def receive(self, rank: int | None, text: bytes) -> None:
         now = time.monotonic()
@@ -103,23 +124,29 @@ class _Stream:
         self._write(_prefixed(text, stamp + tag, rank, self._open_on_console))
         if self._job.output_folder is not None and rank is not None and rank < self._job.size:
             # Opened each time, since a large job has more files than a process may keep open.
-            with self._file(rank).open("ab") as file:
-                file.write(_prefixed(text, stamp and f"{stamp} ", rank, self._open_in_file))
+            try:
+                with self._file(rank).open("ab") as file:
+                    file.write(_prefixed(text, stamp and f"{stamp} ", rank, self._open_in_file))
+            except OSError as error:
+                self._note_loss(str(self._file(rank)), error)
 
     def _file(self, rank: int) -> Path:
         digits = len(str((self._job.first_size or self._job.size) - 1))
-        return Path(self._job.output_folder or "", f"rank.{rank:0{digits}}", self._name)
+        folder = os.path.expanduser(self._job.output_folder or "")
+        return Path(folder, f"rank.{rank:0{digits}}", self._name)
 
     def _write(self, data: bytes) -> None:
-        console = getattr(sys, self._name)
-        if console is None:
-            return
-        console.flush()
-        if hasattr(console, "buffer"):
-            console.buffer.write(data)
-        else:  # as in a notebook
-            console.write(data.decode(errors="replace"))
-        console.flush()
+        try:
+            self._write_to_console(self._name, data)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            self._note_loss(self._name, error)
+
+    def _note_loss(self, place: str, error: OSError) -> None:
+        if self.is_complete:
+            self.is_complete = False
+            _messages.say(f"cannot write to {place}: {error.strerror}. The job goes on.")
 
 
 def _prefixed(text: bytes, prefix: str, rank: int | None, mid_line: set[int | None]) -> bytes:

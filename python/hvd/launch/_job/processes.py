@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import secrets
 import signal
 import subprocess
@@ -18,19 +17,26 @@ _MARK = "HVD_LAUNCH_ID"
 class Tree:
     """A process and its descendants on this host."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], share_stdin: bool) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        share_stdin: bool,
+        death_signal: int = signal.SIGTERM,
+    ) -> None:
+        """If `share_stdin`, `root.stdin` is a pipe for ours. If we die, it gets `death_signal`."""
         prctl = ctypes.CDLL(None).prctl
         self._mark = secrets.token_hex(16)
         self.root = subprocess.Popen(
             command,
             env={**env, _MARK: self._mark},
-            stdin=None if share_stdin and _may_read_stdin() else subprocess.DEVNULL,
+            stdin=subprocess.PIPE if share_stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             # Or it would get each Ctrl-C twice, from the terminal and from us, and skip the grace
             # that it gives the ranks.
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, death_signal),
         )
         self._members: set[psutil.Process] = set()  # which tells a reused id from the original
 
@@ -66,11 +72,3 @@ class Tree:
 
     def _living(self) -> set[psutil.Process]:
         return {member for member in self._members if member.is_running()}
-
-
-def _may_read_stdin() -> bool:
-    """False in the background of a terminal, where reading would take the shell's input."""
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return True

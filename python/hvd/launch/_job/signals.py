@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from hvd.launch._rank import ENDING_SIGNALS, USER_SIGNALS
 
@@ -34,11 +34,23 @@ class Interrupter:
 
 
 @contextlib.contextmanager
-def handled(handler: Callable[[int, object], None]) -> Iterator[None]:
+def handled(
+    handler: Callable[[int, object], None], numbers: Sequence[int] = ENDING_SIGNALS + USER_SIGNALS
+) -> Iterator[None]:
     """Within this, and in the main thread, `handler` gets the signals that are not ignored."""
     with contextlib.ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
-            for number in ENDING_SIGNALS + USER_SIGNALS:
+            for number in numbers:
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     handlers.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def for_job(owns_process: bool) -> list[int]:
+    """Those that concern a running job. A program that calls `run` keeps any that it handles."""
+    numbers = [*ENDING_SIGNALS, signal.SIGTSTP, signal.SIGCONT]
+    if owns_process:
+        return [*numbers, *USER_SIGNALS]
+    return [
+        n for n in numbers if signal.getsignal(n) in (signal.SIG_DFL, signal.default_int_handler)
+    ]

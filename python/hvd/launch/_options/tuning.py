@@ -1,6 +1,7 @@
 """The options that become HOROVOD_* variables, each with its flags and its key in a config file."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ OPTIONS = (
     Option(
         "TIMELINE",
         "timeline.filename",
-        str,
+        os.path.expanduser,
         "--timeline-filename",
         help="write a timeline to this file",
     ),

@@ -4,13 +4,14 @@ It runs without site-packages, so that it is small and starts at once. So this f
 the standard library and `hvd._common.launchers`.
 """
 
-from hvd.launch._rank.endings import ENDING_SIGNALS, USER_SIGNALS, exit_status
+from hvd.launch._rank.endings import ENDING_SIGNALS, GRACE_SECONDS, USER_SIGNALS, exit_status
 from hvd.launch._rank.frames import Decoder, Event, Frame
 from hvd.launch._rank.orders import Orders
 from hvd.launch._rank.place import PLACE_VARIABLES
 
 __all__ = [
     "ENDING_SIGNALS",
+    "GRACE_SECONDS",
     "PLACE_VARIABLES",
     "USER_SIGNALS",
     "Decoder",

@@ -6,8 +6,6 @@ tells horovodrun itself what its command writes, and how it fares.
 """
 
 import os
-import shutil
-import signal
 import sys
 from types import ModuleType
 
@@ -20,6 +18,7 @@ if __name__ == "__main__":
 
 from hvd._common import launchers
 from hvd.launch._rank import place
+from hvd.launch._rank.command import Command
 from hvd.launch._rank.endings import exit_status
 from hvd.launch._rank.frames import Event
 from hvd.launch._rank.orders import Orders
@@ -31,36 +30,24 @@ def _main(orders: Orders) -> int:
     os.environ["PATH"] = orders.path
     os.environ.update(place.variables(orders.size, orders.gloo_placement))
     relay = Relay(int(os.environ[launchers.OPEN_MPI.rank]), orders.silence_seconds)
-    relay.send(Event.STARTED, os.environ[launchers.OPEN_MPI.size].encode())
+    size = os.environ[launchers.OPEN_MPI.size].encode()
+    given = relay.open(orders.relays_output, orders.relays_input)
     try:
-        child = _spawn(orders, relay)
+        command = Command(orders.command, given, orders.carriers)
     except OSError as error:
         problem = (
             f"cannot start {orders.command[0]!r}: {error.strerror}. "
             "Check its path, or name its interpreter first, as in 'python train.py'.\n"
         )
-        relay.send(Event.STDERR, problem.encode())
         code = 127 if isinstance(error, FileNotFoundError) else 126
-    else:
-        code = relay.watch(child)
-    relay.finish(code)
-    return exit_status(code)
-
-
-def _spawn(orders: Orders, relay: Relay) -> int:
-    given = relay.open() if orders.relays_output else {}
-    try:
-        return os.posix_spawn(
-            # Like mpiexec, fall back on a program in the working directory.
-            shutil.which(orders.command[0]) or orders.command[0],
-            list(orders.command),
-            os.environ,
-            file_actions=[(os.POSIX_SPAWN_DUP2, ours, number) for number, ours in given.items()],
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores them
-        )
-    finally:
-        for ours in given.values():
-            os.close(ours)
+        relay.send(Event.STARTED, size)
+        relay.send(Event.STDERR, problem.encode())
+        relay.send_end(Event.FAILED, code)
+        return code
+    for ours in given.values():
+        os.close(ours)
+    relay.send(Event.STARTED, size)  # only now, since horovodrun takes it as leave to signal us
+    return exit_status(relay.watch(command))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ class Orders(NamedTuple):
     gloo_placement: Sequence[tuple[str, int]]  # empty unless ranks are to get Gloo's variables
     silence_seconds: float  # a rank reports that it is alive well within this
     relays_output: bool  # or the command writes straight to mpiexec
+    relays_input: bool  # or it reads straight from mpiexec
+    carriers: Sequence[tuple[int, int]]  # signals, each with the one that mpiexec brings for it
 
     def command_line(self) -> list[str]:
         """What mpiexec should start.

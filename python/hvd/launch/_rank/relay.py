@@ -1,16 +1,18 @@
 """Watching a rank's command, and passing on to horovodrun what it writes and how it fares."""
 
 import contextlib
-import fcntl
-import math
 import os
 import select
 import signal
+import subprocess
 import sys
 import termios
 import time
+from collections.abc import Callable
 
-from hvd.launch._rank.endings import ENDING_SIGNALS, USER_SIGNALS
+from hvd.launch._rank.command import Command
+from hvd.launch._rank.endings import GRACE_SECONDS
+from hvd.launch._rank.feed import Feed, unread_bytes
 from hvd.launch._rank.frames import Event, Frame
 from hvd.launch._rank.pmi import Detour
 
@@ -18,6 +20,9 @@ _BEATS_PER_SILENCE = 6  # so that no host counts as lost for a few late reports
 _READ_BYTES = 64 << 10  # all that a pipe holds
 _READING_SECONDS = 1.0  # ample on a busy host; longer would delay an abort that nobody reads
 _LONGEST_WAIT_SECONDS = 86_400  # `poll` refuses a wait of a month
+# For what the command leaves running. Shorter would cut off a `tee`; a server costs all of it.
+_LEFTOVER_SECONDS = 2.0
+_POLL_SECONDS = 0.05  # no signal tells of the end of a process that is not our child
 
 
 class Relay:
@@ -26,31 +31,31 @@ class Relay:
     def __init__(self, rank: int, silence_seconds: float) -> None:
         self._rank = rank
         self._beat_seconds = silence_seconds / _BEATS_PER_SILENCE
+        self._is_heard = False
         self._outputs: dict[int, Event] = {}  # by descriptor, while they are open
+        self._requests: set[int] = set()  # the detour's, likewise
         self._detour: Detour | None = None
-        self._signals: set[int] = set()
+        self._feed: Feed | None = None  # until the input ends
         self._wakeups, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        # Launchers signal the whole process group, so the command gets each of these by itself.
-        for number in (*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD):
-            signal.signal(number, lambda number, _: self._signals.add(number))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        self._poll = select.poll()
-        self._poll.register(self._wakeups, select.POLLIN)
-        self._poll.register(2, select.POLLERR | select.POLLHUP)
 
-    def open(self) -> dict[int, int]:
+    def open(self, relays_output: bool, relays_input: bool) -> dict[int, int]:
         """Descriptors for the command, by the numbers that it must know them by."""
         given = {}
-        for number, event in ((1, Event.STDOUT), (2, Event.STDERR)):
-            reader, given[number] = _terminal_or_pipe() if number == 1 else os.pipe()
-            self._outputs[reader] = event
-            self._poll.register(reader, select.POLLIN)
-        self._detour = detour = Detour.if_needed()
-        if detour is not None:
-            given[detour.launcher] = detour.for_command
-            self._poll.register(detour.command, select.POLLIN)
-            self._poll.register(detour.launcher, select.POLLIN)
+        if relays_input and self._rank == 0:
+            self._feed = Feed()
+            given[0] = self._feed.for_command
+        elif relays_input:  # MPICH gives a pipe that never ends
+            given[0] = os.open(os.devnull, os.O_RDONLY)
+        if relays_output:
+            self._is_heard = True
+            for number, event in ((1, Event.STDOUT), (2, Event.STDERR)):
+                reader, given[number] = _terminal_or_pipe() if number == 1 else os.pipe()
+                self._outputs[reader] = event
+            self._detour = detour = Detour.if_needed()
+            if detour is not None:
+                given[detour.launcher] = detour.for_command
+                self._requests = {detour.command, detour.launcher}
         return given
 
     def send(self, event: Event, body: bytes = b"") -> None:
@@ -62,49 +67,90 @@ class Relay:
                 except BlockingIOError:  # the command may share the descriptor, and its mode
                     select.select([], [2], [])
 
-    def watch(self, child: int) -> int:
-        """Relay until `child` ends. Returns its exit code, which is negative for a signal."""
-        beat_at = time.monotonic() + self._beat_seconds
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            self._pass_on(beat_at - time.monotonic())
+    def send_end(self, event: Event, code: int) -> None:
+        self.send(event, b"%d %b" % (code, os.fsencode(os.uname().nodename)))
+
+    def watch(self, command: Command) -> int:
+        """Relay until `command` ends. Returns its exit code, which is negative for a signal."""
+        beat_at, toggles = time.monotonic() + self._beat_seconds, 0
+        while (code := command.poll()) is None:
+            self._pass_on(_POLL_SECONDS if command.is_interrupted else beat_at - time.monotonic())
+            if toggles < command.signals.count(signal.SIGTSTP):
+                toggles += 1
+                self.send(Event.TOGGLED)
             if time.monotonic() >= beat_at:
                 self.send(Event.ALIVE)
                 beat_at = time.monotonic() + self._beat_seconds
-        return os.waitstatus_to_exitcode(ended[1])
-
-    def finish(self, code: int) -> None:
-        """Report the command's end, and relay the rest of its output."""
         self._pass_on(0)
-        fate = b"%d %b" % (code, os.fsencode(os.uname().nodename))
+        if self._feed is not None:
+            self._send_taken(self._feed.close())
         if code == 0:
-            self.send(Event.FINISHED, fate)
-            while self._outputs:  # what the command left running, such as a `tee`, may say more
-                self._pass_on(math.inf)
-            return
-        is_own_fault = self._signals.isdisjoint(ENDING_SIGNALS)
-        self.send(Event.FAILED if is_own_fault else Event.INTERRUPTED, fate)
-        _signal_group(signal.SIGTERM)  # what the command left running, such as data loaders
-        while self._pass_on(0):
-            pass
+            self.send_end(Event.FINISHED, code)
+        else:
+            self.send_end(Event.INTERRUPTED if command.is_interrupted else Event.FAILED, code)
+        self._finish(command, code)
+        return code
 
-    def _pass_on(self, seconds: float) -> bool:
-        """Wait up to `seconds` for something to relay, or for a signal. False if neither came."""
-        ready = dict(self._poll.poll(1000 * min(max(seconds, 0), _LONGEST_WAIT_SECONDS)))
+    def _finish(self, command: Command, code: int) -> None:
+        if code != 0 or command.is_interrupted or command.is_restarting:
+            command.signal_group(signal.SIGTERM)  # what it left running, such as data loaders
+            self._pass_on_while(lambda: self._outputs or command.members(), _LEFTOVER_SECONDS)
+        else:
+            command.disown()
+            self._pass_on_while(lambda: self._outputs, _LEFTOVER_SECONDS)
+            if self._outputs:
+                self.send(Event.STDERR, b"what this rank left running goes on, but is not shown\n")
+            for reader in self._outputs:
+                _keep_reading(reader)
+        # MPICH fails a job if input arrives for a rank that has left. horovodrun now ends it.
+        self._pass_on_while(lambda: self._feed, GRACE_SECONDS if code == 0 else _LEFTOVER_SECONDS)
+        if code != 0 and self._is_heard and command.is_terminated:
+            # At our exit, mpiexec would kill the ranks that caught the signal to save their work.
+            since = len(command.signals)
+            self.send(Event.WAITING)
+            self._pass_on_while(
+                lambda: signal.SIGUSR1 not in command.signals[since:], GRACE_SECONDS
+            )
+
+    def _pass_on_while(self, condition: Callable[[], object], seconds: float) -> None:
+        """Time in which we are held up does not count, so no last words are lost to that."""
+        while seconds > 0 and condition():
+            began = time.monotonic()
+            self._pass_on(_POLL_SECONDS)
+            seconds -= min(time.monotonic() - began, _POLL_SECONDS)
+
+    def _pass_on(self, seconds: float) -> None:
+        """Wait up to `seconds` for something to relay, or for a signal."""
+        feeding = self._feed.awaited() if self._feed is not None else {}
+        readers = dict.fromkeys([self._wakeups, *self._outputs, *self._requests], select.POLLIN)
+        poll = select.poll()
+        for descriptor, events in {2: 0, **readers, **feeding}.items():
+            poll.register(descriptor, events)
+        ready = dict(poll.poll(1000 * min(max(seconds, 0), _LONGEST_WAIT_SECONDS)))
         if 2 in ready:
             # A launcher that is killed cannot end its ranks. But its end of this pipe closes.
-            _signal_group(signal.SIGKILL)
             sys.exit(1)
         if self._wakeups in ready:
             os.read(self._wakeups, _READ_BYTES)
         # Looked at anew, so that nothing is missed that was written before a request in `ready`.
         for reader in select.select(list(self._outputs), [], [], 0)[0]:
             self._pass_on_output(reader)
-        if self._detour is not None:
-            for source in ready.keys() & {self._detour.command, self._detour.launcher}:
-                _await_reading()
-                if not self._detour.pass_on(source):
-                    self._poll.unregister(source)
-        return bool(ready)
+        for source in ready.keys() & self._requests:
+            _await_reading()
+            if self._detour is None or not self._detour.pass_on(source):
+                self._requests.remove(source)
+        for descriptor in ready.keys() & feeding:
+            self._pass_on_input(ready[descriptor])
+
+    def _pass_on_input(self, events: int) -> None:
+        if self._feed is None or (count := self._feed.advance(events)) is None:
+            self._feed = None
+        else:
+            self._send_taken(count)
+
+    def _send_taken(self, count: int) -> None:
+        if count:
+            self.send(Event.TAKEN, b"%d" % count)
 
     def _pass_on_output(self, reader: int) -> None:
         try:
@@ -114,7 +160,6 @@ class Relay:
         if data:
             self.send(self._outputs[reader], data)
         else:
-            self._poll.unregister(reader)
             del self._outputs[reader]
 
 
@@ -122,7 +167,7 @@ def _await_reading() -> None:
     """Give mpiexec a moment to take the frames that we have sent."""
     deadline = time.monotonic() + _READING_SECONDS
     with contextlib.suppress(OSError):
-        while any(fcntl.ioctl(2, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+        while unread_bytes(2) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -136,6 +181,10 @@ def _terminal_or_pipe() -> tuple[int, int]:
     return os.pipe()
 
 
-def _signal_group(number: int) -> None:
-    if os.getpgrp() == os.getpid():  # or the group holds more than this rank
-        os.killpg(0, number)
+def _keep_reading(reader: int) -> None:
+    """Have it read to its end after we have gone, or its writers would die of a broken pipe."""
+    with contextlib.suppress(OSError):
+        nowhere = subprocess.DEVNULL
+        subprocess.Popen(
+            "cat", stdin=reader, stdout=nowhere, stderr=nowhere, start_new_session=True
+        )

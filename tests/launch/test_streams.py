@@ -141,6 +141,28 @@ def test_a_child_that_ignores_sigterm_ends_with_a_rank_that_fails(horovodrun):
     assert horovodrun.leftovers() == []
 
 
+def test_a_restart_ends_the_children_that_it_will_start_again(horovodrun):
+    Path("hosts").write_text("localhost:1")
+    script = """
+        import subprocess, time
+        import hvd
+        hvd.init()
+        if hvd.size() == 1:
+            subprocess.Popen(["sleep", "600"])
+            open("hosts", "a").write("\\nlocalhost:2")
+
+        @hvd.elastic.run
+        def train(state):
+            while hvd.size() == 1:
+                state.commit()
+                time.sleep(0.05)
+
+        train(hvd.elastic.ObjectState(step=0))
+    """
+    result = horovodrun("-np", 1, "--host-discovery-script", "cat hosts", script=script)
+    assert (result.returncode, horovodrun.leftovers()) == (0, [])
+
+
 def test_a_ranks_text_never_passes_for_mpiexecs(horovodrun):
     text = f"old log: [1,1]<stdout>: loss 3\n[1] loss 2\n{'-' * 74}\nafter the rule\n"
     Path("text").write_text(text)

@@ -111,10 +111,12 @@ class _Monitor:
         self._tree = Tree(
             [*call.arguments, *ranks],
             call.env,
-            share_stdin=source is not None,
+            share_stdin=source is not None and source.is_ours,
+            pipe_stdin=relays_input,
             death_signal=self._carriers[signal.SIGKILL],
         )
-        self._input = standard_input.Pump(source, self._tree.root, is_counted=relays_input)
+        piece_bytes = standard_input.piece_bytes(job, mpi.library.family)
+        self._input = standard_input.Pump(source, self._tree.root, piece_bytes)
 
     def run(self) -> Outcome:
         launcher = self._tree.root
@@ -238,7 +240,7 @@ class _Monitor:
             if self._heartbeats.have_all_started:  # so that not even SIGKILL leaves it behind
                 shutil.rmtree(self._scratch, ignore_errors=True)
             if report.rank == 0:
-                self._input.note_started()
+                self._input.start()
         elif report.event is Event.ALIVE:
             self._heartbeats.note_alive(report.rank)
         elif report.event is Event.TOGGLED:
@@ -254,7 +256,8 @@ class _Monitor:
 
     def _on_end(self, report: Frame) -> None:
         self._heartbeats.note_ended(report.rank, succeeded=report.event is Event.FINISHED)
-        self._input.note_ended(report.rank)
+        if report.rank == 0:
+            self._input.end()
         if report.event is Event.FAILED:
             failure = _failure_in(report)
             self._outcome.failures.append(failure)

@@ -22,15 +22,16 @@ class Tree:
         command: Sequence[str],
         env: Mapping[str, str],
         share_stdin: bool,
+        pipe_stdin: bool = False,
         death_signal: int = signal.SIGTERM,
     ) -> None:
-        """If `share_stdin`, `root.stdin` is a pipe for ours. If we die, it gets `death_signal`."""
+        """Its input is a pipe, or else ours, or else empty. If we die, it gets `death_signal`."""
         prctl = ctypes.CDLL(None).prctl
         self._mark = secrets.token_hex(16)
         self.root = subprocess.Popen(
             command,
             env={**env, _MARK: self._mark},
-            stdin=subprocess.PIPE if share_stdin else subprocess.DEVNULL,
+            stdin=subprocess.PIPE if pipe_stdin else None if share_stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             # Or it would get each Ctrl-C twice, from the terminal and from us, and skip the grace

@@ -13,9 +13,12 @@ import select
 import stat
 import subprocess
 
+from hvd.launch._mpi import Family
+from hvd.launch._rank import piece_of_input
 from hvd.launch._spec import JobSpec
 
 _PIECE_BYTES = 32 << 10  # MPICH needs room for all of it in a pipe, however it splits it
+_SMALL_PIECE_BYTES = 4000  # Open MPI 5 loses larger ones on the way to another host
 _REPLAY_BYTES = 64 << 20  # a longer stream is data to train on, and goes on after a restart
 _SPLICE_F_NONBLOCK = 2
 _DIVERSION = re.compile(r"--?stdin(=.*)?|-s")
@@ -24,6 +27,11 @@ _DIVERSION = re.compile(r"--?stdin(=.*)?|-s")
 def is_diverted(job: JobSpec) -> bool:
     """Whether the user has told mpiexec which ranks get the input."""
     return any(map(_DIVERSION.fullmatch, job.mpi_arguments))
+
+
+def piece_bytes(job: JobSpec, family: Family) -> int:
+    is_small = family is Family.OPEN_MPI and not job.placement[0].is_local
+    return _SMALL_PIECE_BYTES if is_small else _PIECE_BYTES
 
 
 class Source:
@@ -83,59 +91,59 @@ class Source:
 
 
 class Pump:
-    """Moves `source` into `launcher`. If `is_counted`, rank 0 reports what it has read."""
+    """Moves `source` into the pipe of `launcher`, if that has one."""
 
     def __init__(
-        self, source: Source | None, launcher: "subprocess.Popen[bytes]", is_counted: bool
+        self, source: Source | None, launcher: "subprocess.Popen[bytes]", piece_bytes: int
     ) -> None:
         self._source = source
         self._pipe, launcher.stdin = launcher.stdin, None
-        self._is_counted = is_counted
-        self._has_reader = not is_counted
-        self._in_flight = 0
-        self._is_full = False
+        self._piece_bytes = piece_bytes
+        self._has_reader = self._has_ended = False
+        self._unsent = b""
+        self._unread = 0  # by rank 0, of the last piece
         if self._pipe is not None:
             os.set_blocking(self._pipe.fileno(), False)
+        if source is None:
+            self.end()
 
     def awaited(self) -> dict[int, int]:
         """The descriptor and event after which `advance` has something to do, if there is one."""
-        if self._source is None or self._pipe is None or self._in_flight or not self._has_reader:
+        if self._pipe is None or not self._has_reader:
             return {}
-        if self._is_full or self._source.ahead:
-            return {self._pipe.fileno(): select.POLLOUT}
-        return {0: select.POLLIN} if self._source.is_ours else {}
+        writing = {self._pipe.fileno(): select.POLLOUT}
+        if self._unsent:
+            return writing
+        if self._source is None or self._has_ended or self._unread or not self._source.is_ours:
+            return {}
+        return writing if self._source.ahead else {0: select.POLLIN}
 
     def advance(self) -> None:
-        if self._source is None or self._pipe is None or not self.awaited():
+        if self._pipe is None or not self.awaited():
             return
         try:
-            piece = self._source.peek()
+            if self._source is not None and not self._unsent:
+                piece = self._source.peek()[: self._piece_bytes]
+                self._unsent, self._unread = piece_of_input(piece), len(piece)
+                self._has_ended = not piece
+            self._unsent = self._unsent[os.write(self._pipe.fileno(), self._unsent) :]
         except BlockingIOError:
-            self._is_full = False
-            return
-        if not piece:
-            self.close()
-            return
-        try:
-            self._in_flight, self._is_full = os.write(self._pipe.fileno(), piece), False
-        except BlockingIOError:
-            self._is_full = True
+            pass
         except BrokenPipeError:
             self.close()
-        if self._in_flight and not self._is_counted:
-            self.note_taken(self._in_flight)
 
-    def note_started(self) -> None:
+    def start(self) -> None:
         self._has_reader = True
 
     def note_taken(self, count: int) -> None:
         if self._source is not None:
             self._source.take(count)
-            self._in_flight -= count
+            self._unread -= count
 
-    def note_ended(self, rank: int) -> None:
-        if rank == 0 and self._is_counted:
-            self.close()
+    def end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._unsent += piece_of_input(b"")
 
     def close(self) -> None:
         if self._pipe is not None:

@@ -5,6 +5,7 @@ the standard library and `hvd._common.launchers`.
 """
 
 from hvd.launch._rank.endings import ENDING_SIGNALS, GRACE_SECONDS, USER_SIGNALS, exit_status
+from hvd.launch._rank.feed import piece_of_input
 from hvd.launch._rank.frames import Decoder, Event, Frame
 from hvd.launch._rank.orders import Orders
 from hvd.launch._rank.place import PLACE_VARIABLES
@@ -19,4 +20,5 @@ __all__ = [
     "Frame",
     "Orders",
     "exit_status",
+    "piece_of_input",
 ]

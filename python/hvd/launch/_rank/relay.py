@@ -121,7 +121,9 @@ class Relay:
 
     def _pass_on(self, seconds: float) -> None:
         """Wait up to `seconds` for something to relay, or for a signal."""
-        feeding = self._feed.awaited() if self._feed is not None else {}
+        feeding: dict[int, int] = {}
+        if self._feed is not None:
+            feeding, seconds = self._feed.awaited(), min(seconds, self._feed.wait_seconds())
         readers = dict.fromkeys([self._wakeups, *self._outputs, *self._requests], select.POLLIN)
         poll = select.poll()
         for descriptor, events in {2: 0, **readers, **feeding}.items():
@@ -139,11 +141,7 @@ class Relay:
             _await_reading()
             if self._detour is None or not self._detour.pass_on(source):
                 self._requests.remove(source)
-        for descriptor in ready.keys() & feeding:
-            self._pass_on_input(ready[descriptor])
-
-    def _pass_on_input(self, events: int) -> None:
-        if self._feed is None or (count := self._feed.advance(events)) is None:
+        if self._feed is None or (count := self._feed.advance(0 in ready)) is None:
             self._feed = None
         else:
             self._send_taken(count)

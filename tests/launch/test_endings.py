@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from hvd.launch import _runner
 from hvd.launch._hosts.lists import Host
 from hvd.launch._job import monitor
 from hvd.launch._mpi import installation
@@ -77,6 +78,14 @@ def test_a_rank_that_finishes_without_init_is_named(horovodrun):
     command = 'test "$OMPI_COMM_WORLD_RANK" = 1 || sleep 600'
     process = horovodrun.start("-np", 2, "--start-timeout", 3, "sh", "-c", command)
     assert "rank 1 finished 3 s ago, and others are still running" in process.stderr.readline()
+
+
+@pytest.mark.skipif(_runner.is_open_mpi(), reason="its ranks call init unseen")
+def test_a_rank_that_never_calls_init_fails_those_that_wait_in_it(horovodrun):
+    command = 'test "$OMPI_COMM_WORLD_RANK" = 1 || "$0" -c "import hvd; hvd.init()"'
+    result = horovodrun("-np", 2, "sh", "-c", command, sys.executable)
+    assert result.returncode != 0
+    assert "rank 1 finished without calling init" in result.stderr
 
 
 def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):

@@ -80,6 +80,22 @@ def test_a_job_pauses_resumes_and_hears_signals_that_spare_its_workers(horovodru
     assert (result.returncode, result.stdout.count("worker: None")) == (-signal.SIGTERM, 2)
 
 
+@pytest.mark.skipif(not _runner.is_mpich(), reason="needs a loopback address to pass for a host")
+def test_a_signal_that_mpiexec_cannot_pass_on_ends_no_job(horovodrun, fake_ssh):
+    fake_ssh()
+    command = """
+        [ $OMPI_COMM_WORLD_RANK = 1 ] || { echo $PPID >first; exit; }
+        until [ -s first ] && ! kill -0 $(cat first) 2>/dev/null; do sleep 0.05; done
+        sleep 0.3; echo alone; until [ -e leave ]; do sleep 0.05; done
+    """
+    process = horovodrun.start("-np", 2, "-H", "localhost:1,127.0.0.2:1", "sh", "-c", command)
+    read_until(process, "alone")
+    process.send_signal(signal.SIGUSR1)
+    assert "the ranks on localhost have finished" in process.stderr.readline()
+    Path("leave").touch()
+    assert horovodrun.finish(process).returncode == 0
+
+
 def test_ctrl_c_reaches_the_workers_too_and_nohup_holds(horovodrun):
     process = horovodrun.start(
         "-np", 1, script=LISTEN, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)

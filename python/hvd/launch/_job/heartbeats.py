@@ -23,6 +23,7 @@ class HeartbeatMonitor:
         self._now = 0.0
         self._started: set[int] = set()
         self._finished: set[int] = set()
+        self._in_init: set[int] = set()  # or past it
         self._expected = job.size
         self._heard_at: dict[int, float] = {}  # of the running ranks, the longest silent first
         self._first_to_finish: tuple[int, float] | None = None
@@ -53,6 +54,9 @@ class HeartbeatMonitor:
         if self._heard_at.pop(rank, None) is not None:
             self._heard_at[rank] = self._now
 
+    def note_in_init(self, rank: int) -> None:
+        self._in_init.add(rank)
+
     def note_ended(self, rank: int, succeeded: bool) -> None:
         self._heard_at.pop(rank, None)
         if succeeded:
@@ -62,6 +66,11 @@ class HeartbeatMonitor:
     def unfinished_hosts(self) -> list[str]:
         """Those with a rank that has not been heard to succeed."""
         return self._hosts_of(set(range(self._expected)) - self._finished) if self._is_heard else []
+
+    def finished_hosts(self) -> list[str]:
+        """Those on which every rank has succeeded."""
+        unfinished = set(self.unfinished_hosts())
+        return [name for name in self._hosts_of(self._finished) if name not in unfinished]
 
     def late_hosts(self) -> list[str]:
         """Those with a rank that should have started by now."""
@@ -75,6 +84,10 @@ class HeartbeatMonitor:
             return []
         since = self._now - self._silence_seconds / 2
         return self._hosts_of({rank for rank, heard in self._heard_at.items() if heard < since})
+
+    def absent_rank(self) -> int | None:
+        """One that finished without MPI_Init, in which others now wait for it."""
+        return min(self._finished - self._in_init, default=None) if self._in_init else None
 
     def take_early_leaver(self) -> int | None:
         """Once, a rank that finished long ago. Ranks that have called `init` finish together."""

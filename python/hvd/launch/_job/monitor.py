@@ -21,7 +21,7 @@ from hvd.launch._job.heartbeats import HeartbeatMonitor
 from hvd.launch._job.pause import Pause
 from hvd.launch._job.processes import Tree
 from hvd.launch._messages import say
-from hvd.launch._mpi import Installation, mpiexec
+from hvd.launch._mpi import Family, Installation, mpiexec
 from hvd.launch._rank import GRACE_SECONDS, Event, Frame
 from hvd.launch._spec import JobSpec
 
@@ -85,6 +85,7 @@ class _Monitor:
         self._owns_process = owns_process
         self._outcome = Outcome()
         self._carriers = CARRIERS[mpi.library.family]
+        self._is_hydra = mpi.library.family is not Family.OPEN_MPI
         self._unsent: list[int] = []  # signals for ranks that cannot take them yet
         self._signalled_at = self._remind_at = math.inf
         self._stop_at = self._abort_at = self._kill_at = math.inf
@@ -197,7 +198,10 @@ class _Monitor:
             self._carry(self._unsent.pop(0))
         if self._has_waiting_ranks and not self._heartbeats.running:
             self._has_waiting_ranks = False
-            self._carry(signal.SIGUSR1)
+            if self._hosts_in_the_way():
+                self._abort_within(0)
+            else:
+                self._carry(signal.SIGUSR1)
         self._pause.advance(is_listening=True)
 
     def _keep_deadlines(self) -> None:
@@ -228,6 +232,12 @@ class _Monitor:
                 f"nothing was heard from {', '.join(silent)} for {self._job.silence_seconds:g} s."
             )
             self._fail(1, cause, delay=0)
+        elif (rank := self._heartbeats.absent_rank()) is not None:
+            cause = (
+                f"rank {rank} finished without calling init, where the others wait for it. "
+                "Call init on every rank."
+            )
+            self._fail(1, cause, delay=0)
         elif (rank := self._heartbeats.take_early_leaver()) is not None:
             say(
                 f"rank {rank} finished {self._job.start_seconds:g} s ago, and others are still "
@@ -243,6 +253,8 @@ class _Monitor:
                 self._input.start()
         elif report.event is Event.ALIVE:
             self._heartbeats.note_alive(report.rank)
+        elif report.event is Event.IN_INIT:
+            self._heartbeats.note_in_init(report.rank)
         elif report.event is Event.TOGGLED:
             self._pause.note_toggled(report.rank)
         elif report.event is Event.TAKEN:
@@ -280,7 +292,16 @@ class _Monitor:
         self._tree.root.send_signal(number)
 
     def _carry(self, number: int) -> None:
-        self._tree.root.send_signal(self._carriers[number])
+        if not (hosts := self._hosts_in_the_way()):
+            self._tree.root.send_signal(self._carriers[number])
+        elif self._heartbeats.running:
+            say(f"the ranks on {hosts[0]} have finished, so mpiexec cannot signal the others.")
+
+    def _hosts_in_the_way(self) -> list[str]:
+        """MPICH's mpiexec fails the job if it is to signal a host that has finished."""
+        return (
+            self._heartbeats.finished_hosts() if self._is_hydra and not self._job.is_local else []
+        )
 
     def _on_signal(self, number: int, _: object) -> None:
         if number in (signal.SIGTSTP, signal.SIGCONT):

@@ -43,6 +43,7 @@ def _main(orders: Orders) -> int:
         relay.send(Event.STARTED, size)
         relay.send(Event.STDERR, problem.encode())
         relay.send_end(Event.FAILED, code)
+        relay.await_end_of_input()
         return code
     for ours in given.values():
         os.close(ours)

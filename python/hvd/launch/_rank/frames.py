@@ -20,7 +20,7 @@ FRAME_BYTES = 512
 _MARK = b"\x1ehvd"
 _HEADER_BYTES = len(_MARK) + 1 + 8
 _BODY_BYTES = (FRAME_BYTES - _HEADER_BYTES - 1) // 4 * 3
-_FRAME = re.compile(_MARK + rb"([OESAPTWFXI])(\d{8})([A-Za-z0-9+/=]*) *\r?\n")
+_FRAME = re.compile(_MARK + rb"([OESAMPTWFXI])(\d{8})([A-Za-z0-9+/=]*) *\r?\n")
 
 
 class Event(enum.Enum):
@@ -28,6 +28,7 @@ class Event(enum.Enum):
     STDERR = b"E"
     STARTED = b"S"  # the body is the job's size
     ALIVE = b"A"
+    IN_INIT = b"M"  # the command has called MPI_Init; under Open MPI that cannot be seen
     TOGGLED = b"P"  # the command has been paused, or resumed
     TAKEN = b"T"  # the body is how many more bytes of standard input the command has read
     WAITING = b"W"  # its command died of SIGTERM, and it leaves at SIGUSR1

@@ -15,6 +15,7 @@ _READ_BYTES = 64 << 10
 class Detour:
     def __init__(self, descriptor: int) -> None:
         self.launcher = descriptor
+        self.is_used = False  # which it first is in MPI_Init
         ours, theirs = socket.socketpair()
         self.command, self.for_command = ours.detach(), theirs.detach()
 
@@ -28,6 +29,7 @@ class Detour:
         target = self.launcher if source == self.command else self.command
         with contextlib.suppress(OSError):
             if data := os.read(source, _READ_BYTES):
+                self.is_used = True
                 while data:
                     data = data[os.write(target, data) :]
                 return True

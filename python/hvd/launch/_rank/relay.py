@@ -70,6 +70,10 @@ class Relay:
     def send_end(self, event: Event, code: int) -> None:
         self.send(event, b"%d %b" % (code, os.fsencode(os.uname().nodename)))
 
+    def await_end_of_input(self, seconds: float = _LEFTOVER_SECONDS) -> None:
+        """MPICH fails a job if input comes for a rank that has left. Our last report ends it."""
+        self._pass_on_while(lambda: self._feed, seconds)
+
     def watch(self, command: Command) -> int:
         """Relay until `command` ends. Returns its exit code, which is negative for a signal."""
         beat_at, toggles = time.monotonic() + self._beat_seconds, 0
@@ -102,8 +106,7 @@ class Relay:
                 self.send(Event.STDERR, b"what this rank left running goes on, but is not shown\n")
             for reader in self._outputs:
                 _keep_reading(reader)
-        # MPICH fails a job if input arrives for a rank that has left. horovodrun now ends it.
-        self._pass_on_while(lambda: self._feed, GRACE_SECONDS if code == 0 else _LEFTOVER_SECONDS)
+        self.await_end_of_input(GRACE_SECONDS if code == 0 else _LEFTOVER_SECONDS)
         if code != 0 and self._is_heard and command.is_terminated:
             # At our exit, mpiexec would kill the ranks that caught the signal to save their work.
             since = len(command.signals)
@@ -138,13 +141,20 @@ class Relay:
         for reader in select.select(list(self._outputs), [], [], 0)[0]:
             self._pass_on_output(reader)
         for source in ready.keys() & self._requests:
-            _await_reading()
-            if self._detour is None or not self._detour.pass_on(source):
-                self._requests.remove(source)
+            self._pass_on_request(source)
         if self._feed is None or (count := self._feed.advance(0 in ready)) is None:
             self._feed = None
         else:
             self._send_taken(count)
+
+    def _pass_on_request(self, source: int) -> None:
+        assert self._detour
+        _await_reading()
+        was_used = self._detour.is_used
+        if not self._detour.pass_on(source):
+            self._requests.remove(source)
+        if self._detour.is_used and not was_used:
+            self.send(Event.IN_INIT)
 
     def _send_taken(self, count: int) -> None:
         if count:

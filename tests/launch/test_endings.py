@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from hvd.launch import _runner
 from hvd.launch._hosts.lists import Host
 from hvd.launch._job import monitor
 from hvd.launch._mpi import installation
@@ -79,6 +80,14 @@ def test_a_rank_that_finishes_without_init_is_named(horovodrun):
     assert "rank 1 finished 3 s ago, and others are still running" in process.stderr.readline()
 
 
+@pytest.mark.skipif(_runner.is_open_mpi(), reason="its ranks call init unseen")
+def test_a_rank_that_never_calls_init_fails_those_that_wait_in_it(horovodrun):
+    command = 'test "$OMPI_COMM_WORLD_RANK" = 1 || "$0" -c "import hvd; hvd.init()"'
+    result = horovodrun("-np", 2, "sh", "-c", command, sys.executable)
+    assert result.returncode != 0
+    assert "rank 1 finished without calling init" in result.stderr
+
+
 def test_ctrl_c_before_the_ranks_start_shows_no_traceback(horovodrun):
     Path("mpi4py.py").write_text("import time; open('probing', 'w'); time.sleep(600)")
     path = os.pathsep.join([str(Path.cwd()), os.environ.get("PYTHONPATH", "")])
@@ -115,7 +124,7 @@ def test_a_command_that_does_not_exist(horovodrun):
     assert "cannot start 'pyhton'" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGKILL"])
 def test_a_signal_ends_every_process(horovodrun, name):
     process = start_waiting(horovodrun, WAIT)
     process.send_signal(signal.Signals[name])

@@ -4,6 +4,8 @@ import math
 
 from hvd.launch._spec import JobSpec
 
+_PRESUMED_START_SECONDS = 5.0  # for ranks that cannot be heard
+
 
 class HeartbeatMonitor:
     """Follows the ranks' reports. Its clock runs only while horovodrun listens.
@@ -21,6 +23,7 @@ class HeartbeatMonitor:
         self._now = 0.0
         self._started: set[int] = set()
         self._finished: set[int] = set()
+        self._in_init: set[int] = set()  # or past it
         self._expected = job.size
         self._heard_at: dict[int, float] = {}  # of the running ranks, the longest silent first
         self._first_to_finish: tuple[int, float] | None = None
@@ -28,6 +31,16 @@ class HeartbeatMonitor:
     @property
     def has_started(self) -> bool:
         return bool(self._started)
+
+    @property
+    def have_all_started(self) -> bool:
+        if not self._is_heard:
+            return self._now > _PRESUMED_START_SECONDS
+        return len(self._started) >= self._expected
+
+    @property
+    def running(self) -> set[int]:
+        return set(self._heard_at)
 
     def advance(self, seconds: float) -> None:
         self._now += seconds
@@ -41,6 +54,9 @@ class HeartbeatMonitor:
         if self._heard_at.pop(rank, None) is not None:
             self._heard_at[rank] = self._now
 
+    def note_in_init(self, rank: int) -> None:
+        self._in_init.add(rank)
+
     def note_ended(self, rank: int, succeeded: bool) -> None:
         self._heard_at.pop(rank, None)
         if succeeded:
@@ -50,6 +66,11 @@ class HeartbeatMonitor:
     def unfinished_hosts(self) -> list[str]:
         """Those with a rank that has not been heard to succeed."""
         return self._hosts_of(set(range(self._expected)) - self._finished) if self._is_heard else []
+
+    def finished_hosts(self) -> list[str]:
+        """Those on which every rank has succeeded."""
+        unfinished = set(self.unfinished_hosts())
+        return [name for name in self._hosts_of(self._finished) if name not in unfinished]
 
     def late_hosts(self) -> list[str]:
         """Those with a rank that should have started by now."""
@@ -63,6 +84,10 @@ class HeartbeatMonitor:
             return []
         since = self._now - self._silence_seconds / 2
         return self._hosts_of({rank for rank, heard in self._heard_at.items() if heard < since})
+
+    def absent_rank(self) -> int | None:
+        """One that finished without MPI_Init, in which others now wait for it."""
+        return min(self._finished - self._in_init, default=None) if self._in_init else None
 
     def take_early_leaver(self) -> int | None:
         """Once, a rank that finished long ago. Ranks that have called `init` finish together."""

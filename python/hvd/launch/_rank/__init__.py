@@ -4,13 +4,15 @@ It runs without site-packages, so that it is small and starts at once. So this f
 the standard library and `hvd._common.launchers`.
 """
 
-from hvd.launch._rank.endings import ENDING_SIGNALS, USER_SIGNALS, exit_status
+from hvd.launch._rank.endings import ENDING_SIGNALS, GRACE_SECONDS, USER_SIGNALS, exit_status
+from hvd.launch._rank.feed import piece_of_input
 from hvd.launch._rank.frames import Decoder, Event, Frame
 from hvd.launch._rank.orders import Orders
 from hvd.launch._rank.place import is_place_variable
 
 __all__ = [
     "ENDING_SIGNALS",
+    "GRACE_SECONDS",
     "USER_SIGNALS",
     "Decoder",
     "Event",
@@ -18,4 +20,5 @@ __all__ = [
     "Orders",
     "exit_status",
     "is_place_variable",
+    "piece_of_input",
 ]

@@ -33,7 +33,14 @@ class Horovodrun:
         self._started = []
 
     def start(
-        self, *flags, script=None, env=None, stdin=subprocess.DEVNULL, errors=subprocess.PIPE
+        self,
+        *flags,
+        script=None,
+        env=None,
+        stdin=subprocess.DEVNULL,
+        errors=subprocess.PIPE,
+        program=("-m", "hvd.launch"),
+        preexec_fn=None,
     ):
         """With `script`, the command is Python running that source."""
         if script is not None:
@@ -41,13 +48,14 @@ class Horovodrun:
             flags = (*flags, sys.executable, "script.py")
         plain = {k: v for k, v in mpi.environment().items() if not k.startswith(_UNAIDED)}
         process = subprocess.Popen(
-            [sys.executable, "-m", "hvd.launch", *map(str, flags)],
+            [sys.executable, *program, *map(str, flags)],
             env=plain | {"TEST_MARK": self._mark} | (env or {}),
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
             errors="replace",
+            preexec_fn=preexec_fn,
         )
         self._started.append(process)
         return process

@@ -30,6 +30,9 @@ def limit_time_to_leave() -> None:
     with contextlib.suppress(ValueError):  # outside the main thread
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LEAVING_SECONDS)
+    # Have what we leave running ended, such as a TensorBoard: the restart will start it again.
+    with contextlib.suppress(KeyError, OSError):
+        os.kill(int(os.environ["HVD_WATCHER_PID"]), signal.SIGURG)
 
 
 def _report_faults() -> None:

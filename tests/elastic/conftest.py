@@ -35,7 +35,7 @@ class Cluster:
         self._cut = []
         self._events, self._bytes_read = [], 0
         here = Path.cwd()
-        self.memory = Path("/dev/shm") if REAL_HOSTS else here / "memory"
+        self.memory = Path("/var/tmp") if REAL_HOSTS else here / "memory"
         self.memory.mkdir(exist_ok=True)
         enter = f'{self._ssh} "$host" "$@"' if REAL_HOSTS else 'sh -c "$*"'
         fake_ssh(
@@ -93,7 +93,7 @@ class Cluster:
         self.signal(signal.SIGSTOP, f"TEST_HOST={host}")  # or some would outlive the others
         self.signal(signal.SIGKILL, f"TEST_HOST={host}")
         if REAL_HOSTS:
-            self._on(host, "rm -rf /dev/shm/hvd-commits-*")
+            self._on(host, "rm -rf /var/tmp/hvd-commits-*")
 
     def cut_off(self, host):
         """Make a host fall silent, with its connections left open."""

@@ -22,21 +22,21 @@ COUNT = """
 
 def test_the_greatest_version_on_any_host_wins(launch):
     damaged = as_documented(1, number=9)[:-1]
-    store(None, as_documented(2, number=4), as_documented(3, number=4, resumes=1), damaged)
+    store(None, as_documented(2, number=4), as_documented(3, 4, resumes=1, form=2), damaged)
     Path("1/state-0.commit.left.partial").touch()
     result = launch(4, COUNT, "step")
     assert (result.returncode, result.stdout) == (0, "3\n")
     assert result.stderr.count("Resuming from another copy") == 1
     for host in "0123":
         assert os.listdir(host) == ["state-0.commit"]
-        assert encoding.version_of(Folder(Path(host)).read(0)) == (4, 2)
+        assert encoding.label_of(Folder(Path(host)).read(0)).version == (4, 2)
 
 
 @pytest.mark.parametrize(
     ("data", "name", "message"),
     [
         (as_documented(1, 1)[:-1], "step", "There is no other copy"),
-        (as_documented(1, 1, form=2), "step", "format 2, and this hvd reads format 1. Upgrade"),
+        (as_documented(1, 1, form=3), "step", "format 3, and this hvd reads up to 2. Upgrade"),
         (as_documented(1, 1), "epoch", "holds ['step'], but this ObjectState has ['epoch']"),
     ],
     ids=["damaged", "newer", "another job's"],

@@ -1,6 +1,5 @@
 """States, the sampler and `run`, in jobs that no launcher supervises."""
 
-import os
 import random
 
 import numpy as np
@@ -222,7 +221,7 @@ def test_a_commit_that_cannot_be_stored_fails_on_every_rank(on_ranks, tmp_path):
         state.value = (n for n in "not picklable")
         with pytest.raises((TypeError, HorovodInternalError)) as error:
             state.commit()
-        return str(error.value), os.listdir(tmp_path)
+        return str(error.value), list(tmp_path.glob("state-*"))
 
     (own, files), (other, _) = on_ranks(2, work, env={"HVD_COMMIT_DIR": tmp_path})
     assert "cannot pickle 'generator'" in own

@@ -29,9 +29,10 @@ FAIL = """
 
 def test_a_job_that_gives_up_hands_over_its_commit(horovodrun, tmp_path):
     flags = ("-np", 2, "--min-np", 1, "--elastic-timeout", 600)
-    result = horovodrun(*flags, script=FAIL.format("sys.exit(3)"), env={"TMPDIR": str(tmp_path)})
+    result = horovodrun(*flags, script=FAIL.format("sys.exit(3)"))
     assert result.returncode == 3
     folder = re.search("failed on every host.* HVD_COMMIT_DIR=(.*)", result.stderr)[1]
+    assert Path(folder).parent == tmp_path
     result = horovodrun(*flags, script=FAIL.format(""), env={"HVD_COMMIT_DIR": folder})
     assert (result.returncode, result.stdout.count("at 7 1")) == (0, 2)
 

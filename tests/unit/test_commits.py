@@ -1,30 +1,49 @@
 """The stored form of a commit, and the folder of HVD_COMMIT_DIR."""
 
+import contextlib
+import io
 import os
 import stat
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from hvd.elastic._commits import encoding
+from hvd.elastic._commits import Call, Damaged, Label, Version, encoding
 from hvd.elastic._commits.folder import Folder
 from hvd.launch._elastic import host_probes
 from hvd.launch._elastic.commit_store import CommitStore
 from tests.elastic.stored import as_documented, store
 
+LABEL = Label(Version(7, 2), True, (Call("train in a.py", "1", "2", "3", 4),))
+PACKED = bytes(encoding.pack(LABEL, lambda file: file.write(b"the state")))
 
-def test_every_cut_and_every_changed_byte_is_noticed():
-    data = bytes(encoding.pack(encoding.Version(7, 2), lambda file: file.write(b"the state")))
-    encoding.check(data, "it")
-    assert (encoding.version_of(data), encoding.state_in(data).read()) == ((7, 2), b"the state")
+
+def test_a_commit_holds_its_label_and_its_state():
+    encoding.check(PACKED, "it")
+    assert (encoding.label_of(PACKED), encoding.state_in(PACKED).read()) == (LABEL, b"the state")
+    assert encoding.read_label(file := io.BytesIO(PACKED), "it") == LABEL
+    assert file.read() == b"the state"
+
+
+@pytest.mark.parametrize("data", [PACKED, as_documented(1, 1)], ids=["format 2", "format 1"])
+def test_every_cut_and_every_changed_byte_is_noticed(data):
     for position, byte in enumerate(data):
-        changed = data[:position] + bytes([byte ^ 16]) + data[position + 1 :]
-        for wrong in (data[:position], changed):
-            with pytest.raises(ValueError, match=r"^it "):
-                encoding.check(wrong, "it")
+        changes = (bytes([byte ^ bits]) for bits in (1, 2, 3, 16, 255))
+        for end in (b"", *(change + data[position + 1 :] for change in changes)):
+            with pytest.raises(Damaged, match=r"^it "):
+                encoding.check(data[:position] + end, "it")
+            with contextlib.suppress(Damaged):
+                label = encoding.read_label(io.BytesIO(data[:position] + end), "it")
+                assert label == encoding.label_of(data)
+
+
+def test_spare_copies_lie_where_a_logout_leaves_them(monkeypatch):
+    monkeypatch.delenv("HVD_SHM_DIR", raising=False)
+    job = SimpleNamespace(placement=[SimpleNamespace(name="far", is_local=False)])
+    (value,) = CommitStore().variables_for(job).values()
+    assert value.startswith('["/var/tmp/hvd-commits-')
 
 
 def test_a_write_that_fails_leaves_the_last_commit(monkeypatch):
@@ -53,7 +72,7 @@ def test_another_users_commit_is_refused():
 
 
 def test_spare_copies_stay_if_the_last_commit_cannot_be_written_out(monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", "no such folder")
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError("No space left on device")))
     probes = mock.Mock(return_value=[])
     monkeypatch.setattr(host_probes, "unreached", probes)
     store = CommitStore()

@@ -4,124 +4,198 @@ Rank 0 hands each commit to horovodrun, so it survives the loss of any or all of
 At the same time each host's first rank writes it to a folder there, so it survives the loss of
 horovodrun's host.
 
-For a state of b bytes, a commit costs two small collectives, one transfer of b bytes from rank 0
-and one local write on each host. A resume costs a transfer to rank 0 and a broadcast.
+For a state of b bytes, a commit costs two small collectives, one transfer of b bytes from rank 0,
+and on each host a trial load and a write. A resume costs a transfer to rank 0 and a broadcast.
 """
 
-import itertools
+import contextlib
+import os
+import sys
 import warnings
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import Bytes, Message
+from hvd._bootstrap import Bytes
 from hvd._common import explain
 from hvd._process_set import global_process_set
-from hvd.elastic import _commits, _launcher
-from hvd.elastic._commits import Damaged, Folder, Version, encoding
+from hvd.elastic import _calls
+from hvd.elastic._commits import VARIABLE, Call, Damaged, Folder, Holdings, Label, Version, encoding
+from hvd.elastic._keepers import Keepers
+
+T = TypeVar("T")
 
 _NAME = "elastic.commit"
+_OPERATION = "elastic.run"
+# Set to 1, it says that the commits are this script's, where that is not clear.
+_RESUME_VARIABLE = "HVD_RESUME"
 
-# A script that starts again meets its states in the same order.
-_indices = itertools.count()
+# The indices of the states that this process has.
+_taken: set[int] = set()
+
+_Failure = tuple[int, Exception]  # what is wrong with a copy, and on which rank's host
 
 
 class Journal:
-    """The commit log of one state. Its methods are collective.
+    """The commit log of one state. Its methods are collective, but for `note` and `finish`.
 
     A pickled state names this module, this class and `State._journal`, so they keep their names.
     """
 
-    def __init__(self) -> None:
-        self._index = next(_indices)
-        self._version = Version(0, 0)
-        self._caller = _launcher.caller if _runtime.rank() == 0 else None
-        self._folder = Folder.of_this_host() if _runtime.local_rank() == 0 else None
-        # Hosts may differ in their environment.
-        self._is_kept = any(
-            _collectives.allgather_object(bool(self._caller or self._folder), _NAME)
-        )
+    is_kept = False  # or else commits stay in memory
 
-    def recover(self) -> BinaryIO | None:
-        """The state in the last commit that anyone holds; None if there is no commit."""
-        if not self._is_kept:
-            return None
-        data, failure = self._find()
+    def __init__(self) -> None:
+        self._keepers = Keepers()
+        self._index = 0
+        self._label = Label(Version(0, 0))
+        self._functions: set[str] = set()  # that this process has passed the state to
+        # Hosts may differ in their environment.
+        self.is_kept = any(_collectives.allgather_object(bool(self._keepers), _NAME))
+
+    def recover(self, call: Call) -> BinaryIO | None:
+        """The state in the last commit that anyone holds for `call`; None if there is none."""
+        folder = Folder.named_by_user()
+        is_told = os.environ.get(_RESUME_VARIABLE) == "1"
+        call, folder, is_told = _collectives.broadcast_object((call, folder, is_told), 0, _NAME)
+        labels, own, failures = _latest(self._keepers.survey(_taken))
+        if folder and folder.is_named_by_horovodrun and not labels and not _taken:
+            problem = (
+                f"no host of this job has a commit in {folder.path}. Run on a host that has that "
+                f"folder, or unset {VARIABLE} to train from the start."
+            )
+            raise ValueError(explain(_OPERATION, problem))
+        try:
+            self._index = _calls.choose(call, labels, own, _taken)
+        except _calls.Unclear as unclear:
+            if not is_told:
+                raise ValueError(_explain_unclear(unclear, call, folder)) from None
+            self._index = unclear.index
+        label, data = labels.get(self._index), None
+        if label and (label.version.number or self._index in own):
+            data = self._fetch(self._index in own, failures.get(self._index, []))
+            stored = encoding.label_of(data)
+            version = stored.version._replace(resumes=stored.version.resumes + 1)
+            self._label = Label(version, calls=stored.calls)
+        _taken.add(self._index)
+        self.note(call)
+        if folder and self._index not in own and _runtime.rank() == 0:
+            _announce(call, folder, label if data else None, self._label.version.number)
+        return None if data is None else encoding.state_in(data)
+
+    def knows(self, function: str) -> bool:
+        return function in self._functions
+
+    def note(self, call: Call) -> None:
+        """Let `call` find the coming commits."""
+        self._functions.add(call.function)
+        others = [each for each in self._label.calls if each.function != call.function]
+        self._label = self._label._replace(calls=(*others, call))
+
+    def record(
+        self,
+        export: Callable[[], T],
+        dump: Callable[[T, BinaryIO], None],
+        try_loading: Callable[[BinaryIO], None],
+        *,
+        is_progress: bool,
+    ) -> None:
+        """Keep a commit of what all ranks `export`. No rank returns before it is safe."""
+        with _collectives.failing("barrier", None, global_process_set):
+            contents = export()
+        with _collectives.explaining("commit"):
+            _collectives.barrier()  # or a commit might claim work that some rank never finished
+        number, resumes = self._label.version
+        self._label = Label(Version(number + is_progress, resumes), calls=self._label.calls)
+        with _collectives.failing("barrier", None, global_process_set):
+            if self._keepers:
+                data = encoding.pack(self._label, lambda file: dump(contents, file))
+                try_loading(encoding.state_in(data))
+                self._keepers.write(self._index, data)
+        with _collectives.explaining("commit"):
+            _collectives.barrier()
+
+    def finish(self) -> None:
+        """Mark the last commit as that of a function that has returned. It is written once more."""
+        if self.is_kept and self._keepers and not self._label.is_finished:
+            self._label = self._label._replace(is_finished=True)
+            with contextlib.suppress(OSError):  # the function's result matters more than the mark
+                for data in self._keepers.read(self._index, is_own=bool(self._keepers.caller))[0]:
+                    self._keepers.write(self._index, encoding.as_finished(data))
+
+    def _fetch(self, is_own: bool, failures: list[_Failure]) -> Bytes:
+        """The latest copy that is whole, on every rank."""
+        found, failure = self._keepers.read(self._index, is_own=is_own)
+        found = [data for data in found if is_own or encoding.label_of(data).version.number]
+        data = max(found, key=encoding.label_of, default=b"")
+        del found
         copies = _collectives.allgather_object(
-            (None if data is None else encoding.version_of(data), len(data or b""), failure), _NAME
+            (encoding.label_of(data) if data else None, len(data), failure), _NAME
         )
-        versions = [version for version, _, _ in copies if version is not None]
-        for rank, (_, _, error) in enumerate(copies):
-            if error is not None:
-                self._complain(rank, error, can_do_without=bool(versions))
-        if not versions:
-            return None
-        best = max(versions)
-        holder = [version for version, _, _ in copies].index(best)
+        labels = [label for label, _, _ in copies]
+        met = {rank: error for rank, (_, _, error) in enumerate(copies) if error is not None}
+        if not any(labels) and not met:
+            met[0] = Damaged(f"state-{self._index}.commit has gone")
+        for failed in (dict(failures) | met).items():
+            problem = _excuse(failed, has_other=any(labels))
+            if _runtime.rank() == 0:
+                warnings.warn(problem, stacklevel=6)
+        holder = labels.index(max(filter(None, labels)))
         if _runtime.rank() == holder:
-            array = np.frombuffer(bytearray(data or b""), np.uint8)
+            array = np.frombuffer(bytearray(data), np.uint8)
         else:
             array = np.empty(copies[holder][1], np.uint8)
         del data
         _collectives.broadcast_(array, holder, _NAME)
-        self._version = Version(best.number, best.resumes + 1)
-        return encoding.state_in(array.data)
+        return array.data
 
-    def record(self, write_state: Callable[[BinaryIO], None], *, is_progress: bool) -> None:
-        """Keep a commit. No rank returns before it is safe."""
-        if not self._is_kept:
-            return
-        self._version = self._version._replace(number=self._version.number + is_progress)
-        _collectives.barrier()  # or a commit might claim work that some rank never finished
-        with _collectives.failing("barrier", None, global_process_set):
-            if self._caller or self._folder:
-                self._keep(encoding.pack(self._version, write_state))
-        with _collectives.explaining("commit"):
-            _collectives.barrier()
 
-    def _keep(self, data: Bytes) -> None:
-        if self._caller:
-            self._caller.ask(Message.KEEP, data, self._index)
-        if self._folder is None:
-            return
-        try:
-            self._folder.write(self._index, data)
-        except OSError as error:
-            problem = f"cannot write to {self._folder.path}: {error.strerror}."
-            mend = f"Set {_commits.VARIABLE} to a folder with room for two commits."
-            if not self._folder.is_spare:
-                raise OSError(explain("commit", f"{problem} {mend}")) from error
-            self._folder = None
-            risk = "This host will have no copy, should horovodrun's be lost."
-            warnings.warn(explain("commit", f"{problem} {risk} {mend}"), stacklevel=5)
+def _latest(
+    holdings: Sequence[tuple[int, Holdings]],
+) -> tuple[dict[int, Label], set[int], dict[int, list[_Failure]]]:
+    """For the states not taken: the latest labels, which are this launch's, and damaged copies."""
+    own = {i: label for _, each in holdings for i, label in each.own.items() if i not in _taken}
+    labels: dict[int, Label] = {}
+    failures: dict[int, list[_Failure]] = {}
+    for rank, each in holdings:
+        for index in each.found.keys() - own.keys() - _taken:
+            if isinstance(found := each.found[index], Label):
+                labels[index] = max(found, labels.get(index, found))
+            else:
+                failures.setdefault(index, []).append((rank, found))
+    for index, listed in failures.items():
+        for failure in listed:
+            _excuse(failure, has_other=index in labels and labels[index].version.number > 0)
+    return labels | own, set(own), failures
 
-    def _find(self) -> tuple[Bytes | None, Exception | None]:
-        """The last commit within this rank's reach, and what went wrong with a copy."""
-        found: list[Bytes | None] = []
-        failure: Exception | None = None
-        if self._caller and (data := self._caller.ask(Message.RECALL, subject=self._index)):
-            try:
-                encoding.check(data, f"the file that horovodrun read from {_commits.VARIABLE}")
-                found.append(data)
-            except ValueError as error:
-                failure = error
-        if self._folder:
-            try:
-                self._folder.tidy(self._index)
-                found.append(self._folder.read(self._index))
-            except (OSError, ValueError) as error:
-                failure = Damaged(str(error)) if self._folder.is_spare else error
-        return max(filter(None, found), key=encoding.version_of, default=None), failure
 
-    def _complain(self, rank: int, error: Exception, can_do_without: bool) -> None:
-        problem = f"on the host of rank {rank}, {str(error).rstrip('.')}."
-        if not isinstance(error, Damaged):
-            raise ValueError(explain("elastic.run", problem))
-        if not can_do_without:
-            problem += " There is no other copy. To train from the start, remove it."
-            raise ValueError(explain("elastic.run", problem))
-        if _runtime.rank() == 0:
-            problem += " Resuming from another copy."
-            warnings.warn(explain("elastic.run", problem), stacklevel=5)
+def _excuse(failure: _Failure, *, has_other: bool) -> str:
+    """The warning for a copy that the job can do without. Raises for any other."""
+    rank, error = failure
+    problem = f"on the host of rank {rank}, {str(error).rstrip('.')}."
+    if not isinstance(error, Damaged):
+        raise ValueError(explain(_OPERATION, problem))
+    if not has_other:
+        problem += " There is no other copy. To train from the start, remove it."
+        raise ValueError(explain(_OPERATION, problem))
+    return explain(_OPERATION, f"{problem} Resuming from another copy.")
+
+
+def _announce(call: Call, folder: Folder, label: Label | None, number: int) -> None:
+    if label is None:
+        news = f"has no commit in {folder.path}, and trains from the start"
+    else:
+        news = f"resumes from commit {number} in {folder.path}"
+        news += ", where it has finished before" if label.is_finished else ""
+    print(f"hvd: {call.function} {news}.", file=sys.stderr, flush=True)
+
+
+def _explain_unclear(unclear: _calls.Unclear, call: Call, folder: Folder | None) -> str:
+    where = folder.path if folder else "horovodrun's memory"
+    problem = (
+        f"{call.function} may not be meant to go on from state-{unclear.index}.commit in {where}: "
+        f"{unclear}. If it is, set {_RESUME_VARIABLE}=1. To train from the start, remove that file "
+        f"or set {VARIABLE} to a new folder."
+    )
+    return explain(_OPERATION, problem)

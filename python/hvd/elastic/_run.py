@@ -12,7 +12,8 @@ from hvd import _collectives, _runtime
 from hvd._bootstrap import Message
 from hvd._collectives import handles
 from hvd._common import explain
-from hvd.elastic import _launcher
+from hvd.elastic import _calls, _launcher
+from hvd.elastic._commits import Call
 from hvd.elastic._journal import Journal
 from hvd.elastic._state import State
 from hvd.exceptions import HorovodInternalError, HostsUpdatedInterrupt
@@ -47,11 +48,22 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
             )
             raise TypeError(explain("elastic.run", problem))
         call = functools.partial(_translating_errors, func, state, *args, **kwargs)
+        inputs = args, kwargs, state._inputs()
+        describe = functools.partial(_calls.describe, func, inputs, sys._getframe().f_back)
+        begin = functools.partial(_begin, state, _calls.name_of(func), describe)
         state._runs += 1
+        State._running.append(state)
         try:
-            return _supervised(call, state) if _launcher.caller else _alone(call, state, reset)
+            if _launcher.caller:
+                result = _supervised(begin, call, state)
+            else:
+                result = _alone(begin, call, state, reset)
         finally:
             state._runs -= 1
+            State._running.pop()
+        if state._journal is not None and not state._runs:
+            state._journal.finish()
+        return result
 
     return resuming
 
@@ -67,11 +79,11 @@ def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         raise
 
 
-def _begin(state: State) -> None:
+def _begin(state: State, function: str, describe: Callable[[], Call]) -> None:
     """Give all ranks the same state, and make it the one to fall back on."""
     if state._journal is None and _runtime.is_initialized():
         commit_log = Journal()
-        if (file := commit_log.recover()) is not None:
+        if commit_log.is_kept and (file := commit_log.recover(describe())) is not None:
             with file:
                 state._import(state._unpickle(file))
             state.restore()
@@ -80,7 +92,10 @@ def _begin(state: State) -> None:
         state.sync()
         state._keep(is_progress=False)
     else:
+        if state._journal and state._is_kept() and not state._journal.knows(function):
+            state._journal.note(describe())
         state.sync()
+        state._outside = state._look_outside()
 
 
 def _adapt(state: State) -> None:
@@ -88,10 +103,10 @@ def _adapt(state: State) -> None:
     state._save_and_watch()  # or `sync` would undo what the callbacks did to the attributes
 
 
-def _supervised(call: Callable[[], T], state: State) -> T:
+def _supervised(begin: Callable[[], None], call: Callable[[], T], state: State) -> T:
     try:
         try:
-            _begin(state)
+            begin()
             return call()
         except HostsUpdatedInterrupt:
             state._keep(is_progress=True)  # a change of hosts loses nothing, committed or not
@@ -113,8 +128,10 @@ def _leave_for_new_hosts() -> NoReturn:
     raise SystemExit(0)
 
 
-def _alone(call: Callable[[], T], state: State, reset: Callable[[], object]) -> T:
-    prepare: Callable[[], object] = functools.partial(_begin, state)
+def _alone(
+    begin: Callable[[], None], call: Callable[[], T], state: State, reset: Callable[[], object]
+) -> T:
+    prepare: Callable[[], object] = begin
     tries, commits = 0, state._commits
     while True:
         try:
@@ -127,7 +144,7 @@ def _alone(call: Callable[[], T], state: State, reset: Callable[[], object]) -> 
             if tries >= _MOST_TRIES or not _all_ranks_are_here():
                 raise
             state.restore()
-            prepare = functools.partial(_begin, state)
+            prepare = begin
         reset()
         _adapt(state)
 

@@ -1,10 +1,12 @@
 """What an elastic job keeps from one set of hosts to the next."""
 
+import functools
+import io
 import math
 import pickle
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
 import cloudpickle
 
@@ -12,6 +14,7 @@ from hvd import _collectives, _runtime
 from hvd._bootstrap import Message
 from hvd._common import explain
 from hvd.elastic import _launcher
+from hvd.elastic._contents import Fingerprint
 from hvd.elastic._journal import Journal
 from hvd.exceptions import HostsUpdatedInterrupt
 
@@ -22,13 +25,23 @@ _NEWS_SECONDS = 0.1
 
 _PICKLE_PROTOCOL = 5
 
+# Things that are split among the ranks, by their ids: a description, and a count of their changes.
+Parts = Mapping[int, tuple[str, object]]
+
 
 class State:
     """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`.
 
-    A commit holds the attributes that `save` assigns, and the dicts and lists among the attributes
-    that it changes. In the next job, they are put back and `restore` is called.
+    A commit holds the attributes that `save` assigns or changes in place. In the next job, they are
+    put back and `restore` is called.
     """
+
+    # For each front end that splits things, what finds those that a state does not hold.
+    _finders: ClassVar[list[Callable[["State"], Parts]]] = []
+    _running: ClassVar[list["State"]] = []  # those that are within `run`
+
+    _outside: Parts | None = None  # what the finders found at the last look
+    _members: frozenset[str] = frozenset()  # the attributes with states that `save` uses
 
     def __init__(
         self,
@@ -64,6 +77,12 @@ class State:
 
     def commit(self) -> None:
         """Save, keep the result safe from failures, and `check_host_updates`. Collective."""
+        if self._journal is None and any(state._is_kept() for state in self._running):
+            problem = (
+                f"this {type(self).__qualname__} has not been passed to elastic.run, so a job that "
+                "resumed would lack it. Put its values in the state that has."
+            )
+            raise ValueError(explain("commit", problem))
         self._keep(is_progress=True)
         self._commits += 1
         self.check_host_updates()
@@ -104,6 +123,17 @@ class State:
             assigned.add(name)
         super().__setattr__(name, value)
 
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            own = object.__getattribute__(self, "__dict__")
+            before = own.get("_before")
+            if before is not None and name in own and name not in before:
+                is_known = name in own["_snapshot_names"] or name in own.get("_saved_state", ())
+                if not is_known and name not in own["_assigned"]:
+                    before[name] = Fingerprint(own[name])
+            return object.__getattribute__(self, name)
+
     def _ask_for_news(self) -> None:
         if _launcher.caller is None or not self._runs or self._rank() != 0:
             return
@@ -112,36 +142,82 @@ class State:
             if _launcher.caller.ask(Message.NEWS):
                 self.on_hosts_updated(time.time(), _HOSTS_MIXED)
 
+    def _is_kept(self) -> bool:
+        """Whether its commits outlast the process."""
+        return self._journal is not None and self._journal.is_kept
+
     def _keep(self, *, is_progress: bool) -> None:
         self._save_and_watch()
-        if self._journal is not None:
-            self._journal.record(
-                lambda file: self._dump(self._export(), file), is_progress=is_progress
-            )
+        if self._journal is not None and self._journal.is_kept:
+            export = functools.partial(self._export_whole, is_progress)
+            self._journal.record(export, self._dump, self._try_loading, is_progress=is_progress)
 
     def _save_and_watch(self) -> None:
         """Call `save`, and learn in which attributes it keeps its snapshot."""
         own = vars(self)
-        # Shallow copies keep the old items alive, so that no new one can have the same id.
-        before = {name: own[name].copy() for name in own if type(own[name]) in (dict, list)}
         own["_assigned"] = assigned = set[str]()
+        own["_before"] = before = dict[str, Fingerprint]()
+        # Only a subclass's `save` writes where we cannot know, and only a kept commit needs to.
+        is_ours = type(self).save.__module__.startswith("hvd.")
+        if is_ours or (self._journal is not None and not self._journal.is_kept):
+            del own["_before"]
         try:
             self.save()
         finally:
             del own["_assigned"]
-        changed = {name for name in before if _ids(before[name]) != _ids(own.get(name))}
+            own.pop("_before", None)
+        compared = before.keys() & own.keys() - assigned
+        changed = {name for name in compared if not before[name].matches(own[name])}
         self._snapshot_names |= assigned | changed
+        own["_members"] = frozenset(name for name in compared - changed if _states_in(own[name]))
 
-    def _export(self) -> dict[str, Any]:
-        """What was last saved, as a commit holds it."""
-        names = sorted(self._snapshot_names & vars(self).keys() - self._exported_otherwise())
-        if not self._snapshot_names:
+    def _inputs(self) -> object:
+        """The values that the script has given it, as far as they are known."""
+        return None
+
+    def _is_empty(self) -> bool:
+        return False
+
+    def _look_outside(self) -> Parts:
+        """What the ranks have split among themselves, and the state does not hold."""
+        if not self._is_kept() or self._is_empty():
+            return {}
+        return {key: found for find in self._finders for key, found in find(self).items()}
+
+    def _export_whole(self, is_progress: bool) -> dict[str, Any]:
+        """`_export`, unless a job that resumed from it would lack something."""
+        if is_progress and not self._snapshot_names and not self._members:
             problem = (
-                f"{type(self).__qualname__}.save() assigned no attribute, so there is nothing to "
+                f"{type(self).__qualname__}.save() changed no attribute, so there is nothing to "
                 "resume from. Keep its snapshot in one, as in 'self.saved = self.table.copy()'."
             )
             raise TypeError(explain("commit", problem))
-        return {"attributes": {name: vars(self)[name] for name in names}}
+        before, now = self._outside or {}, self._look_outside()
+        for key, (what, _) in now.items():
+            if before.get(key, now[key]) != now[key]:
+                problem = (
+                    f"{what} has changed outside the state, and a job that resumed would lack it. "
+                    "Pass what holds it to a TorchState, as in TorchState(model, optimizer, "
+                    "tables=tables)."
+                )
+                raise ValueError(explain("commit", problem))
+        self._outside = now
+        return self._export()
+
+    def _export(self) -> dict[str, Any]:
+        """What was last saved, as a commit holds it. Collective."""
+        names = sorted(self._snapshot_names & vars(self).keys() - self._exported_otherwise())
+        members = {
+            name: [member._as_member() for member in _states_in(vars(self)[name])]
+            for name in sorted(self._members)
+        }
+        return {"attributes": {name: vars(self)[name] for name in names}, "members": members}
+
+    def _as_member(self) -> bytes:
+        """Its part in the commit of a state that holds it."""
+        self._save_and_watch()
+        self._dump(self._export(), file := io.BytesIO())
+        return file.getvalue()
 
     def _exported_otherwise(self) -> set[str]:
         """The attributes that `_export` stores under keys of their own."""
@@ -151,6 +227,9 @@ class State:
         """Make what `_export` returned the last thing saved."""
         vars(self).update(contents["attributes"])
         self._snapshot_names |= contents["attributes"].keys()
+        for name, stored in contents.get("members", {}).items():
+            for member, data in zip(_states_in(getattr(self, name)), stored, strict=True):
+                member._import(member._unpickle(io.BytesIO(data)))
 
     def _dump(self, contents: dict[str, Any], file: BinaryIO) -> None:
         # cloudpickle would copy the script's classes, and the copies are not the next job's own.
@@ -167,6 +246,19 @@ class State:
 
     def _unpickle(self, file: BinaryIO) -> Any:
         return pickle.load(file)
+
+    def _unpickle_on_trial(self, file: BinaryIO) -> None:
+        self._unpickle(file)
+
+    def _try_loading(self, file: BinaryIO) -> None:
+        try:
+            self._unpickle_on_trial(file)
+        except Exception as error:
+            problem = (
+                f"a value of the state pickles, but does not unpickle ({error!r}). The last commit "
+                "stands. Mend that value's class, or leave it out."
+            )
+            raise TypeError(explain("commit", problem)) from error
 
     def _check_same_names(self, committed: Iterable[str], own: Iterable[str]) -> None:
         if (theirs := sorted(committed)) != (ours := sorted(own)):
@@ -202,8 +294,19 @@ class ObjectState(State):
 
     def sync(self) -> None:
         if self._saved_state:
-            self._saved_state = self._bcast_object(self._saved_state)
+            self._saved_state = self._broadcast(self._saved_state)
             self._assign_saved()
+
+    def _broadcast(self, values: dict[str, Any]) -> Any:
+        return self._bcast_object(values)
+
+    def _inputs(self) -> object:
+        return self._saved_state
+
+    def _is_empty(self) -> bool:
+        """Then the script keeps all of its state in some other way, such as a checkpoint."""
+        is_bare = self._snapshot_names <= {"_saved_state"} and not self._members
+        return is_bare and all(value is None for value in self._saved_state.values())
 
     def _assign_saved(self) -> None:
         for name, value in list(self._saved_state.items()):
@@ -221,7 +324,7 @@ class ObjectState(State):
         self._saved_state = contents["values"]
 
 
-def _ids(container: Any) -> list[Any] | None:
-    if type(container) is dict:
-        return [(id(key), id(value)) for key, value in container.items()]
-    return list(map(id, container)) if type(container) is list else None
+def _states_in(value: object) -> list[State]:
+    value = list(value.values()) if isinstance(value, dict) else value
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [item for item in listed if isinstance(item, State)]

@@ -1,15 +1,14 @@
 """The supervisor's copy of each state's last commit, and the spare copies on other hosts."""
 
+import contextlib
 import json
 import os
-import secrets
 import tempfile
 from pathlib import Path
 
 from hvd._bootstrap import Bytes
-from hvd._common import settings
 from hvd.elastic import _commits
-from hvd.elastic._commits import Folder, encoding
+from hvd.elastic._commits import Folder, Holdings, Lock, encoding
 from hvd.launch._elastic import host_probes
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation
@@ -18,6 +17,8 @@ from hvd.launch._spec import JobSpec
 # A host that takes longer keeps its spare copy. Longer would delay the end of each job that has
 # lost one.
 _SWEEP_SECONDS = 5.0
+# systemd empties a user's /dev/shm at logout, and Slurm may give each job a /tmp that goes with it.
+_LASTING_FOLDER = "/var/tmp"
 
 
 class CommitStore:
@@ -26,18 +27,31 @@ class CommitStore:
     def __init__(self) -> None:
         self._commits: dict[int, Bytes] = {}
         self._folder = Folder.named_by_user()
-        memory = settings.shared_memory_dir()
-        self._spares = os.path.abspath(os.path.join(memory, f"hvd-commits-{secrets.token_hex(8)}"))
+        self._lock: Lock | None = None
+        parent = os.environ.get("HVD_SHM_DIR") or _LASTING_FOLDER
+        self._spares = os.path.abspath(os.path.join(parent, _commits.new_name()))
         self._spare_hosts: dict[str, None] = {}
 
     @property
     def progress(self) -> int:
         """The number of commits so far."""
-        return sum(encoding.version_of(data).number for data in self._commits.values())
+        return sum(encoding.label_of(data).version.number for data in self._commits.values())
+
+    def claim(self, held: contextlib.ExitStack) -> None:
+        """Keep other jobs out of the user's folder, between our MPI jobs too."""
+        if self._folder is not None:
+            with contextlib.suppress(OSError):  # it may exist only on the ranks' hosts
+                self._lock = self._folder.claim(held)
+            if self._lock and not self._lock.is_held:
+                raise ValueError(self._folder.in_use())
+
+    def holdings(self) -> Holdings:
+        own = {state: encoding.label_of(data) for state, data in self._commits.items()}
+        return Holdings(own, self._folder.labels(own) if self._folder else {}, self._lock)
 
     def keep(self, state: int, data: Bytes) -> None:
         last = self._commits.get(state)
-        if last is None or encoding.version_of(data) > encoding.version_of(last):
+        if last is None or encoding.label_of(data) > encoding.label_of(last):
             self._commits[state] = data
 
     def recall(self, state: int) -> Bytes:
@@ -46,10 +60,8 @@ class CommitStore:
         The rank checks it, since only the ranks know whether a damaged one has another copy.
         """
         if state not in self._commits and self._folder is not None:
-            try:
+            with contextlib.suppress(OSError, ValueError):  # which `holdings` has reported
                 return self._folder.read_unchecked(state) or b""
-            except (OSError, ValueError) as error:
-                say(f"passing over a commit on this host: {error}")
         return self._commits.get(state, b"")
 
     def variables_for(self, job: JobSpec) -> dict[str, str]:
@@ -68,7 +80,8 @@ class CommitStore:
         if not self.progress:
             return ""
         try:
-            folder = self._folder or Folder(Path(tempfile.mkdtemp(prefix="hvd-commits-")))
+            parent = os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir()
+            folder = self._folder or Folder(Path(parent, _commits.new_name()))
             for state, data in self._commits.items():
                 folder.write(state, data)
         except OSError as error:

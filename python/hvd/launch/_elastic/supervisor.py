@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import pickle
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hvd._bootstrap import ELASTIC_VARIABLE, Bytes, Message
+from hvd.elastic._commits import HOLDINGS
 from hvd.launch import _job
 from hvd.launch._elastic import host_probes, root_cause
 from hvd.launch._elastic.commit_store import CommitStore
@@ -42,6 +44,7 @@ def run(
     with contextlib.ExitStack() as cleanup:
         if owns_process:
             cleanup.enter_context(signals.handled(signals.Interrupter()))
+        store.claim(cleanup)
         cleanup.callback(store.remove_spares, job, mpi)
         if elasticity.script is None:
             pool = Pool(lambda: elasticity.hosts, elasticity.cooldown)
@@ -113,6 +116,8 @@ class _Supervisor:
         if message is Message.KEEP:
             self._store.keep(subject, body)
         elif message is Message.RECALL:
+            if body == HOLDINGS:
+                return pickle.dumps(self._store.holdings())
             return self._store.recall(subject)
         elif message is Message.NEWS:
             return b"changed" if dict(self._best_placement()) != dict(self._placement) else b""

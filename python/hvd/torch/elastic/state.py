@@ -1,14 +1,18 @@
 """TorchState, and the handlers that save, restore and broadcast its values in place."""
 
 import copy
+import io
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
+import cloudpickle
 import torch
 
-from hvd._common import explain
-from hvd.elastic import ObjectState
-from hvd.torch._sharding import parameters_of, placement_of, sharding_of
+from hvd import _collectives
+from hvd.elastic import ObjectState, State
+from hvd.torch._sharding import sharding_of
+from hvd.torch.elastic import _shards
+from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
 from hvd.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 
@@ -119,16 +123,6 @@ def _handler_for(value: Any) -> StateHandler | None:
     return _StateDictHandler(value) if all(map(callable, methods)) else None
 
 
-def _holds_shards(value: object) -> bool:
-    """Whether it is a model or an optimizer with tensors of which this rank has only a part."""
-    tensors: list[torch.Tensor] = []
-    if isinstance(value, torch.nn.Module):
-        tensors = [*value.parameters(), *value.buffers()]
-    elif isinstance(value, torch.optim.Optimizer):
-        tensors = [*parameters_of(value)]
-    return any(placement.group.size > 1 for placement in filter(None, map(placement_of, tensors)))
-
-
 class TorchState(ObjectState):
     """An ObjectState in which values with a handler or a `state_dict` are restored in place."""
 
@@ -165,33 +159,67 @@ class TorchState(ObjectState):
                 cut.consolidate(handler.value)
         super()._save_and_watch()
 
+    def _is_empty(self) -> bool:
+        return not self._handlers and super()._is_empty()
+
+    def _broadcast(self, values: dict[str, Any]) -> Any:
+        is_root, stream = self._rank() == 0, io.BytesIO()
+        with _collectives.all_or_none("sync"):
+            if is_root:
+                self._pickle(values, stream, cloudpickle)
+        data = self._bcast_object(stream.getvalue())
+        return values if is_root else self._unpickle(io.BytesIO(data))
+
     def _export(self) -> dict[str, Any]:
-        for name, handler in self._handlers.items():
-            if isinstance(handler, _StateDictHandler) and _holds_shards(handler.value):
-                problem = (
-                    f"{name!r} is split among the ranks, and a commit would hold only one rank's "
-                    "part. Leave it out of the state, and save it with hvd.train.save_checkpoint."
-                )
-                raise ValueError(explain("commit", problem))
+        contents = super()._export()
         snapshots = {
             name: {key: item for key, item in vars(handler).items() if item is not handler.value}
             for name, handler in self._handlers.items()
         }
-        return super()._export() | {"handlers": snapshots}
+        known, placements = _models_and_optimizers(self), []
+        for name, value in known.items():
+            placements += _shards.placements_in(value)
+            snapshots[name]["snapshot"] = _shards.whole(name, value, snapshots[name]["snapshot"])
+        if placements:
+            rest = contents, [snapshots[name] for name in snapshots if name not in known]
+            _shards.check_no_copies(self._references().tensors_in(rest, cloudpickle), placements)
+        return contents | {"handlers": snapshots}
 
     def _import(self, contents: dict[str, Any]) -> None:
-        self._check_same_names(contents["handlers"], self._handlers)
+        snapshots = contents.get("handlers", {})
+        self._check_same_names(snapshots, self._handlers)
         super()._import(contents)
-        for name, snapshot in contents["handlers"].items():
+        for name, value in _models_and_optimizers(self).items():
+            snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])
+        for name, snapshot in snapshots.items():
             vars(self._handlers[name]).update(snapshot)
 
     def _pickle(self, contents: dict[str, Any], file: BinaryIO, module: Any) -> None:
-        torch.save(contents, file, pickle_module=module)
+        self._references().dump(contents, file, module)
 
     def _unpickle(self, file: BinaryIO) -> Any:
-        return torch.load(file, map_location=_on_own_device, weights_only=False)
+        return self._references().load(file)
+
+    def _unpickle_on_trial(self, file: BinaryIO) -> None:
+        self._references().load(file, on_trial=True)
+
+    def _references(self) -> References:
+        return References(_restored_in_place(self))
 
 
-def _on_own_device(storage: Any, location: str) -> Any:
-    """A commit names the GPU of the rank that wrote it."""
-    return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
+def _restored_in_place(state: State) -> dict[str, Any]:
+    """The values whose snapshots are known to be copies of their state dicts."""
+    handlers = state._handlers if isinstance(state, TorchState) else {}
+    return {
+        name: handler.value
+        for name, handler in handlers.items()
+        if type(handler).save is _StateDictHandler.save
+    }
+
+
+def _models_and_optimizers(state: State) -> dict[str, Any]:
+    kinds = torch.nn.Module, torch.optim.Optimizer
+    return {k: value for k, value in _restored_in_place(state).items() if isinstance(value, kinds)}
+
+
+State._finders.append(lambda state: _shards.outside([*_models_and_optimizers(state).values()]))

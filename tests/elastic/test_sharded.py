@@ -48,7 +48,9 @@ def test_parallel_layers_and_tables_resume_on_any_number_of_ranks(on_ranks, tmp_
             rows.step()
             state.commit()
 
+        aliases = model.state_dict(), rows.state_dict()  # which are not outside the state
         train(TorchState(model, optimizer, tables=rows))
+        del aliases
         return [*parallel.full_state_dict(model).values(), *parallel.full_state_dict(rows).values()]
 
     model, rows = layers(), wave(5, 2).requires_grad_()

@@ -25,7 +25,7 @@ _NEWS_SECONDS = 0.1
 
 _PICKLE_PROTOCOL = 5
 
-# Things that are split among the ranks, by their ids: a description, and a count of their changes.
+# Things that are split among the ranks, numbered: a description, and a count of their changes.
 Parts = Mapping[int, tuple[str, object]]
 
 

@@ -4,6 +4,7 @@ A copy would train apart from the original. So the pickle names the object, and 
 loads it puts in its own.
 """
 
+import contextlib
 import io
 import pickle
 import types
@@ -114,12 +115,10 @@ def _within(value: object) -> Iterator[tuple[_Key, object]]:
 
 def _memory(value: object) -> object:
     """What a tensor shares with its aliases, such as `.data` and a state dict's entry."""
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return None
-    assert isinstance(value, torch.Tensor)
-    if value.layout is not torch.strided or value.is_nested or not value.data_ptr():
-        return None
-    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    with contextlib.suppress(RuntimeError, ValueError):  # a sparse or a lazy one has no address
+        if isinstance(value, torch.Tensor) and value.data_ptr():
+            return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    return None
 
 
 def _on_own_device(storage: Any, location: str) -> Any:

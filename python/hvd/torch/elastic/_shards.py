@@ -1,10 +1,12 @@
 """Parallel layers and sharded tables. Commits hold them whole, to suit any number of ranks."""
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
@@ -20,6 +22,9 @@ from hvd.torch._sharding import (
 )
 
 _NAME = "elastic.shards"
+
+_numbers: Any = WeakIdKeyDictionary()
+_counter = itertools.count()
 
 
 def placements_in(value: object) -> list[Placement]:
@@ -79,21 +84,31 @@ def check_no_copies(tensors: Iterable[torch.Tensor], placements: Sequence[Placem
 def outside(values: Sequence[object]) -> dict[int, tuple[str, object]]:
     """The trainable shards and the sliced optimizer state that are in none of `values`."""
     modules = [value for value in values if isinstance(value, torch.nn.Module)]
-    held = {id(tensor) for module in modules for tensor in _tensors_in(module)}
+    held = {_memory(t) for module in modules for t in _tensors_in(module) if placement_of(t)}
     found: dict[int, tuple[str, object]] = {}
     for tensor, placement in all_shards():
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        is_frozen = tensor.is_inference() or (is_parameter and not tensor.requires_grad)
-        if id(tensor) not in held and not is_frozen:
-            kind = "a parallel layer's weight" if is_parameter else "a sharded table"
-            found[id(tensor)] = f"{kind} of shape {placement.shape}", tensor._version
+        if isinstance(tensor, torch.nn.Parameter):
+            kind, trains = "a parallel layer's weight", tensor.requires_grad
+        else:
+            kind, trains = "a sharded table", placement.group.siblings is Siblings.NONE
+        if trains and not tensor.is_inference() and _memory(tensor) not in held:
+            found[_number(tensor)] = f"{kind} of shape {placement.shape}", tensor._version
     kept = [sharding_of(value) for value in values if isinstance(value, torch.optim.Optimizer)]
     for optimizer in sharded_optimizers():
         if (sharding := sharding_of(optimizer)) and sharding not in kept:
             slices = sharding.slices_in(optimizer)
             versions = [optimizer.state[param][key]._version for param, key in slices]
-            found[id(optimizer)] = f"the sharded state of {type(optimizer).__name__}", versions
+            found[_number(optimizer)] = f"the sharded state of {type(optimizer).__name__}", versions
     return found
+
+
+def _number(value: object) -> int:
+    """Unlike an id, it is never used again."""
+    return int(_numbers.setdefault(value, next(_counter)))
+
+
+def _memory(shard: torch.Tensor) -> object:
+    return shard.untyped_storage()._cdata
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -107,7 +122,7 @@ def _entries(value: Any, snapshot: Any) -> tuple[Any, dict[Any, Any], dict[Any, 
     """A copy of `snapshot`, its dict with an entry for each tensor, and the shards among those."""
     entries = snapshot = copy.copy(snapshot)
     if isinstance(value, torch.nn.Module):
-        tensors = value.state_dict()
+        tensors: dict[Any, Any] = value.state_dict()
     else:
         tensors = dict(enumerate(parameters_of(value)))
         entries = snapshot["state"] = dict(snapshot["state"])

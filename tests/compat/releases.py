@@ -19,7 +19,7 @@ def next_commit():
     """The file of the next state to enter `elastic.run`. Only rank 0's is used. Collective."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, HVD_COMMIT_DIR=folder),
+        mock.patch.dict(os.environ, HVD_COMMIT_DIR=folder, HVD_RESUME="1"),
     ):
         # States are numbered as they enter, and a shared job has seen others.
         hvd.elastic.run(lambda state: None)(hvd.elastic.ObjectState(probe=0))

@@ -1,6 +1,5 @@
 """The elastic states and callbacks. A new state that finds a commit stands for a restart."""
 
-import itertools
 import os
 
 import numpy as np
@@ -16,12 +15,13 @@ def as_new_job(folder):
     """Call before building a state: it is then the script's first, with its commits in `folder`."""
     from hvd.elastic import _journal
 
-    _journal._indices = itertools.count()
+    _journal._taken.clear()
+    os.environ["HVD_RESUME"] = "1"  # the jobs start from different lines
     os.environ["HVD_COMMIT_DIR"] = str(folder)
 
 
 def forget_folder():
-    del os.environ["HVD_COMMIT_DIR"]
+    del os.environ["HVD_COMMIT_DIR"], os.environ["HVD_RESUME"]
 
 
 def compiled_model(seed, optimizer):

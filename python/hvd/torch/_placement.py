@@ -58,6 +58,10 @@ def placement_of(tensor: torch.Tensor) -> Placement | None:
     return placement
 
 
+def all_shards() -> list[tuple[torch.Tensor, Placement]]:
+    return list(_placements.items())
+
+
 def replicas_of(tensor: torch.Tensor, within: ProcessSet) -> ProcessSet | None:
     """The members of `within` that hold what this rank holds; None for a shard that none shares."""
     placement = placement_of(tensor)

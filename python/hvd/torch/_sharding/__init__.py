@@ -1,7 +1,14 @@
 """Who holds which part of a tensor, or of an optimizer's state."""
 
 from hvd.torch._group import Group, Siblings, consecutive_group, register_parallel_groups
-from hvd.torch._placement import Placement, place, placement_of, placements_of, replicas_of
+from hvd.torch._placement import (
+    Placement,
+    all_shards,
+    place,
+    placement_of,
+    placements_of,
+    replicas_of,
+)
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
 from hvd.torch._sharding.routes import Route, routes
@@ -13,6 +20,7 @@ from hvd.torch._sharding.state import (
     local_state_dict,
     parameters_of,
     shard,
+    sharded_optimizers,
     sharding_of,
 )
 
@@ -23,6 +31,7 @@ __all__ = [
     "Sharding",
     "Siblings",
     "Source",
+    "all_shards",
     "base_class",
     "broadcast_all",
     "broadcast_placed",
@@ -38,6 +47,7 @@ __all__ = [
     "replicas_of",
     "routes",
     "shard",
+    "sharded_optimizers",
     "sharding_of",
     "slices",
     "sources",

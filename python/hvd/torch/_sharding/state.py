@@ -9,6 +9,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -32,6 +33,8 @@ _ELEMENTWISE = (
     optim.SGD,
 )
 _HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+_sharded: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -75,7 +78,12 @@ def shard(operation: str, optimizer: Optimizer, process_set: ProcessSet) -> "Sha
     elif sharding.process_set is not process_set:
         problem = f"the state is already sharded over {sharding.process_set}. Pass that set."
         raise ValueError(explain(operation, problem))
+    _sharded[id(optimizer)] = optimizer
     return sharding
+
+
+def sharded_optimizers() -> list[Optimizer]:
+    return list(_sharded.values())
 
 
 def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:

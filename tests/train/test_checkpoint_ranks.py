@@ -7,7 +7,7 @@ from torch import nn
 
 import hvd
 from hvd import parallel
-from hvd.train import CheckpointError, load_checkpoint, save_checkpoint
+from hvd.train import CheckpointError, fit, load_checkpoint, save_checkpoint
 from tests.train import oracle
 from tests.train.oracle import assert_identical
 
@@ -79,6 +79,7 @@ def test_statistics_and_losses_are_each_ranks_own_or_else_rank_0s(on_ranks, tmp_
         model(oracle.examples(4, rank)[0])
         loss = rank + 0.5
         losses = [loss] * (rank + 1), torch.tensor(loss), np.float32(loss)
+        losses += torch.tensor([loss]), np.array(loss)
         return model, {"epoch": 3, "loss": loss, "losses": losses}
 
     def save():
@@ -115,6 +116,22 @@ def test_a_position_in_the_data_is_no_other_ranks(on_ranks, tmp_path):
 
     on_ranks(2, run)
     on_ranks(3, on_more_ranks)
+
+
+def test_a_mode_that_a_callback_leaves_on_rank_0_alone_is_no_conflict(on_ranks, tmp_path):
+    def save():
+        model = oracle.network()
+        optimizer, callback = oracle.adam(model), None if hvd.rank() else lambda _: model.eval()
+        options = {"epochs": 1, "checkpoint": tmp_path, "callback": callback, "progress": False}
+        fit(model, optimizer, [oracle.examples(3)], oracle.squared_error, **options)
+        return contents(model, optimizer)
+
+    def load():
+        load_checkpoint(tmp_path, *(resumed := trained_alone(9)))
+        return contents(*resumed)
+
+    saved = on_ranks(2, save)
+    assert_identical(on_ranks(1, load), saved[:1])
 
 
 @pytest.mark.parametrize("adasum", [False, True])

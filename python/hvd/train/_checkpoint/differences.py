@@ -85,7 +85,11 @@ def _without_floats(node: Json) -> Any:
     match node:
         case float() | {"float": _}:
             return None
-        case {"scalar": [str(dtype), *_]} | {"tensor": {"shape": [], "dtype": str(dtype)}}:
+        case (
+            {"scalar": [str(dtype), *_]}
+            | {"array": [str(dtype), [] | [1], _]}
+            | {"tensor": {"shape": [] | [1], "dtype": str(dtype)}}
+        ):
             return None if "f" in dtype else node
         case dict():
             return {tag: _without_floats(body) for tag, body in node.items()}

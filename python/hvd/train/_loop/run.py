@@ -148,7 +148,8 @@ class Run:
 
     def save(self) -> None:
         if self.path is not None:
-            arguments = self._state(), self.copies, self._generators()
+            state = None if _runtime.rank() else self._state()  # rank 0's stands for all
+            arguments = state, self.copies, self._generators()
             _checkpoint.save("fit", self.path, self.model, self.optimizer, *arguments)
 
     def finish(self) -> None:

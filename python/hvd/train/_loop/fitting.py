@@ -75,10 +75,12 @@ def fit(
         )
         same |= vars(run.plan) | run.features()
     run.start()
+    calls_back = _collectives.allreduce(int(callback is not None), name="fit.callback", op=ops.Max)
     while (factor := run.next_factor()) > 0:
         result = run.epoch(factor, progress and _runtime.rank() == 0)
         stops = callback is not None and _is_true(callback(result))
-        alignment.align("fit", model, optimizer)  # the callback may have acted on rank 0 alone
+        if calls_back:  # perhaps on rank 0 alone
+            alignment.align("fit", model, optimizer)
         run.save()
         if _collectives.allreduce(int(stops), name="fit.stop", op=ops.Max):
             break

@@ -60,6 +60,32 @@ def test_weights_that_may_be_a_ranks_own_are_refused_and_kept(on_ranks):
     on_ranks(2, run)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128, torch.int8])
+def test_one_element_of_a_frozen_table_that_differs(on_ranks, dtype):
+    def run():
+        table = nn.Parameter(torch.ones(1000, 16, dtype=dtype).T, requires_grad=False)
+        model = nn.ParameterDict({"empty": torch.ones(0), "scalar": torch.ones(()), "table": table})
+        validation_one_epoch(model, [], squared_error)
+        table[-1, -1] += hvd.rank() == 2
+        with pytest.raises(ValueError, match="the parameter table differs between ranks 0 and 2"):
+            validation_one_epoch(model, [], squared_error)
+
+    on_ranks(3, run)
+
+
+def test_moments_that_differ_in_one_row_become_rank_0s(on_ranks):
+    def run():
+        model = nn.Embedding(1000, 16)
+        optimizer = oracle.adam(model)
+        model.weight.detach().zero_()
+        model(torch.tensor(998 + hvd.rank())).sum().backward()
+        optimizer.step()
+        one_epoch(model, optimizer, [], squared_error)
+        assert optimizer.state[model.weight]["exp_avg"][:, 0].nonzero().tolist() == [[998]]
+
+    on_ranks(2, run)
+
+
 def test_a_lazy_model_is_compared_once_it_has_values(on_ranks):
     def trained(loop, seed, **options):
         torch.manual_seed(seed)
@@ -101,6 +127,22 @@ def test_a_server_refuses_ranks_that_start_unlike(on_ranks, kind):
         server.update(1)
         oracle.train_alone(alone, oracle.adam(alone), [oracle.examples(3)])
         assert_same(model.state_dict(), alone.state_dict())
+
+    on_ranks(2, run)
+
+
+def test_a_rank_may_join_before_a_servers_first_update(on_ranks):
+    def run():
+        model, alone = oracle.network(), oracle.network()
+        server = train.AllreduceParameterServer(oracle.adam(model))
+        if hvd.rank() == 0:
+            squared_error(model, oracle.examples(3))[0].backward()
+            server.update(1)
+            oracle.train_alone(alone, oracle.adam(alone), [oracle.examples(3)])
+        hvd.join()
+        assert_same(model.state_dict(), alone.state_dict())
+        with pytest.raises(ValueError, match="differs between ranks 0 and 1"):
+            server.update(1)  # rank 1 has missed a step
 
     on_ranks(2, run)
 

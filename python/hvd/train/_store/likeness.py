@@ -1,14 +1,13 @@
 """Whether ranks that should be replicas hold the same weights, and step them alike.
 
-Ranks compare a sample of each tensor, so the cost does not grow with its size. That finds another
-seed, another file or another history, and passes the rounding in which unlike processors differ.
+Ranks compare checksums. Only a tensor whose checksums differ travels, to see whether that is just
+the rounding in which unlike processors differ.
 """
 
 import numbers
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,8 +16,10 @@ from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.torch._sharding import replicas_of
 
-# More elements find a smaller patch that differs, and make the message longer.
-_SAMPLE: Final = 64
+_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size in bytes
+# A checksum's sums. More make the message longer, and with a prime an element that has moved to
+# another row of a matrix lands in another sum.
+_SUMS: Final = 61
 
 Held = Mapping[str, tuple[object, Tensor | None]]  # values, each with its parameter if it has one
 
@@ -50,23 +51,37 @@ def first_unlike(
 ) -> str | None:
     """Says which value differs between replicas, if any. All of `within` get the same answer.
 
-    Cost: a broadcast in each set of replicas, and a small allgather.
+    Cost: a pass over each tensor on its device, and two small collectives in each set of replicas.
     """
-    samples: dict[ProcessSet, dict[str, Any]] = {within: {}}
+    values: dict[ProcessSet, dict[str, Any]] = {within: {}}
     for name, (value, param) in held.items():
         if (replicas := within if param is None else replicas_of(param, within)) is not None:
-            samples.setdefault(replicas, {})[name] = _sample(value)
-    found = []
-    for replicas in sorted(samples, key=lambda each: each.ranks or []):
-        own, root = samples[replicas], (replicas.ranks or [])[0]
-        roots = _collectives.broadcast_object(own, root, f"{operation}.samples", replicas)
-        found += [
-            f"{name} differs between ranks {root} and {_runtime.rank()}"
-            for name in own | roots
-            if not _is_alike(own.get(name), roots.get(name), exact)
-        ]
+            values.setdefault(replicas, {})[name] = value
+    found = [
+        f"{name} differs between ranks {(replicas.ranks or [])[0]} and {_runtime.rank()}"
+        for replicas in sorted(values, key=lambda each: each.ranks or [])
+        for name in _unlike(operation, values[replicas], replicas, exact)
+    ]
     everyones = _collectives.allgather_object(found[:1], f"{operation}.unlike", within)
     return next((each for first in everyones for each in first), None)
+
+
+def _unlike(operation: str, values: dict[str, Any], replicas: ProcessSet, exact: bool) -> list[str]:
+    """The names of values that this rank has otherwise than the first of `replicas`."""
+    own, root = {name: _summary(value) for name, value in values.items()}, (replicas.ranks or [])[0]
+    roots = _collectives.broadcast_object(own, root, f"{operation}.summaries", replicas)
+    pairs = {name: (own.get(name, _Summary()), roots.get(name, _Summary())) for name in own | roots}
+    unequal = [name for name, (here, there) in pairs.items() if here != there]
+    if exact:
+        return unequal
+    unlike = [name for name, (here, there) in pairs.items() if here.form != there.form]
+    reports = _collectives.allgather_object((unequal, unlike), f"{operation}.unequal", replicas)
+    if not any(names for _, names in reports):  # so the tensors have one shape on all
+        for name in dict.fromkeys(name for names, _ in reports for name in names):
+            tensor = values[name].detach()
+            first = _collectives.broadcast(tensor, root, f"{operation}.unequal.values", replicas)
+            unlike += [] if _is_close(tensor, first) else [name]
+    return unlike
 
 
 def _numbers(value: Any) -> Any:
@@ -78,29 +93,33 @@ def _numbers(value: Any) -> Any:
     return float(value) if isinstance(value, numbers.Real) else None
 
 
-class _Sample(NamedTuple):
-    elements: Any  # an array
-    tolerance: float  # as a share of the largest
+class _Summary(NamedTuple):
+    form: object = None  # what no rounding changes
+    checksum: object = None
 
 
-def _sample(value: object) -> _Sample | str | None:
+def _summary(value: object) -> _Summary:
     if not isinstance(value, Tensor):
-        return repr(value) if isinstance(value, numbers.Number | str) else None
+        return _Summary(repr(value) if isinstance(value, numbers.Number | str) else None)
     if type(value) not in (Tensor, nn.Parameter) or value.layout is not torch.strided:
-        return None  # lazy, sparse or packed
-    # An odd step, or the sample of a matrix would often lie in one column.
-    spread = value.detach().reshape(-1)[:: value.numel() // _SAMPLE | 1]
-    is_inexact = value.is_floating_point() or value.is_complex()
-    tolerance = torch.finfo(value.dtype).eps ** 0.5 if is_inexact else 0  # half of the digits
-    return _Sample(np.array(spread.tolist()), tolerance)
+        return _Summary()  # lazy, sparse or packed
+    form = tuple(value.shape), str(value.dtype)
+    if value.is_meta or value.is_quantized:
+        return _Summary(form)
+    rounds = (value.is_floating_point() or value.is_complex()) and value.element_size() > 1
+    return _Summary(form, _checksum(value)) if rounds else _Summary((form, _checksum(value)))
 
 
-def _is_alike(own: _Sample | str | None, roots: _Sample | str | None, exact: bool) -> bool:
-    if not isinstance(own, _Sample) or not isinstance(roots, _Sample):
-        return type(own) is type(roots) and own == roots
-    if own.elements.tobytes() == roots.elements.tobytes():
-        return True
-    if exact or own.elements.shape != roots.elements.shape:
-        return False
-    largest = np.abs(roots.elements[np.isfinite(roots.elements)]).max(initial=0)
-    return bool(np.allclose(own.elements, roots.elements, 0, own.tolerance * largest, True))
+def _checksum(tensor: Tensor) -> list[int]:
+    """Adds the bits as integers, which every device and number of threads does alike."""
+    dtype = _INTEGERS.get(tensor.element_size(), torch.int64)
+    bits = tensor.detach().contiguous().view(-1).view(dtype)
+    rows = len(bits) // _SUMS
+    sums = bits[: rows * _SUMS].view(rows, _SUMS).sum(0, dtype=dtype)
+    return torch.cat([sums, bits[rows * _SUMS :]]).tolist()
+
+
+def _is_close(own: Tensor, roots: Tensor) -> bool:
+    """To half of the digits of the largest element."""
+    largest = roots.abs().nan_to_num(0, 0).max().item()
+    return torch.allclose(own, roots, 0, torch.finfo(own.dtype).eps ** 0.5 * largest, True)

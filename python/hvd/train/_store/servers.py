@@ -101,6 +101,11 @@ class AllreduceParameterServer(_OptimizingServer):
         world = _runtime.require_world(operation).token
         if self._alike_in == world or self.process_set.size() == 1:
             return
+        present = _collectives.allreduce(
+            1, name=f"{_NAME}.present", op=ops.Sum, process_set=self.process_set
+        )
+        if present < self.process_set.size():  # a rank that has joined cannot be compared
+            return
         names = {param: f"parameter {index}" for index, param in enumerate(params)}
         held = {
             **likeness.optimizer_state(self.optimizer, names),

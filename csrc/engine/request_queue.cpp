@@ -8,10 +8,6 @@ void RequestQueue::add(const RequestPtr& request, const RankContext& context, Ti
   const Kind kind = request->signature.kind;
   const std::scoped_lock lock(mutex_);
   if (closed_) throw Failure(closed_->kind(), context.explain(kind, closed_->what()));
-  if (pending_.size() >= kMostPending) {
-    throw std::invalid_argument(context.explain(
-        kind, std::to_string(pending_.size()) + " requests are pending. Synchronize some first."));
-  }
   complete_name(*request);
   if (!insert(request)) {
     throw std::invalid_argument(context.explain(
@@ -28,10 +24,14 @@ void RequestQueue::add(const RequestPtr& request, const RankContext& context, Ti
 }
 
 bool RequestQueue::insert(const RequestPtr& request) {
-  if (spare_.empty()) return pending_.try_emplace(request->name, request).second;
-  spare_.key() = request->name;
-  spare_.mapped() = request;
-  return pending_.insert(std::move(spare_)).inserted;
+  if (!spare_.empty()) spare_.key() = request->name;
+  Entry& entry = spare_.empty() ? pending_[request->name]
+                                : pending_.insert(std::move(spare_)).position->second;
+  if (entry.request != nullptr) return false;
+  entry = {request, newest_, nullptr};
+  (newest_ != nullptr ? newest_->newer : oldest_) = &entry;
+  newest_ = &entry;
+  return true;
 }
 
 void RequestQueue::complete_name(Request& request) {
@@ -80,19 +80,12 @@ void RequestQueue::take_unsent(std::vector<RequestPtr>& news) {
 RequestPtr RequestQueue::find(std::string_view name) const {
   const std::scoped_lock lock(mutex_);
   const auto found = pending_.find(name);
-  return found != pending_.end() ? found->second : nullptr;
+  return found != pending_.end() ? found->second.request : nullptr;
 }
 
 std::vector<RequestPtr> RequestQueue::oldest(std::size_t count) const {
-  std::vector<RequestPtr> requests;
-  {
-    const std::scoped_lock lock(mutex_);
-    requests = all();
-  }
-  const auto end = requests.begin() + static_cast<std::ptrdiff_t>(std::min(count, requests.size()));
-  std::ranges::partial_sort(requests, end, {}, &Request::submitted);
-  requests.erase(end, requests.end());
-  return requests;
+  const std::scoped_lock lock(mutex_);
+  return first(count);
 }
 
 std::vector<RequestQueue::Trace> RequestQueue::last_finished() const {
@@ -107,9 +100,12 @@ void RequestQueue::remove(const Request& request) {
   trace.kind = request.signature.kind;
   trace.name = request.name;  // into the memory that it has
   const auto found = pending_.find(request.name);
-  if (found == pending_.end() || found->second.get() != &request) return;
+  if (found == pending_.end() || found->second.request.get() != &request) return;
+  const Entry& entry = found->second;
+  (entry.older != nullptr ? entry.older->newer : oldest_) = entry.newer;
+  (entry.newer != nullptr ? entry.newer->older : newest_) = entry.older;
   spare_ = pending_.extract(found);
-  spare_.mapped() = nullptr;
+  spare_.mapped().request = nullptr;
 }
 
 void RequestQueue::restart_numbering() {
@@ -120,16 +116,18 @@ void RequestQueue::restart_numbering() {
 std::vector<RequestPtr> RequestQueue::close(const Failure& reason) {
   const std::scoped_lock lock(mutex_);
   if (!closed_) closed_ = reason;
-  std::vector<RequestPtr> requests = all();
+  std::vector<RequestPtr> requests = first(pending_.size());
   pending_.clear();
+  oldest_ = newest_ = nullptr;
   unsent_.clear();
   return requests;
 }
 
-std::vector<RequestPtr> RequestQueue::all() const {
+std::vector<RequestPtr> RequestQueue::first(std::size_t count) const {
   std::vector<RequestPtr> requests;
-  requests.reserve(pending_.size());
-  for (const auto& [name, request] : pending_) requests.push_back(request);
+  for (const Entry* at = oldest_; at != nullptr && requests.size() < count; at = at->newer) {
+    requests.push_back(at->request);
+  }
   return requests;
 }
 

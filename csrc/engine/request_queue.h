@@ -19,9 +19,6 @@ namespace hvd {
 
 class RequestQueue {
  public:
-  // More would be a loop that has forgotten to synchronize, on its way to exhausting memory.
-  static constexpr std::size_t kMostPending = std::size_t{1} << 20;
-
   // The requests that no round has announced yet.
   struct Unsent {
     std::size_t bytes;
@@ -50,7 +47,7 @@ class RequestQueue {
   void take_unsent(std::vector<RequestPtr>& news);
 
   RequestPtr find(std::string_view name) const;
-  std::vector<RequestPtr> oldest(std::size_t count) const;  // O(pending)
+  std::vector<RequestPtr> oldest(std::size_t count) const;  // O(count)
   std::vector<Trace> last_finished() const;                 // in no order
 
   // Frees the request's name.
@@ -62,14 +59,21 @@ class RequestQueue {
   std::vector<RequestPtr> close(const Failure& reason);
 
  private:
+  // Linked in the order of submission.
+  struct Entry {
+    RequestPtr request;
+    Entry *older = nullptr, *newer = nullptr;
+  };
+
   // These expect the mutex to be held.
   void complete_name(Request& request);
   bool insert(const RequestPtr& request);
-  std::vector<RequestPtr> all() const;
+  std::vector<RequestPtr> first(std::size_t count) const;
 
   mutable std::mutex mutex_;
-  std::unordered_map<std::string_view, RequestPtr> pending_;  // keys are the requests' own names
+  std::unordered_map<std::string_view, Entry> pending_;  // keys are the requests' own names
   decltype(pending_)::node_type spare_;  // the last to be removed, which saves an allocation
+  Entry *oldest_ = nullptr, *newest_ = nullptr;
   std::vector<RequestPtr> unsent_;
   std::size_t unsent_bytes_ = 0;
   bool unsent_may_linger_ = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <new>
 #include <numeric>
 #include <optional>
 #include <stdexcept>
@@ -17,6 +18,10 @@
 
 namespace hvd {
 namespace {
+
+// Before a result of this size, the ranks tell each other whether they have room for it. The
+// exchange would slow a smaller one, and a host that lacks even that much is beyond help.
+constexpr std::size_t kLargeResult = std::size_t{4} << 20;
 
 // Whether a rank may find its outputs wanting without the others' knowing: a GPU is often nearly
 // full, and only its receiver knows the rows of an uneven alltoall.
@@ -106,18 +111,20 @@ class NativeCommunicator final : public Communicator {
 
   void prepare_allgather(const Task& task) {
     Request& request = *task.request;
+    std::size_t bytes = 0;
     for (std::size_t i = 0; i < request.operands.size(); ++i) {
       const Layout& tensor = request.signature.tensors[i];
       Operand& operand = request.operands[i];
       const std::vector<std::size_t> rows = task.rows_by_rank(i, group_.size());
       operand.gathered_rows = std::reduce(rows.begin(), rows.end());
+      bytes += operand.gathered_rows * tensor.row_bytes();
       const std::size_t before = std::reduce(rows.begin(), rows.begin() + group_.rank());
       if (request.signature.has_outputs() &&
           operand.in != operand.out + (before * tensor.row_bytes())) {
         keep_apart(operand, tensor, operand.gathered_rows);
       }
     }
-    provide_outputs(task);
+    provide_outputs(task, bytes);
   }
 
   void run_alltoall(const Task& task) {
@@ -126,7 +133,7 @@ class NativeCommunicator final : public Communicator {
     Operand& operand = request.operands[0];
     const std::size_t longest = settle_splits(group_, task);
     for (const std::int64_t rows : request.received_splits) operand.gathered_rows += rows;
-    provide_outputs(task);
+    provide_outputs(task, longest * tensor.row_bytes() * group_.size());
     if (request.error) return;
     keep_apart(operand, tensor, operand.gathered_rows);
 
@@ -142,11 +149,13 @@ class NativeCommunicator final : public Communicator {
   }
 
   // Allocates or checks the outputs, given each operand's `gathered_rows`. If some rank cannot,
-  // only this request fails, on all. Cost: one butterfly, where they must tell each other.
-  void provide_outputs(const Task& task) {
+  // only this request fails, on all. `most_bytes` bounds every rank's result, and is the same on
+  // all. Cost: one butterfly, where they must tell each other.
+  void provide_outputs(const Task& task, std::size_t most_bytes) {
     Request& request = *task.request;
     const Signature& signature = request.signature;
     const int rank = group_.members()[group_.rank()];
+    const bool confer = most_bytes >= kLargeResult || only_own_rank_can_tell(task);
     std::string error;
     for (std::size_t i = 0; i < request.operands.size() && error.empty(); ++i) {
       Operand& operand = request.operands[i];
@@ -155,15 +164,21 @@ class NativeCommunicator final : public Communicator {
         continue;
       }
       const std::size_t bytes = operand.gathered_rows * signature.tensors[i].row_bytes();
+      const auto no_room = [&](const std::string& why) {
+        return explain(
+            name_of(signature.kind), rank,
+            "there is no room for a result of " + std::to_string(bytes) + " bytes: " + why);
+      };
       try {
         operand.out = allocate_for(operand, signature.tensors[i], bytes);
+      } catch (const std::bad_alloc&) {
+        if (!confer) throw;
+        error = no_room("the host is out of memory. Gather less at a time.");
       } catch (const std::runtime_error& failure) {
-        error = explain(name_of(signature.kind), rank,
-                        "there is no room for a result of " + std::to_string(bytes) +
-                            " bytes: " + failure.what());
+        error = no_room(failure.what());
       }
     }
-    if (only_own_rank_can_tell(task)) error = first_error(group_, error);
+    if (confer) error = first_error(group_, error);
     if (!error.empty()) request.error.emplace(ErrorKind::kLocal, error);
   }
 

@@ -27,6 +27,19 @@ std::string describe(const Layout& tensor, bool any_rows) {
          (tensor.on_device ? " on the GPU" : " on the CPU");
 }
 
+// What to do about `error`, or null if it is no shortage of memory.
+const char* shortage_mend(const py::error_already_set& error) {
+  // By name, which is the same in torch and in CuPy.
+  if (error.type().attr("__name__").cast<std::string>() == "OutOfMemoryError") {
+    return "the GPU is out of memory. Free some, or work in place on contiguous data. ";
+  }
+  // torch has no class for a shortage on the host.
+  if (error.matches(PyExc_MemoryError) || py::str(error.value()).contains("DefaultCPUAllocator")) {
+    return "the host is out of memory. Free some, or work in place on contiguous data. ";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 // Throws a local error as a Failure, in words for all ranks.
@@ -147,12 +160,10 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
   } catch (const Failure& failure) {
     carry(failure.what());
   } catch (const py::error_already_set& error) {
-    // By name, which is the same in torch and in CuPy.
-    if (error.type().attr("__name__").cast<std::string>() != "OutOfMemoryError") throw;
-    carry(engine.rank_context().explain(
-        signature.kind,
-        "the GPU is out of memory. Free some, or work in place on contiguous data. " +
-            std::string(py::str(error.value()))));
+    const char* mend = shortage_mend(error);
+    if (mend == nullptr) throw;
+    carry(
+        engine.rank_context().explain(signature.kind, mend + std::string(py::str(error.value()))));
   }
 }
 

@@ -28,8 +28,10 @@ def broadcast_object(
         data = _pickled(obj) if is_root else np.empty(0, np.uint8)
     with explaining("broadcast_object"):
         (length,) = engine.run("broadcast", [data.size], None, length_name, root=root_rank)
-    both = [data if is_root else np.empty(length, np.uint8)]
-    engine.run("broadcast", both, both, data_name, root=root_rank)
+    with failing("broadcast", data_name, process_set):
+        both = [data if is_root else np.empty(length, np.uint8)]
+    with explaining("broadcast_object"):
+        engine.run("broadcast", both, both, data_name, root=root_rank)
     return obj if is_root else pickle.loads(both[0].data)
 
 

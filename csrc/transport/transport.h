@@ -27,7 +27,8 @@ class Transport {
 
   virtual Token send(int channel, int peer, ByteView data) = 0;
   virtual Token receive(int channel, int peer, ByteSpan data) = 0;
-  // Starts on a message that has begun to arrive, if there is one.
+  // Starts on a message that has begun to arrive, if there is one. Only one thread at a time may
+  // receive on that channel.
   virtual std::optional<Token> receive_from_any(int channel, ByteSpan data) = 0;
   // Whether the transfer is done. Nothing need move between two calls of this.
   virtual bool test(Token& transfer) = 0;

@@ -13,13 +13,12 @@
 namespace hvd::mpi {
 namespace {
 
-using Status = std::array<std::uint64_t, 8>;  // roomier than any ABI's
+struct alignas(std::uint64_t) Status : std::array<int, 16> {};  // roomier than any ABI's
 
 struct Library {
   int (*isend)(const void*, int, Handle, int, int, Handle, Handle*) = nullptr;
   int (*irecv)(void*, int, Handle, int, int, Handle, Handle*) = nullptr;
-  int (*improbe)(int, int, Handle, int*, Handle*, void*) = nullptr;
-  int (*imrecv)(void*, int, Handle, Handle*, Handle*) = nullptr;
+  int (*iprobe)(int, int, Handle, int*, void*) = nullptr;
   int (*test)(Handle*, int*, void*) = nullptr;
   int (*cancel)(Handle*) = nullptr;
   int (*error_string)(int, char*, int*) = nullptr;
@@ -29,6 +28,7 @@ struct Library {
   Handle world = 0;
   Handle byte = 0;
   int any_source = 0;
+  std::size_t source_field = 0;
   int highest_tag = INT_MAX;
   bool thread_safe = true;
 };
@@ -36,9 +36,15 @@ struct Library {
 Library library;
 std::mutex serializer;
 
+// The program's own symbols come first, as they do for mpi4py, so that a preloaded profiler sees
+// these calls. But not if they lead to another MPI, which was loaded later.
 template <class Function>
 void find(void* module, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(module, name));
+  const std::string wrapped = std::string("P") + name;
+  const void* beneath = dlsym(RTLD_DEFAULT, wrapped.c_str());
+  const bool is_same_mpi = beneath == nullptr || beneath == dlsym(module, wrapped.c_str());
+  void* global = is_same_mpi ? dlsym(RTLD_DEFAULT, name) : nullptr;
+  function = reinterpret_cast<Function>(global != nullptr ? global : dlsym(module, name));
   if (function == nullptr) throw Failure(std::string("init: the MPI library has no ") + name);
 }
 
@@ -87,17 +93,13 @@ class MpiTransport final : public Transport {
   }
 
   // Not MPI_Irecv from MPI_ANY_SOURCE: in MPICH 5.0 over UCX, that swallows a message from another
-  // host that came before it was posted.
+  // host that came before it was posted. Nor MPI_Improbe, which some fabrics lack.
   std::optional<Token> receive_from_any(int channel, ByteSpan data) override {
     int found = 0;
-    Handle message = 0, request = 0;
     Status status;
-    call("MPI_Improbe", library.improbe, library.any_source, channel, comm_, &found, &message,
-         status.data());
+    call("MPI_Iprobe", library.iprobe, library.any_source, channel, comm_, &found, status.data());
     if (found == 0) return std::nullopt;
-    call("MPI_Imrecv", library.imrecv, data.data(), count_of(data.size()), library.byte, &message,
-         &request);
-    return request;
+    return receive(channel, status[library.source_field], data);
   }
 
   bool test(Token& transfer) override {
@@ -124,8 +126,7 @@ void bind(const Binding& binding) {
   if (module == nullptr) throw Failure("init: " + binding.extension + " is not loaded");
   find(module, "MPI_Isend", library.isend);
   find(module, "MPI_Irecv", library.irecv);
-  find(module, "MPI_Improbe", library.improbe);
-  find(module, "MPI_Imrecv", library.imrecv);
+  find(module, "MPI_Iprobe", library.iprobe);
   find(module, "MPI_Test", library.test);
   find(module, "MPI_Cancel", library.cancel);
   find(module, "MPI_Error_string", library.error_string);
@@ -135,6 +136,7 @@ void bind(const Binding& binding) {
   library.world = binding.world;
   library.byte = binding.byte;
   library.any_source = binding.any_source;
+  library.source_field = binding.source_field;
   library.highest_tag = binding.highest_tag;
   library.thread_safe = binding.thread_safe;
 }

@@ -1,6 +1,7 @@
 // MPI as a transport. Its few functions are found at run time, in whatever library mpi4py loaded.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -18,6 +19,7 @@ struct Binding {
   Handle world;
   Handle byte;
   int any_source;
+  std::size_t source_field;  // where an MPI_Status has MPI_SOURCE, counted in ints
   int highest_tag;
   bool thread_safe;  // if not, calls are serialised here: none of them blocks
 };

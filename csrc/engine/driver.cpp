@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <new>
-#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -22,9 +21,11 @@ class CommonFailure : public Failure {
   explicit CommonFailure(const Failure& failure) : Failure(failure) {}
 };
 
-bool is_crowded(const Membership& membership) {
-  const auto neighbours = std::ranges::count(membership.hosts, membership.hosts[membership.rank]);
-  return std::cmp_greater(neighbours, std::thread::hardware_concurrency());
+std::vector<int> partners_in(const Membership& membership) {
+  std::vector<int> ranks =
+      Butterfly::partners(membership.rank, static_cast<int>(membership.members.size()));
+  for (int& rank : ranks) rank = membership.members[rank];
+  return ranks;
 }
 
 }  // namespace
@@ -33,13 +34,14 @@ Driver::Driver(ContextId context_id, const Membership& membership, Services& ser
                RequestQueue& queue, const Demands& demands)
     : context_id_(context_id),
       members_(membership.members),
-      crowded_(is_crowded(membership)),
+      partners_(partners_in(membership)),
+      crowded_(services.settings.spare_cores < 0),
       services_(services),
       queue_(queue),
       demands_(demands),
       protocol_(
           std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
-      stalls_(services.health, context_id, members_) {}
+      stalls_(services.health, context_id, members_, membership.rank) {}
 
 Driver::~Driver() {
   if (held_by_transport_) std::ignore = protocol_.release();  // a send cannot be taken back
@@ -78,7 +80,8 @@ bool Driver::guarded(Work work) {
   } catch (const CommonFailure& failure) {
     close(failure);
   } catch (const std::bad_alloc&) {
-    abort(ErrorKind::kOther, "there is not enough memory for the result. Gather less at a time.");
+    abort(ErrorKind::kOther,
+          "it ran out of memory in mid-transfer. Free some, then call shutdown and init.");
   } catch (const Failure& failure) {
     abort(failure.kind(), failure.what());
   } catch (const std::exception& error) {
@@ -113,10 +116,13 @@ void Driver::keep_responsive() {
 }
 
 void Driver::check_members() {
-  services_.health.control.poll();
-  if (auto reason = services_.health.control.abort_reason(context_id_, protocol_->finished_rounds(),
-                                                          members_)) {
-    throw CommonFailure(*reason);
+  Control& control = services_.health.control;
+  control.poll();
+  if (const auto failure = control.failure()) throw CommonFailure(*failure);
+  if (const auto abort =
+          control.abort_reason(context_id_, protocol_->finished_rounds(), members_)) {
+    control.pass_on(context_id_, *abort, partners_);
+    throw CommonFailure(abort->why);
   }
 }
 
@@ -139,7 +145,7 @@ void Driver::check_oldest_request() {
 void Driver::abort(ErrorKind kind, const std::string& reason) {
   const Failure told(kind == ErrorKind::kTimeout ? kind : ErrorKind::kPeerLost,
                      "rank " + std::to_string(services_.health.rank) + " gave up: " + reason);
-  services_.health.control.abort(context_id_, protocol_->finished_rounds(), members_, told);
+  services_.health.control.abort(context_id_, {protocol_->finished_rounds(), told}, partners_);
   close({kind, reason});
 }
 

@@ -41,7 +41,8 @@ class Driver final : private Waiter {
   void look_for_trouble();
 
   const Protocol& protocol() const { return *protocol_; }
-  const StallWatch& stalls() const { return stalls_; }
+  // The global ranks that this one waits for in a round, and that wait for it.
+  const std::vector<int>& partners() const { return partners_; }
 
  private:
   template <class Work>
@@ -54,8 +55,8 @@ class Driver final : private Waiter {
   void close(const Failure& reason);
 
   ContextId context_id_;
-  std::vector<int> members_;
-  bool crowded_;  // more ranks on this host than it has cores
+  std::vector<int> members_, partners_;
+  bool crowded_;  // more ranks on this host than they have cores
   Services& services_;
   RequestQueue& queue_;
   const Demands& demands_;

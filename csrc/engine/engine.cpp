@@ -1,8 +1,7 @@
 #include "engine/engine.h"
 
-#include <sched.h>
-
 #include <algorithm>
+#include <system_error>
 #include <utility>
 
 #include "common/fork.h"
@@ -24,14 +23,6 @@ constexpr std::size_t kUnsentBytes = std::size_t{1} << 20;
 constexpr auto kLongestLinger = 1s;
 
 constexpr auto kInterruptInterval = 50ms;
-
-// A wider affinity mask says nothing: it may be this rank's own, or shared by several.
-bool has_spare_core(int ranks) {
-  cpu_set_t allowed;
-  const bool is_bound =
-      sched_getaffinity(0, sizeof(allowed), &allowed) == 0 && CPU_COUNT(&allowed) == 1;
-  return !is_bound && std::cmp_less(ranks, std::thread::hardware_concurrency());
-}
 
 // A GPU's values are not there yet to be looked at.
 bool may_overflow(const Request& request, int ranks) {
@@ -91,7 +82,7 @@ Engine::Engine(ContextId context_id, const Membership& membership,
       members_(membership.members),
       rank_(membership.rank),
       spans_hosts_(std::ranges::count(membership.hosts, membership.hosts[0]) < size()),
-      overlap_pays_(spans_hosts_ || size() == 1 || has_spare_core(size())),
+      overlap_pays_(spans_hosts_ || size() == 1 || services->settings.spare_cores > 0),
       services_(std::move(services)),
       driver_(context_id, membership, *services_, queue_, demands_) {}
 
@@ -112,7 +103,15 @@ void Engine::progress_in_background() {
   if (is_forked_child()) return;
   const std::scoped_lock lock(mutex_);
   if (demands_.stopping) return;
-  start_progress_thread();
+  try {
+    start_progress_thread();
+  } catch (
+      const std::system_error& error) {  // destructors call this, and the next call tries again
+    if (std::exchange(lacked_thread_, true)) return;
+    services_->health.warn(std::string("no thread could be started (") + error.what() +
+                           "), so asynchronous calls advance only in synchronize. Raise the limit "
+                           "on processes or on memory (ulimit -u, ulimit -v).");
+  }
   if (!progress_has_timer_ || unsent_due() == Clock::time_point::min()) for_progress_.notify_one();
 }
 

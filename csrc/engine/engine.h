@@ -37,7 +37,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     return scattered_rows(rows, size(), rank_).size();
   }
   const RequestQueue& queue() const { return queue_; }
-  const StallWatch& stalls() const { return driver_.stalls(); }
+  const std::vector<int>& partners() const { return driver_.partners(); }
   const Protocol& protocol() const { return driver_.protocol(); }  // while nothing is pending
 
   // Never completes the request: follow it with `wait` or `progress_in_background`. Throws for a
@@ -83,7 +83,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::condition_variable for_callers_, for_progress_;
   std::thread::id turn_;                                    // of the thread that may use the driver
   std::deque<std::pair<RequestPtr, Interrupt>> delegated_;  // by `wait_in_background`
-  bool progress_has_timer_ = false;
+  bool progress_has_timer_ = false, lacked_thread_ = false;
   Idleness idleness_;
   std::thread progress_;
 };

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -34,6 +35,17 @@ Process& process() {
   std::_Exit(status);
 }
 
+// The others would wait for ever for a rank that cannot say that it has left.
+bool all_have_left_or_abort(const std::shared_ptr<World>& world) {
+  Health& health = world->health();
+  if (health.control.all_have_left()) return true;
+  if (const auto failure = health.control.failure()) {
+    health.say(failure->what());
+    abort_job(EXIT_FAILURE);
+  }
+  return false;
+}
+
 void at_exit(int status, void* /*unused*/) {
   if (is_forked_child() || !process().job->is_open()) return;
   if (status != 0 && process().job->size() > 1) abort_job(status);
@@ -59,8 +71,11 @@ void await_departures() {
     world->stop();
     world->leave();
   }
-  for (const auto& world : process().worlds) {
-    for (Backoff backoff; !world->health().control.all_have_left();) backoff.pause({});
+  // All worlds at once, since other ranks may count on this one to relay in any of them.
+  const auto& worlds = process().worlds;
+  Backoff backoff;
+  while (std::ranges::count_if(worlds, all_have_left_or_abort) < std::ssize(worlds)) {
+    backoff.pause({});
   }
 }
 

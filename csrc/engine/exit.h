@@ -16,7 +16,8 @@ bool release_if_all_have_left(World& world);
 // spans every process that the launcher started. Once for the process, before the two below.
 void guard_exit(std::shared_ptr<Transport> job);
 
-// Leaves every world, and waits, mostly asleep, until all other ranks have.
+// Leaves every world, and waits, mostly asleep, until all other ranks have. Aborts the job if the
+// transport has failed.
 void await_departures();
 
 // This process has failed. Aborts the job after `grace`, unless the exit has done so by then.

@@ -17,6 +17,8 @@ struct Settings {
   Tuning tuning;
   std::size_t fusion_bytes = 0;
   Alarms alarms;
+  // The cores that this host's ranks may run on, less one for each of them. It may be negative.
+  int spare_cores = 0;
 };
 
 struct Services {

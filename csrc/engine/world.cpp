@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <stdexcept>
 #include <utility>
 
 #include "common/fork.h"
@@ -11,6 +10,8 @@
 namespace hvd {
 
 using namespace std::chrono_literals;
+
+constexpr int kFirstChannel = Courier::kChannel + 1;  // of the process sets'
 
 World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<Backend>> backends,
              const Settings& settings) {
@@ -22,21 +23,19 @@ World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<B
                                std::move(backends),
                                {settings.alarms, network.rank(), Control(network, report)}});
   is_forked_child();  // starts watching
+  // Those in the global set, even if this rank should fail to add it.
+  for (const int rank : Butterfly::partners(network.rank(), network.size())) partners_.insert(rank);
+}
+
+ContextId World::context_ids() const {
+  return (services_->transport->highest_channel() - kFirstChannel) / Membership::kChannels;
 }
 
 std::shared_ptr<Engine> World::add_engine(ContextId context_id, std::vector<int> members,
                                           std::vector<int> hosts,
                                           std::shared_ptr<SharedMemory> memory) {
   const std::scoped_lock lock(mutex_);
-  const ContextId first_channel = Control::kChannel + 1 + (context_id * Membership::kChannels);
-  if (engines_.size() >= kMostProcessSets ||
-      std::cmp_greater(first_channel + Membership::kChannels,
-                       services_->transport->highest_channel())) {
-    throw std::invalid_argument(explain("add_process_set", services_->health.rank,
-                                        std::to_string(engines_.size()) + " sets exist and " +
-                                            std::to_string(context_id) +
-                                            " have existed. Reuse them."));
-  }
+  const ContextId first_channel = kFirstChannel + (context_id * Membership::kChannels);
   const auto rank =
       static_cast<int>(std::ranges::find(members, services_->health.rank) - members.begin());
   const Membership membership{*services_->transport, static_cast<int>(first_channel),
@@ -56,6 +55,7 @@ void World::stop() {
     engine->stop("Horovod has been shut down on this rank.");
     const std::scoped_lock lock(mutex_);
     finished_rounds_[engine->context_id()] = engine->protocol().finished_rounds();
+    partners_.insert(engine->partners().begin(), engine->partners().end());
     engines_.erase(engine->context_id());
   }
   services_->timeline.stop();
@@ -63,10 +63,11 @@ void World::stop() {
 
 void World::leave() {
   Control& control = services_->health.control;
-  control.leave(finished_rounds_);
+  control.leave(finished_rounds_, partners_);
   // A message may need its sender to call the transport again, and this rank may not for a long
   // time. But it may also need a receiver that is busy, and that one will hear at our exit.
-  for (Backoff backoff; !control.delivered() && backoff.waited() < 1s;) backoff.pause({});
+  for (Backoff backoff; !control.delivered() && !control.failure() && backoff.waited() < 1s;)
+    backoff.pause({});
 }
 
 std::vector<std::shared_ptr<Engine>> World::engines() {
@@ -85,10 +86,7 @@ Status World::status(ContextId set, std::string_view name) {
   std::multimap<Clock::time_point, std::string> pending, finished;
   for (const auto& engine : engines()) {
     const RequestQueue& queue = engine->queue();
-    if (engine->context_id() == set) {
-      status.has_it = queue.find(name) || queue.find(kJoinName);
-      status.stalled = engine->stalls().will_report();
-    }
+    if (engine->context_id() == set) status.has_it = queue.find(name) || queue.find(kJoinName);
     const RankContext context = engine->rank_context();
     const std::string among =
         context.is_global ? ""

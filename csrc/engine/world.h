@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "engine/engine.h"
@@ -14,6 +15,7 @@ namespace hvd {
 
 class World {
  public:
+  // That a rank may belong to: its departure lists them all in one message.
   static constexpr std::size_t kMostProcessSets = 2048;
 
   // The last of `backends` must support every request.
@@ -25,7 +27,11 @@ class World {
   Health& health() { return services_->health; }
   Timeline& timeline() { return services_->timeline; }
 
-  // `members` are ascending global ranks, and `hosts` and `memory` are as in Membership.
+  // How many context ids the transport has channels for.
+  ContextId context_ids() const;
+
+  // `members` are ascending global ranks, and `hosts` and `memory` are as in Membership. The caller
+  // checks the two limits above, since all ranks must refuse a set together.
   std::shared_ptr<Engine> add_engine(ContextId context_id, std::vector<int> members,
                                      std::vector<int> hosts, std::shared_ptr<SharedMemory> memory);
   void remove_engine(Engine& engine);
@@ -42,6 +48,7 @@ class World {
   std::mutex mutex_;
   std::map<ContextId, std::shared_ptr<Engine>> engines_;
   std::map<ContextId, std::uint64_t> finished_rounds_;  // of the engines that `stop` ended
+  std::set<int> partners_;                              // in any of those
 };
 
 }  // namespace hvd

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 from hvd._common import Settings
 
 __version__: str
+MOST_PROCESS_SETS: int  # that a rank may belong to
 
 class Work:
     """A submitted request. It keeps its tensors alive, and runs to its end even if dropped."""
@@ -92,7 +93,10 @@ class SharedMemory:
     def __init__(self, descriptor: int, size: int, /) -> None: ...
 
 class World:
-    def __init__(self, transport: Transport, settings: Settings, /) -> None: ...
+    def __init__(self, transport: Transport, settings: Settings, spare_cores: int, /) -> None: ...
+    @property
+    def context_ids(self) -> int:
+        """How many the transport has channels for."""
     def add_engine(
         self,
         context_id: int,
@@ -108,6 +112,8 @@ class World:
         """Once all have left: whether every message was received."""
     def all_have_left(self) -> bool:
         """Whether every rank has left."""
+    def transport_failure(self) -> str | None:
+        """Why this rank can tell the others nothing more, not even that it has left."""
     def warn(self, message: str, /) -> None: ...
     def start_timeline(self, path: bytes, marks_rounds: bool, /) -> None: ...
     def stop_timeline(self) -> None: ...

@@ -8,6 +8,7 @@ int main(int count, char** arguments) {
   constexpr unsigned kQuickCasesPerSeed = 50;
   const unsigned seeds = count > 1 ? std::stoul(arguments[1]) : 10;
   test_engine();
+  test_leaving();
   for (unsigned seed = 0; seed < seeds; ++seed) {
     std::fprintf(stderr, "\rseed %u", seed);
     for (unsigned i = 0; i < kQuickCasesPerSeed; ++i) {

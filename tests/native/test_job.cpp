@@ -162,7 +162,8 @@ void test_job(unsigned seed) {
   const Settings settings{
       .tuning = {Algorithm::kAuto, std::size_t{1024} << random.below(7)},
       .fusion_bytes = std::size_t{1} << random.below(22),
-      .alarms = {.stall_warning = 10ms, .stall_shutdown = 1h, .warnings = false}};
+      .alarms = {.stall_warning = 10ms, .stall_shutdown = 1h, .warnings = false},
+      .spare_cores = random.below(3) - 1};
   std::vector<int> everyone(size), hosts(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   const int host_count = 1 + random.below(size);

@@ -8,6 +8,7 @@
 namespace hvd::tests {
 
 void test_engine();
+void test_leaving();
 
 // Each runs one case, which the seed decides.
 void test_decoder(unsigned seed);

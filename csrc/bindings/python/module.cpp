@@ -9,6 +9,7 @@
 #include "backends/native/native.h"
 #include "bindings/python/bindings.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/work.h"
 #include "common/fork.h"
 #include "engine/exit.h"
 #include "engine/world.h"
@@ -53,7 +54,7 @@ void translate(std::exception_ptr thrown) {
 
 std::size_t whole_lines(std::size_t bytes) { return bytes / kCacheLine * kCacheLine; }
 
-Settings settings_from(py::handle settings) {
+Settings settings_from(py::handle settings, int spare_cores) {
   const auto algorithm = settings.attr("algorithm").cast<std::string>();
   return {
       .tuning = {algorithm == "ring"       ? Algorithm::kRing
@@ -65,6 +66,7 @@ Settings settings_from(py::handle settings) {
       .alarms = {Seconds(settings.attr("stall_warning_seconds").cast<double>()),
                  Seconds(settings.attr("stall_shutdown_seconds").cast<double>()),
                  settings.attr("warnings").cast<bool>()},
+      .spare_cores = spare_cores,
   };
 }
 
@@ -75,19 +77,23 @@ void bind_world(py::module_& module) {
     return shared_layout(size, whole_lines(segment_bytes)).part_bytes();
   });
 
+  module.attr("MOST_PROCESS_SETS") = World::kMostProcessSets;
   py::class_<World, std::shared_ptr<World>>(module, "World")
-      .def(py::init([](std::shared_ptr<Transport> transport, py::handle settings) {
+      .def(py::init([](std::shared_ptr<Transport> transport, py::handle settings, int spare_cores) {
         auto world = std::make_shared<World>(std::move(transport), std::vector{native_backend()},
-                                             settings_from(settings));
+                                             settings_from(settings, spare_cores));
         keep_until_all_have_left(world);
         return world;
       }))
+      .def_property_readonly("context_ids", &World::context_ids)
       .def("add_engine", &World::add_engine)
       .def("remove_engine",
            [](World& self, Engine& engine) { without_gil([&] { self.remove_engine(engine); }); })
       .def("stop",
            [](World& self) {
-             if (!is_forked_child()) without_gil([&] { self.stop(); });
+             if (is_forked_child()) return;
+             without_gil([&] { self.stop(); });
+             Work::release_dropped();
            })
       .def("leave",
            [](World& self) {
@@ -95,6 +101,12 @@ void bind_world(py::module_& module) {
            })
       .def("all_have_left", release_if_all_have_left)
       .def("ended_cleanly", [](World& self) { return self.health().control.ended_cleanly(); })
+      .def("transport_failure",
+           [](World& self) -> std::optional<std::string> {
+             const std::optional<Failure> failure = self.health().control.failure();
+             if (!failure) return std::nullopt;
+             return failure->what();
+           })
       .def("warn", [](World& self, const std::string& message) { self.health().warn(message); })
       .def("start_timeline", [](World& self, const std::string& path,
                                 bool marks_rounds) { self.timeline().start(path, marks_rounds); })

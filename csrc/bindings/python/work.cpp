@@ -26,9 +26,10 @@ class Orphans {
     kept_.push_back({std::move(request), std::move(operands)});
   }
 
-  // Looks at the oldest two, which keeps ahead of adoptions at a constant cost.
-  void release_some() {
-    for (int i = 0; i < 2 && !kept_.empty(); ++i) {
+  std::size_t size() const { return kept_.size(); }
+
+  void release_among_oldest(std::size_t count) {
+    for (; count > 0 && !kept_.empty(); --count) {
       Orphan orphan = std::move(kept_.front());
       kept_.pop_front();
       if (memory_is_in_use(*orphan.request)) kept_.push_back(std::move(orphan));
@@ -102,7 +103,7 @@ Work::Work(Engine& engine, RequestPtr request, Operands operands)
     : engine_(engine.shared_from_this()),
       request_(std::move(request)),
       operands_(std::move(operands)) {
-  Orphans::instance().release_some();
+  Orphans::instance().release_among_oldest(2);  // keeps ahead of adoptions at a constant cost
   request_->will_be_awaited = true;
   engine_->submit(request_);
 }
@@ -111,6 +112,11 @@ Work::~Work() {
   if (!memory_is_in_use(*request_)) return;
   Orphans::instance().adopt(request_, std::move(operands_));
   engine_->hurry();  // the other ranks still count on it
+}
+
+void Work::release_dropped() {
+  Orphans& orphans = Orphans::instance();
+  orphans.release_among_oldest(orphans.size());
 }
 
 bool Work::done() const {

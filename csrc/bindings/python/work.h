@@ -19,6 +19,9 @@ class Work {
   Work& operator=(const Work&) = delete;
   ~Work();
 
+  // Lets go of the tensors of all work that was dropped early, and has since ended.
+  static void release_dropped();
+
   // If it is not, sees that it will be without a wait.
   bool done() const;
 

@@ -7,6 +7,15 @@ namespace hvd {
 
 std::size_t Butterfly::link_count(int size) { return std::bit_width(static_cast<unsigned>(size)); }
 
+std::vector<int> Butterfly::partners(int rank, int size) {
+  std::vector<int> peers;
+  const Butterfly unconnected(rank, size, [&](int peer, std::size_t) {
+    peers.push_back(peer);
+    return nullptr;
+  });
+  return peers;
+}
+
 Butterfly::Butterfly(int rank, int size, const Connect& connect) {
   // The doubling runs among a power of two of *positions*. The first `pairs` positions hold two
   // ranks each, of which the second speaks for both.

@@ -32,6 +32,8 @@ class Butterfly {
   // Makes the link to `peer`. Both ends give it the same `index`, which is below `link_count`.
   using Connect = std::function<std::unique_ptr<Link>(int peer, std::size_t index)>;
   static std::size_t link_count(int size);
+  // The ranks to which `rank` has links.
+  static std::vector<int> partners(int rank, int size);
 
   Butterfly(int rank, int size, const Connect& connect);
 

@@ -1,57 +1,37 @@
 #include "engine/health/control.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "common/text.h"
 
 namespace hvd {
-namespace {
-
-// Holds a question with the longest name, and a departure from the most process sets.
-constexpr std::size_t kLongestMessage = std::size_t{64} << 10;
-
-std::vector<int> everyone(int size) {
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
-
-}  // namespace
 
 Control::Control(Transport& transport, Reporter reporter)
     : rank_(transport.rank()),
       size_(transport.size()),
       reporter_(std::move(reporter)),
-      channel_(transport, kChannel, everyone(size_)),
-      inbox_(kLongestMessage) {}
+      courier_(transport, [this](Reader in) { handle(in); }) {}
 
 void Control::poll() {
   const std::scoped_lock lock(mutex_);
-  while (std::ssize(departures_) < size_ - 1) {
-    if (!receiving_) receiving_ = channel_.receive_from_any(inbox_);
-    if (!receiving_ || !receiving_->done()) break;
-    receiving_.reset();
-    handle(Reader(inbox_));
-  }
-  outgoing_.remove_if(
-      [](Outgoing& sent) { return std::ranges::all_of(sent.transfers, &Transfer::done); });
+  courier_.poll();
 }
 
-void Control::abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks,
-                    const Failure& why) {
+void Control::abort(ContextId set, const Abort& notice, std::span<const int> partners) {
   const std::scoped_lock lock(mutex_);
-  Bytes message = begin(Topic::kAbort);
-  Writer out(message);
-  out.number(set);
-  out.number(rounds);
-  out.number(static_cast<std::uint64_t>(why.kind()));
-  out.text(std::string_view(why.what()).substr(0, kLongestMessage / 2));
-  send(std::move(message), ranks);
+  const Bytes message = abort_message(set, notice);
+  courier_.tell(message, partners);
+  courier_.tell_all(message);  // for a member in mid-transfer, whose partners may be done
 }
 
-void Control::leave(const std::map<ContextId, std::uint64_t>& rounds) {
+void Control::pass_on(ContextId set, const Abort& notice, std::span<const int> partners) {
+  const std::scoped_lock lock(mutex_);
+  courier_.tell(abort_message(set, notice), partners);
+}
+
+void Control::leave(const std::map<ContextId, std::uint64_t>& rounds,
+                    const std::set<int>& partners) {
   const std::scoped_lock lock(mutex_);
   Bytes message = begin(Topic::kLeave);
   Writer out(message);
@@ -61,46 +41,54 @@ void Control::leave(const std::map<ContextId, std::uint64_t>& rounds) {
     out.number(set);
     out.number(count);
   }
-  send(std::move(message), everyone(size_));
-  left_ = true;
+  courier_.tell(message, std::vector(partners.begin(), partners.end()));
+  courier_.tell_all_finally(message);
 }
 
-std::optional<Failure> Control::abort_reason(ContextId set, std::uint64_t round,
-                                             std::span<const int> members) {
+std::optional<Control::Abort> Control::abort_reason(ContextId set, std::uint64_t round,
+                                                    std::span<const int> members) {
   const std::scoped_lock lock(mutex_);
-  const auto aborted = aborts_.find(set);
-  if (aborted != aborts_.end() && aborted->second.rounds <= round) {
-    return aborted->second.why;
+  const auto is_member = [&](int rank) { return std::ranges::binary_search(members, rank); };
+  for (auto [at, end] = aborts_.equal_range(set); at != end; ++at) {
+    const auto& [sender, notice] = at->second;
+    if (is_member(sender) && notice.rounds <= round) return notice;
   }
   std::vector<int> gone;
   for (auto& [rank, rounds] : departures_) {
-    if (std::ranges::binary_search(members, rank) && rounds[set] <= round) gone.push_back(rank);
+    if (is_member(rank) && rounds[set] <= round) gone.push_back(rank);
   }
   if (gone.empty()) return std::nullopt;
-  return Failure(
-      ErrorKind::kPeerLost,
-      "Horovod has been shut down on " + ranks_text(gone) +
-          ", which exited or called shutdown before this collective. Have every rank make the same "
-          "calls, or call join on those that finish early.");
+  return Abort{departures_[gone[0]][set],
+               {ErrorKind::kPeerLost,
+                "Horovod has been shut down on " + ranks_text(gone) +
+                    ", which exited or called shutdown before this collective. Have every rank "
+                    "make the same calls, or call join on those that finish early."}};
+}
+
+std::optional<Failure> Control::failure() {
+  const std::scoped_lock lock(mutex_);
+  return courier_.failure();
 }
 
 std::vector<int> Control::remaining() {
   const std::scoped_lock lock(mutex_);
-  std::vector<int> ranks = everyone(size_);
-  std::erase_if(ranks, [&](int rank) { return departures_.contains(rank); });
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!departures_.contains(rank)) ranks.push_back(rank);
+  }
   return ranks;
 }
 
 void Control::ask(ContextId set, std::string_view name, std::span<const int> ranks) {
   const std::scoped_lock lock(mutex_);
   Inquiry& inquiry = inquiries_[set];
-  inquiry = {inquiry.number + 1, {{rank_, reporter_(set, name)}}};
+  inquiry = {inquiry.number + 1, {{rank_, reporter_(set, name)}}, Clock::now()};
   Bytes message = begin(Topic::kQuery);
   Writer out(message);
   out.number(set);
   out.number(inquiry.number);
   out.text(name);
-  send(std::move(message), ranks);
+  courier_.tell(message, ranks);
 }
 
 bool Control::all_have_answered(ContextId set, std::span<const int> ranks) {
@@ -114,16 +102,21 @@ Statuses Control::take_statuses(ContextId set) {
   return std::exchange(inquiries_[set].statuses, {});
 }
 
+Clock::time_point Control::last_question(ContextId set) {
+  const std::scoped_lock lock(mutex_);
+  return inquiries_[set].last_question;
+}
+
 bool Control::delivered() {
   poll();
   const std::scoped_lock lock(mutex_);
-  return outgoing_.empty();
+  return courier_.delivered();
 }
 
 bool Control::all_have_left() {
   poll();
   const std::scoped_lock lock(mutex_);
-  return left_ && outgoing_.empty() && std::ssize(departures_) == size_ - 1;
+  return courier_.finished() && !courier_.failure();
 }
 
 Bytes Control::begin(Topic topic) const {
@@ -134,12 +127,14 @@ Bytes Control::begin(Topic topic) const {
   return message;
 }
 
-void Control::send(Bytes message, std::span<const int> ranks) {
-  if (left_) return;
-  Outgoing& sent = outgoing_.emplace_back(Outgoing{std::move(message), {}});
-  for (const int rank : ranks) {
-    if (rank != rank_) sent.transfers.push_back(channel_.send(rank, sent.message));
-  }
+Bytes Control::abort_message(ContextId set, const Abort& notice) const {
+  Bytes message = begin(Topic::kAbort);
+  Writer out(message);
+  out.number(set);
+  out.number(notice.rounds);
+  out.number(static_cast<std::uint64_t>(notice.why.kind()));
+  out.text(std::string_view(notice.why.what()).substr(0, Courier::kLongestMessage / 2));
+  return message;
 }
 
 void Control::handle(Reader in) {
@@ -150,7 +145,7 @@ void Control::handle(Reader in) {
       const ContextId set = in.number();
       const std::uint64_t rounds = in.number();
       const ErrorKind kind = in.choice(ErrorKind::kOther);
-      aborts_.try_emplace(set, Abort{rounds, {kind, std::string(in.text())}});
+      aborts_.insert({set, {sender, {rounds, {kind, std::string(in.text())}}}});
       return;
     }
     case Topic::kLeave: {
@@ -170,13 +165,14 @@ void Control::handle(Reader in) {
 void Control::send_status(int asker, Reader& in) {
   const ContextId set = in.number();
   const std::uint64_t number = in.number();
+  inquiries_[set].last_question = Clock::now();
   const Status status = reporter_(set, in.text());
   Bytes message = begin(Topic::kStatus);
   Writer out(message);
   out.number(set);
   out.number(number);
   status.write(out);
-  send(std::move(message), {&asker, 1});
+  courier_.tell(message, {&asker, 1});
 }
 
 void Control::note_status(int sender, Reader& in) {

@@ -5,17 +5,19 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "common/waiter.h"
 #include "common/wire.h"
+#include "engine/health/courier.h"
 #include "engine/health/status.h"
-#include "transport/channel.h"
 
 namespace hvd {
 
@@ -24,7 +26,11 @@ using ContextId = std::uint64_t;
 
 class Control {
  public:
-  static constexpr int kChannel = 0;
+  // That no round of a set can finish after its first `rounds`.
+  struct Abort {
+    std::uint64_t rounds;
+    Failure why;
+  };
 
   // Called from `poll`, on any thread.
   using Reporter = std::function<Status(ContextId set, std::string_view name)>;
@@ -33,10 +39,12 @@ class Control {
 
   void poll();
 
-  // Tells `ranks` that this one will take part in no round of the set after its first `rounds`.
-  void abort(ContextId set, std::uint64_t rounds, std::span<const int> ranks, const Failure& why);
-  // The same for every set. It is this rank's last message.
-  void leave(const std::map<ContextId, std::uint64_t>& rounds);
+  // `partners` are the ranks that wait for this one in a set's rounds. They hear at once, and each
+  // tells its own as it closes the set. So no rank that is busy elsewhere holds up the news.
+  void abort(ContextId set, const Abort& notice, std::span<const int> partners);
+  void pass_on(ContextId set, const Abort& notice, std::span<const int> partners);
+  // Aborts every set. It is this rank's last message.
+  void leave(const std::map<ContextId, std::uint64_t>& rounds, const std::set<int>& partners);
 
   // This rank has broken off an exchange, so some message may never be received.
   void note_loose_end() { loose_ends_ = true; }
@@ -44,16 +52,20 @@ class Control {
   bool ended_cleanly() const { return !loose_ends_; }
 
   // Why the set's round of this number, counting from 0, can never finish, if a member has said so.
-  std::optional<Failure> abort_reason(ContextId set, std::uint64_t round,
-                                      std::span<const int> members);
+  std::optional<Abort> abort_reason(ContextId set, std::uint64_t round,
+                                    std::span<const int> members);
+  // Why this rank can tell the others nothing more, if the transport has failed.
+  std::optional<Failure> failure();
 
-  // The ranks that have not left, and this one.
+  // The ranks that are not known to have left, and this one.
   std::vector<int> remaining();
 
   // Asks `ranks`, this one among them, about a request. Only those that are waiting will answer.
   void ask(ContextId set, std::string_view name, std::span<const int> ranks);
   bool all_have_answered(ContextId set, std::span<const int> ranks);
   Statuses take_statuses(ContextId set);
+  // When any rank last asked about the set.
+  Clock::time_point last_question(ContextId set);
 
   // These poll first. Whether all that this rank has said is on its way, and whether all ranks have
   // left and been heard to, after which the transport holds nothing of this channel's.
@@ -63,21 +75,14 @@ class Control {
  private:
   enum class Topic : std::uint8_t { kAbort, kLeave, kQuery, kStatus };
 
-  struct Outgoing {
-    Bytes message;
-    std::vector<Transfer> transfers;
-  };
-  struct Abort {
-    std::uint64_t rounds;
-    Failure why;
-  };
   struct Inquiry {
     std::uint64_t number = 0;
     Statuses statuses;
+    Clock::time_point last_question;
   };
 
   Bytes begin(Topic topic) const;
-  void send(Bytes message, std::span<const int> ranks);
+  Bytes abort_message(ContextId set, const Abort& notice) const;
   void handle(Reader in);
   void send_status(int asker, Reader& in);
   void note_status(int sender, Reader& in);
@@ -85,14 +90,11 @@ class Control {
   std::mutex mutex_;
   int rank_, size_;
   Reporter reporter_;
-  Channel channel_;
-  Bytes inbox_;
-  std::optional<Transfer> receiving_;
-  bool left_ = false;
+  Courier courier_;
   std::atomic<bool> loose_ends_ = false;
-  std::list<Outgoing> outgoing_;
   std::map<int, std::map<ContextId, std::uint64_t>> departures_;
-  std::map<ContextId, Abort> aborts_;
+  // Each with its sender, since sets that share no member may have one id.
+  std::multimap<ContextId, std::pair<int, Abort>> aborts_;
   std::map<ContextId, Inquiry> inquiries_;
 };
 

@@ -20,8 +20,11 @@ struct Health {
   Control control;
   DeadlockWatch deadlock{};
 
+  void say(const std::string& message) const {
+    std::fprintf(stderr, "[hvd] rank %d: %s\n", rank, message.c_str());
+  }
   void warn(const std::string& message) const {
-    if (alarms.warnings) std::fprintf(stderr, "[hvd] rank %d: %s\n", rank, message.c_str());
+    if (alarms.warnings) say(message);
   }
 };
 

@@ -1,5 +1,6 @@
 #include "engine/health/stalls.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -10,15 +11,25 @@ namespace {
 
 // A waiting rank answers within milliseconds. One that has not by now is taken to be elsewhere.
 constexpr Seconds kTimeToAnswer{0.5};
+// Shorter, and in a large set many would ask before the first question reached them.
+constexpr Seconds kLongestDeferral{15};
+
+constexpr const char* kNetworkMend =
+    " Between hosts, name a network that all reach, as with horovodrun --network-interface.";
 
 std::string seconds_text(Seconds time) { return std::to_string(std::lround(time.count())) + " s"; }
 
 }  // namespace
 
+StallWatch::StallWatch(Health& health, ContextId set, std::span<const int> members, int position)
+    : health_(health),
+      set_(set),
+      members_(members),
+      deferral_(position * std::min(kTimeToAnswer, kLongestDeferral / members.size())) {}
+
 void StallWatch::check_request(const Request& request, Seconds waited) {
-  if (waited >= health_.alarms.stall_warning / 2) last_seen_stalling_ = Clock::now();
   if (asked_about_ != request.name) asked_about_.reset();
-  if (!asked_about_ && warning_is_due(waited)) {
+  if (!asked_about_ && question_is_due(waited)) {
     health_.control.ask(set_, request.name, members_);
     asked_about_ = request.name;
     asked_ = Clock::now();
@@ -35,19 +46,24 @@ void StallWatch::check_deadlock(Seconds quiet) {
   }
 }
 
-bool StallWatch::will_report() const {
-  return Clock::now() - last_seen_stalling_.load() < kTimeToAnswer;
-}
-
 void StallWatch::check_transfer(int peer, Seconds waited) {
   if (!warning_is_due(waited)) return;
   const std::string cause =
       members_[peer] == health_.rank
           ? "this rank's GPU, which has yet to finish the work queued before the collective."
           : "rank " + std::to_string(members_[peer]) +
-                ". That rank, or one that it waits for, is stopped or cut off.";
+                ". That rank, or one that it waits for, is stopped or cut off." + kNetworkMend;
   raise_alarm("Stalled for " + seconds_text(waited) + " in mid-transfer, waiting for " + cause,
-              waited, true);
+              waited);
+}
+
+bool StallWatch::question_is_due(Seconds waited) const {
+  const Alarms& alarms = health_.alarms;
+  if (waited < alarms.stall_warning + deferral_) return false;
+  const Seconds since_last = Clock::now() - health_.control.last_question(set_);
+  // The last to ask may be about to give up, for all.
+  if (waited >= alarms.stall_shutdown + deferral_ && since_last >= 2 * kTimeToAnswer) return true;
+  return since_last >= alarms.stall_warning + deferral_;
 }
 
 bool StallWatch::warning_is_due(Seconds waited) const {
@@ -59,28 +75,25 @@ bool StallWatch::warning_is_due(Seconds waited) const {
 void StallWatch::report(const Request& request, Seconds waited) {
   const Statuses statuses = health_.control.take_statuses(set_);
   std::vector<int> submitted, missing;
-  bool left_to_another = false;
   for (const int rank : members_) {
     const auto found = statuses.find(rank);
-    const bool answered = found != statuses.end();
-    (answered && found->second.has_it ? submitted : missing).push_back(rank);
-    left_to_another |= answered && found->second.stalled && rank < health_.rank;
+    (found != statuses.end() && found->second.has_it ? submitted : missing).push_back(rank);
   }
   const std::string finding =
-      missing.empty() ? "all ranks, but they cannot reach each other. Check the network."
+      missing.empty() ? std::string("all ranks, but they cannot reach each other.") + kNetworkMend
                       : ranks_text(submitted) + " and not by " + ranks_text(missing) + ".";
   raise_alarm("Stalled for " + seconds_text(waited) + ": " + label(request) + " was submitted by " +
                   finding + status_text(statuses, {members_.begin(), members_.end()}),
-              waited, !left_to_another);
+              waited);
 }
 
-void StallWatch::raise_alarm(const std::string& message, Seconds waited, bool warns) {
+void StallWatch::raise_alarm(const std::string& message, Seconds waited) {
   last_alarm_ = Clock::now();
   if (waited >= health_.alarms.stall_shutdown) {
     throw Failure(ErrorKind::kTimeout,
                   message + "\nGiving up, as HOROVOD_STALL_SHUTDOWN_TIME_SECONDS asks.");
   }
-  if (warns) health_.warn(message);
+  health_.warn(message);
 }
 
 }  // namespace hvd

@@ -1,8 +1,10 @@
 // Turns a long wait into a repeated warning that names the ranks at fault, and, if a shutdown time
 // is set, into a failure. For the thread that is driving the engine.
+//
+// A report takes a question to every member, so only one rank asks. Each holds back for longer the
+// higher it is, and starts counting anew when it is asked.
 #pragma once
 
-#include <atomic>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,8 +16,7 @@ namespace hvd {
 
 class StallWatch {
  public:
-  StallWatch(Health& health, ContextId set, std::span<const int> members)
-      : health_(health), set_(set), members_(members) {}
+  StallWatch(Health& health, ContextId set, std::span<const int> members, int position);
 
   // `request` is the one that has waited longest for its match. Throws Failure.
   void check_request(const Request& request, Seconds waited);
@@ -23,23 +24,21 @@ class StallWatch {
   // A caller is blocked, and the set has had no round for `quiet`.
   void check_deadlock(Seconds quiet);
 
-  // Whether a report is coming from here, so that a higher rank can spare its own. For any thread.
-  bool will_report() const;
-
   // A transfer has not moved for `waited`, for want of the member at position `peer`.
   void check_transfer(int peer, Seconds waited);
 
  private:
+  bool question_is_due(Seconds waited) const;
   bool warning_is_due(Seconds waited) const;
   void report(const Request& request, Seconds waited);
-  void raise_alarm(const std::string& message, Seconds waited, bool warns);
+  void raise_alarm(const std::string& message, Seconds waited);
 
   Health& health_;
   ContextId set_;
   std::span<const int> members_;
+  Seconds deferral_;  // to the lower members
   Clock::time_point last_alarm_{};
   Clock::time_point asked_{};
-  std::atomic<Clock::time_point> last_seen_stalling_{};
   std::optional<std::string> asked_about_;
 };
 

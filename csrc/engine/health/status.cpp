@@ -27,7 +27,7 @@ std::string state(const Statuses& statuses, int rank) {
 }  // namespace
 
 void Status::write(Writer& out) const {
-  for (const bool flag : {has_it, stalled, blocked}) out.number(flag ? 1 : 0);
+  for (const bool flag : {has_it, blocked}) out.number(flag ? 1 : 0);
   for (const auto* labels : {&pending, &finished}) {
     out.number(labels->size());
     for (const std::string& label : *labels) out.text(label);
@@ -36,7 +36,7 @@ void Status::write(Writer& out) const {
 
 Status Status::read(Reader& in) {
   Status status;
-  for (bool* flag : {&status.has_it, &status.stalled, &status.blocked}) *flag = in.number(1) != 0;
+  for (bool* flag : {&status.has_it, &status.blocked}) *flag = in.number(1) != 0;
   for (auto* labels : {&status.pending, &status.finished}) {
     labels->resize(in.count());
     for (std::string& label : *labels) label = in.text();

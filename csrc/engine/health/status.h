@@ -11,7 +11,6 @@ namespace hvd {
 
 struct Status {
   bool has_it = false;   // the request that was asked about is pending
-  bool stalled = false;  // it is well on the way to its own report on that process set
   bool blocked = false;  // a caller has been waiting for seconds, and nothing has matched
   // The labels of a few requests in any process set, each list in the order of submission.
   std::vector<std::string> pending, finished;

@@ -7,6 +7,7 @@ from typing import Any
 
 from hvd._common import explain
 from hvd._core import Work
+from hvd.exceptions import ShutdownError
 
 Finish = Callable[[list[Any]], Any]  # makes a call's result from its work's
 
@@ -15,7 +16,12 @@ _first: Finish = itemgetter(0)
 # Apart, since a tuple for each of thousands of pending calls would keep Python's collector busy.
 _pending: dict[int, Work] = {}
 _finishes: dict[int, Finish] = {}
+_cleared: set[int] = set()
 _numbers = itertools.count(1)
+
+
+class ClearedHandleError(ShutdownError, ValueError):
+    """A handle has outlived its job. Horovod raises ValueError for that."""
 
 
 def issue(work: Work, finish: Finish = _first) -> int:
@@ -25,6 +31,8 @@ def issue(work: Work, finish: Finish = _first) -> int:
 
 
 def clear() -> None:
+    """Let go of the tensors of all calls that were never synchronized."""
+    _cleared.update(_pending)
     _pending.clear()
     _finishes.clear()
 
@@ -33,6 +41,7 @@ def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return without waiting."""
     work = _pending.get(handle)
     if work is None:
+        _refuse_if_cleared("poll", handle)
         problem = f"handle {handle!r} is unknown or has been synchronized. Poll before that."
         raise ValueError(explain("poll", problem))
     return work.done()
@@ -42,6 +51,7 @@ def synchronize(handle: int) -> Any:
     """Wait for an asynchronous call and return its result; None if that has been collected."""
     work = _pending.pop(handle, None)
     if work is None:
+        _refuse_if_cleared("synchronize", handle)
         return None
     finish = _finishes.pop(handle, _first)
     try:
@@ -50,3 +60,12 @@ def synchronize(handle: int) -> Any:
         if not work.done():  # an interrupted wait can be repeated
             _pending[handle], _finishes[handle] = work, finish
         raise
+
+
+def _refuse_if_cleared(operation: str, handle: int) -> None:
+    if handle in _cleared:
+        problem = (
+            f"Horovod has been shut down since handle {handle} was issued, and its result is gone. "
+            "Synchronize before shutdown."
+        )
+        raise ClearedHandleError(explain(operation, problem))

@@ -1,8 +1,11 @@
 """Set-up steps in which all ranks succeed, or all raise."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
+
+import cloudpickle
 
 from hvd._collectives.failures import as_raised, failing
 from hvd._collectives.objects import gather_objects
@@ -13,6 +16,8 @@ from hvd.exceptions import RankError
 T = TypeVar("T")
 
 _NAME = "hvd.all_or_none"
+# One for all operations, so that ranks in different ones meet and do not wait for each other.
+_SAME_NAME = "hvd.require_same"
 _SAME_CALL = "Make the same call on every rank."
 
 
@@ -47,8 +52,12 @@ def require_same(
     error: type[Exception] = ValueError,
 ) -> None:
     """Raise on all ranks unless all passed an equal `value`. Cost: one small allgather."""
-    # Under one name, so that ranks in different operations meet and do not wait for each other.
-    calls = _by_rank((operation, value), "hvd.require_same", global_process_set)
+    with failing("allgather", _SAME_NAME, global_process_set, grouped=True):
+        digest = hashlib.sha256(cloudpickle.dumps((operation, value))).digest()
+    if len(set(_by_rank(digest, _SAME_NAME, global_process_set).values())) == 1:
+        return
+    # Equal values may pickle differently, so only now do they travel.
+    calls = _by_rank((operation, value), _SAME_NAME, global_process_set)
     check_same(operation, "the call", {rank: call[0] for rank, call in calls.items()})
     check_same(operation, what, {rank: call[1] for rank, call in calls.items()}, mend, error)
 

@@ -8,6 +8,7 @@ from hvd._collectives import allgather_object, require_same
 from hvd._common import explain
 from hvd._process_set import ProcessSet, check_ranks
 from hvd._runtime.current import announce_change, current_world, require_world
+from hvd._runtime.shared_memory import Ranks
 from hvd._runtime.world import RegisteredSet, World
 
 _SAME_SETS = "Every rank must pass the same process sets, in the same order."
@@ -24,7 +25,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     ranks = process_set.ranks
     require_same("add_process_set", "the set", ranks, _SAME_SETS)
     check_ranks("add_process_set", ranks, world.size)
-    registered = _find_or_add(world, ranks, implicit=True)
+    (registered,) = _find_or_add(world, [tuple(ranks)], implicit=True)
     if not registered.implicit:
         problem = f"the set of ranks {ranks} exists already. Use that ProcessSet."
         raise ValueError(explain("add_process_set", problem))
@@ -44,10 +45,11 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def ensure_sets(sets: Iterable[Sequence[int]]) -> None:
-    """Register, for hvd's own use, those that do not exist. Collective over the world if any."""
-    world = require_world("add_process_set")
-    for ranks in sets:
-        _find_or_add(world, ranks, implicit=True)
+    """Register, for hvd's own use, those that do not exist. Collective over the world if any.
+
+    They are made together, which suits a layout: many sets, of which each rank is in a few.
+    """
+    _find_or_add(require_world("add_process_set"), list(map(tuple, sets)), implicit=True)
 
 
 def find_set(ranks: Sequence[int]) -> ProcessSet | None:
@@ -72,13 +74,15 @@ def register_at_init(sets: list[ProcessSet]) -> None:
     require_same("init", "process_sets", outline, _SAME_SETS)
 
     # A split communicator stands for several sets: one for each group that some rank passed.
-    found = {}
-    for groups in zip(*_exchange(mine), strict=True):
-        for ranks in sorted(set(groups) - {None}):
-            check_ranks("init", ranks, world.size)
-            found[ranks] = _find_or_add(world, ranks, implicit=False)
+    found: dict[Ranks, RegisteredSet] = {}
+    for process_set, own in zip(sets, mine, strict=True):
+        passed = [own] if process_set.mpi_comm is None else _exchange(own)
+        groups = sorted({ranks for ranks in passed if ranks is not None})
+        for group in groups:
+            check_ranks("init", group, world.size)
+        found.update(zip(groups, _find_or_add(world, groups, implicit=False), strict=True))
 
-    seen: set[tuple[int, ...]] = {tuple(range(world.size))}
+    seen: set[Ranks] = {tuple(range(world.size))}
     repeated = None
     for process_set, ranks in zip(sets, mine, strict=True):
         if ranks in seen:
@@ -91,7 +95,7 @@ def register_at_init(sets: list[ProcessSet]) -> None:
         raise ValueError(explain("init", problem))
 
 
-def _members(world: World, process_set: ProcessSet) -> tuple[int, ...] | None:
+def _members(world: World, process_set: ProcessSet) -> Ranks | None:
     """The set's ranks as this rank knows them; None for a communicator that leaves it out."""
     if process_set.mpi_comm is None:
         return tuple(process_set.ranks or ())
@@ -101,13 +105,15 @@ def _members(world: World, process_set: ProcessSet) -> tuple[int, ...] | None:
     return world.bootstrap.ranks_of(process_set.mpi_comm)
 
 
-def _find_or_add(world: World, ranks: Sequence[int], *, implicit: bool) -> RegisteredSet:
-    registered = world.find_set(ranks)
-    if registered is None:
-        registered = world.add_set(ranks, _exchange)
+def _find_or_add(world: World, sets: list[Ranks], *, implicit: bool) -> list[RegisteredSet]:
+    found = {ranks: world.find_set(ranks) for ranks in sets}
+    missing = [ranks for ranks, registered in found.items() if registered is None]
+    added = {each.ranks: each for each in world.add_sets(missing, _exchange)} if missing else {}
+    for registered in added.values():
         registered.implicit = implicit
+    if added:
         announce_change()
-    return registered
+    return [found[ranks] or added[ranks] for ranks in sets]
 
 
 def _exchange(value: object) -> list[Any]:

@@ -9,15 +9,16 @@ from functools import cached_property
 from hvd import _core
 from hvd._bootstrap import Bootstrap
 from hvd._collectives import check_same
-from hvd._common import Settings
+from hvd._common import Settings, explain
 from hvd._process_set import ProcessSet
-from hvd._runtime.shared_memory import Allgather, HostMemory
+from hvd._runtime.resources import allowed_cores, raise_descriptor_limit, spare_cores
+from hvd._runtime.shared_memory import Allgather, HostMemory, Ranks
 
 
 @dataclass
 class RegisteredSet:
     id: int  # Horovod's, which a later set may take over
-    ranks: tuple[int, ...]
+    ranks: Ranks
     engine: _core.Engine | None  # None on ranks outside the set
     handles: list[ProcessSet] = field(default_factory=list)
     implicit: bool = False  # made for hvd's own use, so the program may still add it
@@ -37,8 +38,11 @@ class World:
     """Making one is collective over `bootstrap`. Its first set must be that of all its ranks."""
 
     def __init__(self, bootstrap: Bootstrap, settings: Settings) -> None:
-        own = secrets.token_hex(12), (bootstrap.host, settings.host), settings.common()
-        tokens, places, commons = zip(*bootstrap.allgather(own), strict=True)
+        if bootstrap.size > 1:
+            raise_descriptor_limit()
+        token, place = secrets.token_hex(12), (bootstrap.host, settings.host)
+        own = token, place, allowed_cores(), settings.common()
+        tokens, places, cores, commons = zip(*bootstrap.allgather(own), strict=True)
         for variable in commons[0]:
             values = {rank: common[variable] for rank, common in enumerate(commons)}
             mend = f"Set it alike on all ranks (mpirun -x {variable})."
@@ -51,13 +55,17 @@ class World:
         # For each rank, the lowest rank on its host.
         self.hosts = tuple(first_ranks.setdefault(place, rank) for rank, place in enumerate(places))
         self.token: str = tokens[0]  # random, and the same on all ranks
-        self.core = _core.World(bootstrap.transport(), settings)
+        # Hosts that HVD_HOST makes of one machine share its cores.
+        on_host = [cores[rank] for rank, (host, _) in enumerate(places) if host == bootstrap.host]
+        spare = spare_cores(cores[self.rank], on_host)
+        self.core = _core.World(bootstrap.transport(), settings, spare)
         self.sets: dict[int, RegisteredSet] = {}  # by id
-        self._by_ranks: dict[tuple[int, ...], RegisteredSet] = {}
+        self._by_ranks: dict[Ranks, RegisteredSet] = {}
+        self._memberships = 0
         self._freed_ids: deque[int] = deque()
         # Unlike ids these are never reused, so stale messages match nothing.
         self._next_context_id = 0
-        self._memory = HostMemory(self.core, settings, self.rank, self.hosts, self.token)
+        self._memory = HostMemory(self.core, settings, self.rank, self.hosts, tokens)
 
     @cached_property
     def host_sizes(self) -> Counter[int]:
@@ -79,18 +87,51 @@ class World:
         return ranks
 
     def add_set(self, ranks: Sequence[int], allgather: Allgather) -> RegisteredSet:
-        """Start an engine for `ranks`, which ascend. Another set may have the same ones.
+        return self.add_sets([tuple(ranks)], allgather)[0]
+
+    def add_sets(self, sets: Sequence[Ranks], allgather: Allgather) -> list[RegisteredSet]:
+        """Start an engine for each set, whose ranks ascend. Another set may have the same ones.
 
         Collective over `allgather`, which spans at least the members. Ids agree between ranks for
-        as long as it always spans the world.
+        as long as it always spans the world. Cost: three exchanges, however many sets there are.
         """
-        context_id = max(allgather(self._next_context_id))
-        self._next_context_id = context_id + 1
-        hosts, memory = self._memory.attach(ranks, context_id, allgather)
-        is_member = self.rank in ranks
-        engine = self.core.add_engine(context_id, ranks, hosts, memory) if is_member else None
+        first_id = self._agree_on(sets, allgather)
+        self._next_context_id = first_id + len(sets)
+        added = []
+        for index, (hosts, memory) in enumerate(self._memory.attach(sets, allgather)):
+            ranks, engine = sets[index], None
+            if self.rank in ranks:
+                engine = self.core.add_engine(first_id + index, ranks, hosts, memory)
+                self._memberships += 1
+            added.append(self._register(ranks, engine))
+        return added
+
+    def _agree_on(self, sets: Sequence[Ranks], allgather: Allgather) -> int:
+        """The first set's context id. All ranks raise if the sets differ or pass a limit."""
+        memberships = self._memberships + sum(self.rank in ranks for ranks in sets)
+        own = self.rank, hash(tuple(sets)), memberships, self._next_context_id
+        ranks, hashes, counts, ids = zip(*allgather(own), strict=True)
+        first_id: int = max(ids)
+        if len(set(hashes)) > 1:
+            other = next(rank for rank, h in zip(ranks, hashes, strict=True) if h != hashes[0])
+            problem = f"ranks {ranks[0]} and {other} need different sets. Make the same calls."
+        elif max(counts) > _core.MOST_PROCESS_SETS:
+            problem = (
+                f"rank {ranks[counts.index(max(counts))]} would belong to {max(counts)} process "
+                f"sets, and the most is {_core.MOST_PROCESS_SETS}. Remove one of its sets first."
+            )
+        elif first_id + len(sets) > self.core.context_ids:
+            problem = (
+                f"{first_id} process sets have existed, and MPI has no tags for more. Reuse sets, "
+                "or call shutdown and init."
+            )
+        else:
+            return first_id
+        raise ValueError(explain("add_process_set", problem))
+
+    def _register(self, ranks: Ranks, engine: _core.Engine | None) -> RegisteredSet:
         free_id = self._freed_ids.popleft() if self._freed_ids else len(self.sets)
-        self.sets[free_id] = added = RegisteredSet(free_id, tuple(ranks), engine)
+        self.sets[free_id] = added = RegisteredSet(free_id, ranks, engine)
         self._by_ranks.setdefault(added.ranks, added)
         return added
 
@@ -105,6 +146,7 @@ class World:
         self._freed_ids.append(removed.id)
         removed.unbind()
         if removed.engine is not None:
+            self._memberships -= 1
             self.core.remove_engine(removed.engine)
 
     def stop(self) -> None:
@@ -113,6 +155,7 @@ class World:
             registered.unbind()
         self.sets.clear()
         self._by_ranks.clear()
+        self._memory.close()
         self.core.stop()
 
     def try_release(self) -> bool:

@@ -201,3 +201,17 @@ def test_init_raises_the_soft_limit_on_descriptors(on_ranks):
 )
 def test_spare_cores_are_counted_within_the_ranks_masks(masks, spare):
     assert spare_cores(masks[0], masks) == spare
+
+
+def test_without_a_progress_thread_calls_run_when_they_are_awaited(launch):
+    source = """
+        import hvd
+        from tests.runtime.test_limits import room_on_rank_1
+        hvd.init()
+        with room_on_rank_1(1 << 20):  # less than a thread's stack
+            handles = [hvd.allreduce_async(i, op=hvd.Sum) for i in range(3)]
+            assert [hvd.synchronize(handle) for handle in handles] == [0, 2, 4]
+        """
+    result = launch(2, source)
+    assert result.returncode == 0
+    assert result.stderr.count("rank 1: no thread could be started") == 1

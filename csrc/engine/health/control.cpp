@@ -27,6 +27,7 @@ void Control::abort(ContextId set, const Abort& notice, std::span<const int> par
 
 void Control::pass_on(ContextId set, const Abort& notice, std::span<const int> partners) {
   const std::scoped_lock lock(mutex_);
+  aborts_.insert({set, {rank_, notice}});
   courier_.tell(abort_message(set, notice), partners);
 }
 
@@ -39,7 +40,11 @@ void Control::leave(const std::map<ContextId, std::uint64_t>& rounds,
   out.number(rounds.size());
   for (const auto& [set, count] : rounds) {
     out.number(set);
-    out.number(count);
+    // Where the end of a set is known already, this must not overtake the news of its cause.
+    const auto [first, end] = aborts_.equal_range(set);
+    const bool passed_on =
+        std::any_of(first, end, [&](const auto& known) { return known.second.first == rank_; });
+    out.number(passed_on ? UINT64_MAX : count);
   }
   courier_.tell(message, std::vector(partners.begin(), partners.end()));
   courier_.tell_all_finally(message);

@@ -71,7 +71,8 @@ class HostMemory:
         """This rank's memory, and what kept it from having some, each by the set's index."""
         shared = {i: near for i, ranks in enumerate(sets) if len(near := self._near(ranks)) > 1}
         made: dict[int, _Identity] = {}
-        memories, problems = {}, {}
+        memories: dict[int, _core.SharedMemory] = {}
+        problems: dict[int, str] = {}
         folder = self._settings.shared_memory_dir
         with ExitStack() as closing:
             files = {}

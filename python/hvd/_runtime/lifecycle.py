@@ -15,7 +15,7 @@ from hvd._runtime.current import announce_change, current_world, set_world
 from hvd._runtime.process_sets import register_at_init
 from hvd._runtime.timeline import start_timeline
 from hvd._runtime.world import World
-from hvd.exceptions import HorovodInternalError
+from hvd.exceptions import HorovodInternalError, PeerLostError
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -70,7 +70,6 @@ def restart() -> None:
 @atexit.register
 def _stop_at_exit() -> None:
     _stop()
-    handles.clear()
 
 
 def _leave_for_good() -> None:
@@ -84,6 +83,9 @@ def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
             "init: this process was forked from a rank, and cannot use its parent's MPI. Start it "
             "with multiprocessing's 'spawn' method."
         )
+    for past in _worlds:
+        if failure := past.core.transport_failure():
+            raise PeerLostError(f"init on rank {past.rank}: {failure}")
     settings = read_settings()
     _core.use_vector_path(settings.vector_path)
     gpu.enabled = settings.gpu != "off"
@@ -110,6 +112,7 @@ def _stop() -> None:
     set_world(None)
     set_rank(None)
     world.stop()
+    handles.clear()
     global_process_set.process_set_id, global_process_set.ranks = 0, []
     global_process_set.mpi_comm = None
 

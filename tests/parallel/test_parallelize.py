@@ -96,16 +96,15 @@ def test_sparse_gradients_stay_sparse_on_a_grid(on_ranks):
     on_ranks(4, run)
 
 
-def test_a_whole_parameter_on_split_activations_needs_its_gradient_scaled(on_ranks):
+def test_a_whole_parameter_on_split_activations_trains_on_a_grid(on_ranks):
     def run():
         torch.manual_seed(0)
         layers = nn.Embedding(11, 3), nn.Linear(3, 5), nn.PReLU(), nn.Linear(5, 2)
         plain = nn.Sequential(*layers).double()
         model = parallelize(copy.deepcopy(plain), {"1": ColumnSplit(False), "3": RowSplit(True)}, 2)
-        model[2].weight.register_hook(lambda grad: grad * 2)
         train_alike(model, plain, 2, lambda m, ids: m(ids).sin().sum())
 
-    on_ranks(2, run)
+    on_ranks(4, run)
 
 
 def test_a_model_that_was_never_whole_in_memory(on_ranks, tmp_path):
@@ -113,7 +112,7 @@ def test_a_model_that_was_never_whole_in_memory(on_ranks, tmp_path):
         with torch.device("meta"):
             model = parallelize(Model(), PLAN)
         model.to_empty(device="cpu")
-        model.head.weight = model.embedding.weight  # to_empty unties
+        assert model.head.weight is model.embedding.weight
         parallel.load_full_state_dict(model, torch.load(tmp_path / "plain.pt", mmap=True))
         close(model(torch.arange(11)), expected, atol=1e-5)
 
@@ -128,9 +127,7 @@ def test_torchs_encoder_keeps_off_its_fused_path(on_ranks):
         plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), 2)
         hvd.broadcast_parameters(plain.state_dict(), 0)
         plan = {"*.*.linear1": ColumnSplit(False), "*.*.linear2": RowSplit(True)}
-        for training in True, False:
-            with pytest.warns(UserWarning, match="would draw different masks"):
-                model = parallelize(copy.deepcopy(plain).train(training), plan)
+        model = parallelize(copy.deepcopy(plain), plan)
         with pytest.raises(ValueError, match="MultiheadAttention reads the weight"):
             parallelize(plain, {"*.*.self_attn.out_proj": RowSplit()})
         x, padding = randn(2, 3, 4).float(), torch.tensor([[False] * 3, [False, False, True]])

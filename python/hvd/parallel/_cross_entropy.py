@@ -3,12 +3,21 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from hvd import _collectives
 from hvd._common import explain
 from hvd._process_set import ProcessSet
-from hvd.parallel._base import check_ids, check_integers, checking, chosen_group, collective, locate
+from hvd.parallel._base import (
+    as_plain,
+    check_ids,
+    check_integers,
+    checking,
+    chosen_group,
+    collective,
+    locate,
+    primitives,
+    sum_partial_gradients,
+)
 from hvd.torch._sharding import Group
 
 _OPERATION = "vocab_parallel_cross_entropy"
@@ -33,6 +42,8 @@ def vocab_parallel_cross_entropy(
     group = chosen_group(_OPERATION, num_partitions, process_set)
     with checking(group, "allgather"):
         _check(logits, target, reduction, label_smoothing)
+    logits = as_plain(logits)
+    sum_partial_gradients(logits, group, _OPERATION)
     flat = target.reshape(-1).long()
     counted = flat != ignore_index
     own, classes = _classes(group, logits.shape[-1], flat, ignore_index)
@@ -82,6 +93,17 @@ def _classes(group: Group, width: int, target: torch.Tensor, ignored: int) -> tu
     return range(start, start + width), sum(widths)
 
 
+def _check_split(peaks: torch.Tensor, masses: torch.Tensor, classes: int, group: Group) -> None:
+    """Raise if all members have the same logits, unless those are constant, as zeros are."""
+    alike = group.size > 1 and (masses == masses[0]).all() and (peaks == peaks[0]).all()
+    if alike and (masses.frac() > 0).any():
+        problem = (
+            f"ranks {list(group.ranks)} all passed the same {classes // group.size} logits. Set "
+            "the layer's gather_out to False, or use torch's cross_entropy."
+        )
+        raise ValueError(explain(_OPERATION, problem))
+
+
 class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -106,20 +128,25 @@ class _Losses(torch.autograd.Function):
         parts = [peak, mass, chosen, *([logits.sum(1, dtype=dtype)] if smoothing else [])]
 
         peaks, masses, chosens, *sums = _from_all(torch.stack(parts), group).unbind(1)
+        _check_split(peaks, masses, classes, group)
         peak = peaks.amax(0)
         log_mass = (masses * (peaks - peak).exp()).sum(0).log()
         losses = log_mass - (1 - smoothing) * (chosens.sum(0) - peak)
         if smoothing:
             losses -= smoothing * (sums[0].sum(0) / classes - peak)
         ctx.save_for_backward(logits, peak, log_mass, counted, owned, columns)
-        ctx.smoothing, ctx.classes = smoothing, classes
+        ctx.smoothing, ctx.classes, ctx.group = smoothing, classes, group
         return losses.where(counted, 0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         logits, peak, log_mass, counted, owned, columns = ctx.saved_tensors
-        slope = (logits - peak[:, None]).sub_(log_mass[:, None]).exp_()
+        if torch.is_grad_enabled():  # the same values, by steps that autograd can follow
+            masses = (logits - peak[:, None]).exp()
+            mass = primitives.copy(primitives.reduce(masses.sum(1), ctx.group), ctx.group)
+            slope, grad = masses / mass[:, None], primitives.copy(grad, ctx.group)
+        else:
+            slope = (logits - peak[:, None]).sub_(log_mass[:, None]).exp_()
         slope[owned, columns] -= 1 - ctx.smoothing
         if ctx.smoothing:
             slope -= ctx.smoothing / ctx.classes

@@ -9,7 +9,6 @@ from torch.nn import functional
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
-    ShardedModule,
     building,
     check_ids,
     checking,
@@ -19,17 +18,16 @@ from hvd.parallel._base import (
     primitives,
     whole_number,
 )
+from hvd.parallel._layer import ParallelLayer
 from hvd.torch._sharding import Placement
 
 
-class ParallelEmbedding(ShardedModule):
+class ParallelEmbedding(ParallelLayer):
     """An embedding split by rows over tensor-parallel groups of `world_size` ranks, or over all.
 
     All members of a group pass the same ids and get all their vectors, for one allreduce. `rank`
     is only checked: it is this rank's position in its group, or its rank in the job.
     """
-
-    weight: nn.Parameter
 
     def __init__(
         self,
@@ -68,13 +66,14 @@ class ParallelEmbedding(ShardedModule):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         group = self.placement.group
-        with checking(group, "allreduce"):
-            check_ids(self.name or type(self).__name__, "the ids", input, self.num_embeddings)
+        with checking(group, "allreduce", grouped=True):
+            check_ids(self._label(), "the ids", input, self.num_embeddings)
+            self._note(input)
             owned, rows = locate(input.long(), self.placement.ranges[0])
             found = functional.embedding(rows, self.weight, **self._options)
             partial = found.new_zeros((*input.shape, self.embedding_dim))
             partial[owned] = found
-        return primitives.reduce(partial, group)
+        return primitives.reduce(partial, group, self._exchange)
 
     def extra_repr(self) -> str:
         return (

@@ -10,8 +10,9 @@ from torch import nn
 
 from hvd._collectives import all_or_none
 from hvd._common import explain
-from hvd.parallel._base import initial, primitives, unmarked_metadata
-from hvd.torch._sharding import Group, placement_of
+from hvd.parallel._base import agreement, initial, primitives, unmarked_metadata
+from hvd.parallel._layer import ParallelLayer
+from hvd.torch._sharding import Group, mark, placement_of, unmarked
 
 
 @torch.no_grad()
@@ -20,12 +21,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All members of a group call it, and each gets all of it. Tied weights stay tied.
     """
+    _check_new_shards(model)
     state = model.state_dict(keep_vars=True)
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for key, value in state.items():
         if isinstance(value, torch.Tensor):
             if value not in copies:
-                own, placement = value.detach().cpu(), placement_of(value)
+                own, placement = unmarked(value).detach().cpu(), placement_of(value)
                 copies[value] = (
                     own.clone() if placement is None else primitives.joined(own, placement)
                 )
@@ -63,6 +65,15 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: boo
     return model.load_state_dict(own, strict)
 
 
+def _check_new_shards(model: nn.Module) -> None:
+    """As a forward pass would, so that no shard is joined with those of another model."""
+    layers = [module for module in model.modules() if isinstance(module, ParallelLayer)]
+    for layer in layers:
+        layer._note()
+    for group in _groups(layer.weight for layer in layers):
+        agreement.meet(group, torch.device("cpu"), training=False)
+
+
 def _groups(values: Iterable[object]) -> Iterable[Group]:
     placements = (placement_of(value) for value in values if isinstance(value, torch.Tensor))
     return dict.fromkeys(placement.group for placement in placements if placement)
@@ -75,4 +86,5 @@ def _own_part(operation: str, key: str, full: Any, current: object) -> Any:
     full = initial.matrix_like(operation, key, full, tuple((placement or current).shape))
     if placement is None:
         return full
-    return next(placement.views(full)) if len(placement.ranges) == 1 else placement.take(full)
+    own = next(placement.views(full)) if len(placement.ranges) == 1 else placement.take(full)
+    return mark(own, placement)

@@ -9,22 +9,27 @@ from torch.nn import functional
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
-    ShardedModule,
+    as_plain,
+    as_split,
     building,
     checking,
     div_shares,
     initial,
+    mark_shared,
     primitives,
+    sum_partial_gradients,
     whole_number,
 )
+from hvd.parallel._layer import ParallelLayer
 from hvd.torch._sharding import Placement
 
 
-class ParallelLinear(ShardedModule):
-    """What the two layers share. `weight` is a shard of torch's [out_features, in_features]."""
+class ParallelLinear(ParallelLayer, nn.Linear):
+    """What the two layers share. `weight` is a shard of torch's [out_features, in_features].
 
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    It is an nn.Linear so that code which looks for those, as to initialise them, passes over none.
+    """
+
     _SPLIT_DIM: ClassVar[int]
 
     def reset_parameters(self) -> None:
@@ -94,7 +99,7 @@ class ParallelLinear(ShardedModule):
     def _check(self, input: torch.Tensor, width: int) -> None:
         if input.shape[-1:] != (width,):
             problem = f"the input has shape {tuple(input.shape)}. Its last size must be {width}."
-            raise ValueError(explain(self.name or type(self).__name__, problem))
+            raise ValueError(explain(self._label(), problem))
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -126,15 +131,19 @@ class ColumnParallelLinear(ParallelLinear):
         self._build(size, num_partitions, process_set, attrs, name, device=device, dtype=dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        group = self.placement.group
         if not self.gather_out:  # so nobody waits for this rank here
-            return self._own_features(input)
-        with checking(self.placement.group, "allgather"):
             own = self._own_features(input)
-        return primitives.gather(own, self.placement)
+            return as_split(own) if self.training and group.size > 1 else own
+        with checking(group, "allgather", grouped=True):
+            own = self._own_features(input)
+        return primitives.gather(as_plain(own), self.placement, self._exchange)
 
     def _own_features(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input, self.in_features)
+        self._note(input)
         shared = primitives.copy(input, self.placement.group)
+        mark_shared(shared)
         return functional.linear(shared, self._matrix(), self.bias)
 
     def _bias_placement(self) -> Placement:
@@ -171,11 +180,17 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         matrix, bias, group = self._matrix(), self.bias, self.placement.group
-        with checking(group, "allreduce"):
-            self._check(input, matrix.shape[1] if self.input_is_parallel else self.in_features)
-            own = input if self.input_is_parallel else primitives.split(input, self.placement)
+        with checking(group, "allreduce", grouped=True):
+            own = as_plain(input) if group.size > 1 else input
+            self._check(own, matrix.shape[1] if self.input_is_parallel else self.in_features)
+            if self.input_is_parallel:
+                self._note()
+                sum_partial_gradients(own, group, self._label())
+            else:
+                self._note(own)
+                own = primitives.split(own, self.placement)
             partial = functional.linear(own, matrix)
-        output = primitives.reduce(partial, group)
+        output = primitives.reduce(partial, group, self._exchange)
         # In place, which under autocast also keeps the output's dtype.
         return output if bias is None else output.add_(bias)
 

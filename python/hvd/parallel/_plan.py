@@ -1,18 +1,20 @@
 """Converting an existing model, by the names of its submodules."""
 
-import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from hvd import _collectives
 from hvd._process_set import ProcessSet
-from hvd.parallel._base import ShardedModule, building, collective
+from hvd.parallel._base import ShardedModule, agreement, building, collective
+from hvd.parallel._buffers import watch_unsaved_buffers
 from hvd.parallel._styles import HeadSplit, LayerStyle, Style, bad_argument
-from hvd.torch._sharding import Group, Placement, placement_of
+from hvd.torch._sharding import Group, Placement, placement_of, retire
 
 M = TypeVar("M", bound=nn.Module)
 _Layers = dict[nn.Module, tuple[str, LayerStyle]]
@@ -54,11 +56,18 @@ def parallelize(
         weight = placements[module.get_parameter("weight")]
         assert weight is not None
         converted[module] = style._layer(name, module, own, weight).train(module.training)
+        _keep_attributes(module, converted[module])
+        for key, param in module.named_parameters():
+            if shards[param] is not param:
+                _keep_attributes(param, shards[param])
+                retire(param, f"{name}.{key}")
     _replace(model, converted)
     for module, values in attributes.items():
         for attribute, value in values.items():
             setattr(module, attribute, value)
-    _warn_of_unequal_dropout(model, group)
+    if group.size > 1 and any(isinstance(m, _DropoutNd) and m.p for m in model.modules()):
+        model.register_forward_pre_hook(_ShareRandomState(group))
+    watch_unsaved_buffers(model)
     return model
 
 
@@ -154,14 +163,19 @@ def _replace(model: nn.Module, converted: dict[nn.Module, nn.Module]) -> None:
                 setattr(parent, key, converted[child])
 
 
-def _warn_of_unequal_dropout(model: nn.Module, group: Group) -> None:
-    if group.size == 1 or not any(isinstance(m, nn.Dropout) and m.p for m in model.modules()):
-        return
-    states = collective(_collectives.allgather, group, torch.get_rng_state()[None])
-    # In any mode: a pretrained model arrives in eval mode, and is trained later.
-    if (states != states[0]).any():
-        warnings.warn(
-            f"The model has dropout, and ranks {list(group.ranks)} would draw different masks for "
-            "their shared activations in training. Give them one seed with torch.manual_seed.",
-            stacklevel=3,
-        )
+def _keep_attributes(old: object, new: object) -> None:
+    """Programs leave flags on layers and weights, such as that one is initialised already."""
+    for key, value in vars(old).items():
+        if not callable(value):
+            vars(new).setdefault(key, value)
+
+
+@dataclass(frozen=True)
+class _ShareRandomState:
+    """A model's pre-hook, for dropout that comes before its first parallel layer."""
+
+    group: Group
+
+    def __call__(self, model: nn.Module, _: object) -> None:
+        if model.training:
+            agreement.meet(self.group, next(model.parameters()).device, training=True)

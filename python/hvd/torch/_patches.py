@@ -5,11 +5,15 @@ costs an assignment each way, and the tensor keeps its identity and its memory.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch._compile import _disable_dynamo
+
+T = TypeVar("T")
 
 _callbacks: dict[int, Callable[[], None]] = {}
 
@@ -19,18 +23,19 @@ class _Guarded(torch.Tensor):
     @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for tensor in _guarded_in([args, list(kwargs.values())]):
+        for tensor in instances_in([args, list(kwargs.values())], _Guarded):
             _callbacks[id(tensor)]()
             release(tensor)
         return func(*args, **kwargs)
 
 
-def _guarded_in(value: object) -> Iterator[torch.Tensor]:
-    if type(value) is _Guarded:
+def instances_in(value: object, kind: type[T]) -> Iterator[T]:
+    """At any depth of lists and tuples."""
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _guarded_in(item)
+            yield from instances_in(item, kind)
 
 
 def guard(tensor: torch.Tensor, callback: Callable[[], None]) -> None:
@@ -45,6 +50,30 @@ def release(tensor: torch.Tensor | None) -> None:
     if type(tensor) is _Guarded:
         tensor.__class__ = torch.Tensor  # type: ignore[assignment]
         del _callbacks[id(tensor)]
+
+
+class as_base_class:
+    """Within this, tensors whose class was swapped have the one from before."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._swapped = [(tensor, type(tensor)) for tensor in tensors]
+
+    def __enter__(self) -> None:
+        for tensor, kind in self._swapped:
+            tensor.__class__ = kind.__bases__[0]
+
+    def __exit__(self, *_: object) -> None:
+        for tensor, kind in self._swapped:
+            tensor.__class__ = kind
+
+
+def replace_everywhere(replacements: Mapping[Any, Any]) -> None:
+    """Replace functions in every loaded module, since a program may have imported them by name."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # which loads no lazy module
+            names |= {key: by_id[id(old)] for key, old in list(names.items()) if id(old) in by_id}
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Which part of a larger tensor a parameter or a buffer holds.
 
-Placements are kept beside the tensors and not on them, so a state dict stays plain data.
+Placements are kept beside the tensors and not on them, so a saved state dict is plain data.
 """
 
 from collections.abc import Iterable, Iterator
@@ -65,13 +65,18 @@ def replicas_of(tensor: torch.Tensor, within: ProcessSet) -> ProcessSet | None:
 
 
 def placements_of(values: Iterable[object]) -> list[Placement | None]:
-    """As `placement_of`, but it also knows aliases, such as the entries of a state dict."""
-    by_memory = {_memory(tensor): placement for tensor, placement in list(_placements.items())}
-    return [by_memory.get(_memory(value)) if by_memory else None for value in values]
+    """As `placement_of`, but it also knows a shard's gradient, and any alias of either."""
+    by_memory = {}
+    with torch._C.DisableTorchFunctionSubclass():  # or it would wait for a gradient in flight
+        for tensor, placement in list(_placements.items()):
+            by_memory[_memory(tensor)] = placement
+            if tensor.is_leaf and tensor.grad is not None:
+                by_memory[_memory(tensor.grad)] = placement
+        return [by_memory.get(_memory(value)) if by_memory else None for value in values]
 
 
 def _memory(value: object) -> object:
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-        return None
+        return id(value)
     # The storage's identity and not its address, which empty shards lack.
     return value.untyped_storage()._cdata, value.storage_offset(), value.numel()

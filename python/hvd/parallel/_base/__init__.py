@@ -1,6 +1,7 @@
 """What parallel layers and tables are built from."""
 
-from hvd.parallel._base import initial, primitives
+from hvd.parallel._base import agreement, initial, primitives
+from hvd.parallel._base.agreement import Origin
 from hvd.parallel._base.checks import (
     check_ids,
     check_integers,
@@ -11,10 +12,16 @@ from hvd.parallel._base.checks import (
 )
 from hvd.parallel._base.groups import building, chosen_group, named_group
 from hvd.parallel._base.module import ShardedModule, unmarked_metadata
+from hvd.parallel._base.partials import mark_shared, sum_partial_gradients
+from hvd.parallel._base.randomness import as_plain, as_split, guard_checkpointing
 from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet, mod_shares
 
 __all__ = [
+    "Origin",
     "ShardedModule",
+    "agreement",
+    "as_plain",
+    "as_split",
     "building",
     "check_ids",
     "check_integers",
@@ -24,12 +31,15 @@ __all__ = [
     "collective",
     "copy_common",
     "div_shares",
+    "guard_checkpointing",
     "initial",
     "locate",
+    "mark_shared",
     "may_meet",
     "mod_shares",
     "named_group",
     "primitives",
+    "sum_partial_gradients",
     "unmarked_metadata",
     "whole_number",
 ]

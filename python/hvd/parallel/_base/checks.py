@@ -24,14 +24,14 @@ _CHANNEL = "hvd.parallel"  # one name for every pass, so that ranks out of step 
 
 
 @contextmanager
-def checking(group: Group, kind: str) -> Iterator[None]:
+def checking(group: Group, kind: str, *, grouped: bool = False) -> Iterator[None]:
     """If the block raises, so does the `collective` of this kind that the others run next."""
     try:
         yield
     except Exception:
         if group.size == 1:
             raise
-        with _collectives.failing(kind, _CHANNEL, group.process_set):
+        with _collectives.failing(kind, _CHANNEL, group.process_set, grouped=grouped):
             raise
 
 

@@ -6,20 +6,26 @@ import torch
 from torch import nn
 
 from hvd._common import explain
-from hvd.torch import _patches
-from hvd.torch._sharding import Placement, Siblings, place
+from hvd.torch._sharding import (
+    MARK,
+    Placement,
+    Siblings,
+    check_own,
+    guard_shards,
+    mark,
+    mark_for,
+    place,
+    unmarked,
+)
 
 M = TypeVar("M", bound="ShardedModule")
-
-# In a state dict's metadata, which is saved with it: [the shard's index, the number of shards].
-_MARK = "hvd_shard"
 
 
 class ShardedModule(nn.Module):
     """Keeps its tensors' placements known, though moves, copies and ties replace the tensors."""
 
     def __init__(self) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not a subclass's nn.Linear, which would allocate
         self._placements: dict[str, Placement] = {}
 
     @classmethod
@@ -37,9 +43,8 @@ class ShardedModule(nn.Module):
             self.register_buffer(name, shard)
         # A layer in one partition is an ordinary one.
         if placement.group.size > 1 or placement.group.siblings is Siblings.NONE:
-            _patches.install()  # so that torch.compile leaves the collectives alone
             self._placements[name] = placement
-            place(shard, placement)
+        self._place_all()
 
     def __setattr__(self, name: str, value: Any) -> None:
         placement = vars(self).get("_placements", {}).get(name)
@@ -50,7 +55,7 @@ class ShardedModule(nn.Module):
                     f"of {tuple(value.shape)}. Set full tensors with load_full_state_dict."
                 )
                 raise ValueError(explain(type(self).__name__, problem))
-            place(value, placement)
+            _place(value, placement)
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -64,38 +69,46 @@ class ShardedModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._placements and hasattr(destination, "_metadata"):
-            destination._metadata.setdefault(prefix[:-1], {})[_MARK] = self._mark()
+        for name, placement in self._placements.items():
+            if prefix + name in destination and not keep_vars:
+                mark(destination[prefix + name], placement)
+            if hasattr(destination, "_metadata"):
+                destination._metadata.setdefault(prefix[:-1], {})[MARK] = mark_for(placement)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """Another member's shard often has the right shape, so torch would take it."""
-        saved = local_metadata.get(_MARK)
-        given = [prefix + name for name in self._placements if prefix + name in state_dict]
-        if given and saved is not None and saved != (own := self._mark()):
-            problem = (
-                f"{given[0]} is shard {saved[0]} of {saved[1]}, and this rank holds shard {own[0]} "
-                f"of {own[1]}. Save with full_state_dict, and load with load_full_state_dict."
-            )
-            raise ValueError(explain("load_state_dict", problem))
+        mend = "Save with full_state_dict, and load with load_full_state_dict."
+        for name, placement in self._placements.items():
+            if (key := prefix + name) in state_dict:
+                saved = getattr(state_dict[key], MARK, None) or local_metadata.get(MARK)
+                check_own(key, saved, placement, mend)
+                if getattr(state_dict[key], "shape", None) == placement.shard_shape():
+                    self._loaded(name, is_own=saved is not None)
+                if not isinstance(state_dict[key], nn.Parameter):  # which `assign` would adopt
+                    state_dict[key] = unmarked(state_dict[key])  # in torch's copy of the dict
         load: Any = super()._load_from_state_dict
         load(state_dict, prefix, local_metadata, *args, **kwargs)
 
-    def _mark(self) -> list[int]:
-        group = self._placements["weight"].group
-        return [group.index, group.size]
+    def _loaded(self, name: str, is_own: bool) -> None:
+        """Told of each shard that is loaded, and whether it is known to be this rank's."""
 
     def _place_all(self) -> None:
         for name, placement in self._placements.items():
+            guard_shards()
             shard = getattr(self, name, None)
             if shard is not None:
-                place(shard, placement)
+                _place(shard, placement)
+
+
+def _place(shard: torch.Tensor, placement: Placement) -> None:
+    """A buffer, which only hvd computes with, keeps its class."""
+    (mark if isinstance(shard, nn.Parameter) else place)(shard, placement)
 
 
 def unmarked_metadata(state: object) -> dict[str, dict[str, Any]]:
     """A state dict's metadata, such as its modules' versions, for tensors that are whole."""
     return {
-        module: {key: value for key, value in entries.items() if key != _MARK}
+        module: {key: value for key, value in entries.items() if key != MARK}
         for module, entries in (getattr(state, "_metadata", None) or {}).items()
     }

@@ -7,6 +7,7 @@ All members compute the same loss, so each step's gradient is another of them:
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +17,20 @@ from hvd._common import ops
 from hvd.parallel._base.checks import collective
 from hvd.torch._sharding import Group, Placement
 
+Exchange = Callable[..., torch.Tensor]  # as `_exchange`; a layer's also checks that members agree
+
+
+def _exchange(grouped: Any, group: Group, tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    result: torch.Tensor = collective(grouped, group, [tensor], **options)[0]
+    return result
+
 
 def copy(shared: torch.Tensor, group: Group) -> torch.Tensor:
     return _take_step(_Copy, shared, group) if shared.requires_grad else shared
 
 
-def reduce(partial: torch.Tensor, group: Group) -> torch.Tensor:
-    return _take_step(_Reduce, partial, group)
+def reduce(partial: torch.Tensor, group: Group, exchange: Exchange = _exchange) -> torch.Tensor:
+    return _take_step(_Reduce, partial, group, exchange)
 
 
 def split(shared: torch.Tensor, like: Placement) -> torch.Tensor:
@@ -30,17 +38,29 @@ def split(shared: torch.Tensor, like: Placement) -> torch.Tensor:
     return _take_step(_Split, shared, like)
 
 
-def gather(part: torch.Tensor, like: Placement) -> torch.Tensor:
+def gather(part: torch.Tensor, like: Placement, exchange: Exchange = _exchange) -> torch.Tensor:
     """The inverse of `split`."""
-    return _take_step(_Gather, part, like)
+    return _take_step(_Gather, part, like, exchange)
 
 
-def joined(shard: torch.Tensor, placement: Placement) -> torch.Tensor:
+def takes_parts(node: Any) -> bool:
+    """Whether this node of autograd's graph expects each member's part of a gradient."""
+    return getattr(node, "_forward_cls", None) in (_Copy, _Split)
+
+
+def joins_parts(node: Any) -> bool:
+    """Whether it has made of the members' parts a value that all have."""
+    return getattr(node, "_forward_cls", None) in (_Reduce, _Gather)
+
+
+def joined(
+    shard: torch.Tensor, placement: Placement, exchange: Exchange = _exchange
+) -> torch.Tensor:
     """The full tensor, on every member: one allgather and one copy."""
     dim, shape = placement.dim, placement.shape
     # Only a change of shape, by which the engine checks that the other dimensions agree.
     rows = shard.reshape(shard.shape[dim], math.prod(shape[:dim] + shape[dim + 1 :]))
-    gathered = collective(_collectives.allgather, placement.group, rows)
+    gathered = exchange(_collectives.grouped_allgather, placement.group, rows)
     full = shard.new_empty(shape)
     lengths = [[len(part) for part in share] for share in placement.shares]
     for member, theirs in enumerate(gathered.split(list(map(sum, lengths)))):
@@ -50,9 +70,9 @@ def joined(shard: torch.Tensor, placement: Placement) -> torch.Tensor:
     return full
 
 
-def _take_step(step: Any, tensor: torch.Tensor, how: Group | Placement) -> torch.Tensor:
+def _take_step(step: Any, tensor: torch.Tensor, how: Group | Placement, *args: Any) -> torch.Tensor:
     group = how if isinstance(how, Group) else how.group
-    return step.apply(tensor, how) if group.size > 1 else tensor
+    return step.apply(tensor, how, *args) if group.size > 1 else tensor
 
 
 def _along_last(tensor: torch.Tensor, like: Placement) -> Placement:
@@ -73,14 +93,13 @@ class _Copy(torch.autograd.Function):
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: torch.Tensor, group: Group) -> torch.Tensor:
+    def forward(ctx: Any, partial: torch.Tensor, group: Group, exchange: Exchange) -> torch.Tensor:
         ctx.group = group
-        total: torch.Tensor = collective(_collectives.allreduce, group, partial, op=ops.Sum)
-        return total
+        return exchange(_collectives.grouped_allreduce, group, partial, op=ops.Sum)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return copy(grad, ctx.group), None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return copy(grad, ctx.group), None, None
 
 
 class _Split(torch.autograd.Function):
@@ -96,10 +115,10 @@ class _Split(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, like: Placement) -> torch.Tensor:
+    def forward(ctx: Any, part: torch.Tensor, like: Placement, exchange: Exchange) -> torch.Tensor:
         ctx.like = like
-        return joined(part, _along_last(part, like))
+        return joined(part, _along_last(part, like), exchange)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return split(grad, ctx.like), None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return split(grad, ctx.like), None, None

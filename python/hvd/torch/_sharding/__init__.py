@@ -4,6 +4,7 @@ from hvd.torch._group import Group, Siblings, consecutive_group, register_parall
 from hvd.torch._placement import Placement, place, placement_of, placements_of, replicas_of
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
+from hvd.torch._sharding.guards import guard_shards, retire
 from hvd.torch._sharding.routes import Route, routes
 from hvd.torch._sharding.state import (
     Sharding,
@@ -15,8 +16,11 @@ from hvd.torch._sharding.state import (
     shard,
     sharding_of,
 )
+from hvd.torch._sharding.tensors import COPIES, MARK, check_own, mark, mark_for, unmarked
 
 __all__ = [
+    "COPIES",
+    "MARK",
     "Group",
     "Placement",
     "Route",
@@ -26,19 +30,25 @@ __all__ = [
     "base_class",
     "broadcast_all",
     "broadcast_placed",
+    "check_own",
     "consecutive_group",
+    "guard_shards",
     "has_step_hooks",
     "is_distributed",
     "local_state_dict",
+    "mark",
+    "mark_for",
     "parameters_of",
     "place",
     "placement_of",
     "placements_of",
     "register_parallel_groups",
     "replicas_of",
+    "retire",
     "routes",
     "shard",
     "sharding_of",
     "slices",
     "sources",
+    "unmarked",
 ]

@@ -5,9 +5,11 @@ during a step are they swapped for this rank's slices. A state tensor that has i
 is *whole*, as after `load_state_dict`, and the next step cuts it.
 """
 
+import functools
+import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, optim
@@ -15,8 +17,9 @@ from torch.optim import Optimizer
 
 from hvd._common import explain
 from hvd._process_set import ProcessSet
-from hvd.torch._placement import replicas_of
+from hvd.torch._placement import placement_of, replicas_of
 from hvd.torch._sharding.slices import gather_into, is_cut, own_slice, own_span
+from hvd.torch._sharding.tensors import unmarked
 
 _ELEMENTWISE = (
     optim.ASGD,
@@ -59,6 +62,27 @@ def check_shardable(operation: str, optimizer: Optimizer) -> None:
         raise ValueError(explain(operation, problem))
 
 
+def check_elementwise(optimizer: Optimizer) -> None:
+    """Raise if the optimizer has a shard of a parallel layer, and might treat it as a whole."""
+    kind = base_class(optimizer)
+    if _steps_elementwise(kind) or getattr(optimizer, "elementwise", None) is True:
+        return
+    for placement in filter(None, map(placement_of, parameters_of(optimizer))):
+        problem = (
+            f"{kind.__qualname__} is not known to update each element on its own, and would take "
+            f"a shard of the {placement.shape} tensor for the whole. Train parallel layers with an "
+            "optimizer such as AdamW; or if this one does, set `optimizer.elementwise = True`."
+        )
+        raise NotImplementedError(explain("step", problem))
+
+
+@functools.cache
+def _steps_elementwise(kind: Any) -> bool:
+    """Whether its `step` is that of such an optimizer, which torch may have wrapped."""
+    known = [inspect.unwrap(each.step) for each in (*_ELEMENTWISE, optim.SparseAdam)]
+    return inspect.unwrap(kind.step) in known
+
+
 def sharding_of(optimizer: Optimizer) -> "Sharding | None":
     # An optimizer shares its hooks with its DistributedOptimizer, as it does its state.
     hooks = getattr(optimizer, "_optimizer_state_dict_pre_hooks", {}).values()
@@ -79,15 +103,14 @@ def shard(operation: str, optimizer: Optimizer, process_set: ProcessSet) -> "Sha
 
 
 def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """`optimizer.state_dict()`, slices and all."""
+    """`optimizer.state_dict()`, slices and all, in plain tensors."""
     sharding = sharding_of(optimizer)
-    if sharding is None:
-        return optimizer.state_dict()
-    sharding.shows_slices = True
-    try:
-        return optimizer.state_dict()
-    finally:
-        sharding.shows_slices = False
+    with sharding.showing_slices() if sharding else nullcontext():
+        saved = optimizer.state_dict()
+    if any(map(placement_of, parameters_of(optimizer))):
+        for key, entry in saved["state"].items():
+            saved["state"][key] = {name: unmarked(value) for name, value in entry.items()}
+    return saved
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -109,6 +132,14 @@ class Sharding:
                 "every rank first, or use hvd.train.save_checkpoint."
             )
             raise RuntimeError(explain("state_dict", problem))
+
+    @contextmanager
+    def showing_slices(self) -> Iterator[None]:
+        self.shows_slices = True
+        try:
+            yield
+        finally:
+            self.shows_slices = False
 
     def owners(self, param: Tensor) -> ProcessSet | None:
         """The ranks among which the state of `param` is cut, or None if it stays whole."""

@@ -1,0 +1,169 @@
+"""The members of a group compute one output, or all raise.
+
+Each layer notes a sample of the input that the members must share. The group's next forward
+collective carries a fingerprint of the notes and of the random state, as the shape of an empty
+tensor. The engine compares shapes anyway, so that costs no message. Only if it finds a mismatch do
+the members exchange the notes themselves.
+"""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvd import _collectives
+from hvd._common import explain
+from hvd.exceptions import MismatchError
+from hvd.parallel._base import randomness
+from hvd.parallel._base.checks import collective
+from hvd.torch._sharding import Group, unmarked
+
+# Elements of each input. Fewer would more often miss the places where sparse batches differ.
+_SAMPLE: Final = 64
+# As a part of a sample's spread. Less could refuse members whose kernels merely round differently.
+_TOLERANCE: Final = 0.05
+
+# Where a shard's values came from: a state dict that is known to hold this rank's, one that does
+# not say whose it holds, or `to_empty`.
+Origin = Literal["own", "unknown", "empty"]
+
+
+class _Input(NamedTuple):
+    shape: tuple[int, ...]
+    sample: tuple[Any, ...]
+
+
+class _Weight(NamedTuple):
+    origin: Origin
+    is_unfilled: bool
+    checksum: int | None  # None if there is nothing odd about another member having the same
+
+
+class _Notes:
+    """By the layer's label, what this rank has seen since the group's last forward collective."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, _Input] = {}
+        self.weights: dict[str, _Weight] = {}
+        self.on_agreement: dict[str, Callable[[], None]] = {}
+
+
+_notes: defaultdict[tuple[int, ...], _Notes] = defaultdict(_Notes)  # by the group's ranks
+
+
+def note_input(group: Group, label: str, shared: Tensor) -> None:
+    step = shared.numel() // _SAMPLE + 1
+    while step > 1 and math.gcd(step, shared.shape[-1]) > 1:  # or some columns are never seen
+        step += 1
+    sample = randomness.as_plain(shared).detach().reshape(-1)[::step].tolist()
+    _notes[group.ranks].inputs[label] = _Input(tuple(shared.shape), tuple(sample))
+
+
+def note_weight(
+    group: Group, label: str, shard: Tensor, origin: Origin, on_agreement: Callable[[], None]
+) -> None:
+    """Have the members compare a shard that is new, at the cost of a pass over it."""
+    values, checksum = unmarked(shard), None
+    if origin != "own" and values.numel() and (values != values.flatten()[0]).any():
+        checksum = zlib.crc32(values.cpu().flatten().view(torch.uint8).numpy().data)
+    is_unfilled = origin == "empty" and bool(values.isnan().any())
+    _notes[group.ranks].weights[label] = _Weight(origin, is_unfilled, checksum)
+    _notes[group.ranks].on_agreement[label] = on_agreement
+
+
+def exchange(
+    grouped: Callable[..., Sequence[Tensor]],
+    group: Group,
+    tensor: Tensor,
+    *,
+    training: bool,
+    **options: Any,
+) -> Tensor:
+    """A `grouped` collective of `tensor` alone, once the members agree on their notes.
+
+    In `training`, they also leave it with the first member's random state.
+    """
+
+    def run(fingerprint: int) -> Tensor:
+        tensors = [tensor, tensor.new_empty((0, fingerprint))]
+        return collective(grouped, group, tensors, **options)[0]
+
+    notes = _notes.pop(group.ranks, None) or _Notes()
+    generators = randomness.generators_for(tensor.device) if training else []
+    # A member with a new shard wants a mismatch, even if the others have new ones too.
+    fingerprint = hash((group.index + 1 if notes.weights else 0, *notes.inputs.values()))
+    fingerprint %= 1 << 32
+    for generator in generators:
+        fingerprint = randomness.digest(generator, fingerprint)
+    try:
+        return run(fingerprint)
+    except MismatchError:
+        pass  # if the tensors themselves do not match, the second try says so
+    _reconcile(group, notes, generators)
+    return run(0)
+
+
+def meet(group: Group, device: torch.device, *, training: bool) -> None:
+    """`exchange` nothing."""
+    exchange(
+        _collectives.grouped_allgather, group, torch.empty(0, device=device), training=training
+    )
+
+
+def _reconcile(group: Group, notes: _Notes, generators: list[torch.Generator]) -> None:
+    own = notes.inputs, notes.weights, [generator.get_state().numpy() for generator in generators]
+    everyones = _collectives.allgather_object(own, "hvd.parallel.notes", group.process_set)
+    inputs, weights, states = zip(*everyones, strict=True)
+    for generator, state in zip(generators, states[0], strict=False):
+        generator.set_state(torch.from_numpy(state))
+    for label in dict.fromkeys(label for theirs in weights for label in theirs):
+        _check_weights(group, label, [theirs.get(label) for theirs in weights])
+    for done in notes.on_agreement.values():
+        done()
+    for rank, theirs in zip(group.ranks, inputs, strict=True):
+        for label, first in inputs[0].items():
+            if label in theirs and _differ(first, theirs[label]):
+                problem = (
+                    f"ranks {group.ranks[0]} and {rank} share this layer, but their inputs to it "
+                    f"differ. Give one batch to all of ranks {list(group.ranks)}, as by a sampler "
+                    f"of hvd.size() // {group.size} replicas with rank=hvd.rank() // {group.size}. "
+                    "If they have that, call broadcast_parameters, and give them one seed."
+                )
+                raise ValueError(explain(label, problem))
+
+
+def _check_weights(group: Group, label: str, weights: list[_Weight | None]) -> None:
+    new = {rank: weight for rank, weight in zip(group.ranks, weights, strict=True) if weight}
+    loaded = [rank for rank, weight in new.items() if weight.origin != "empty"]
+    unfilled = [rank for rank, weight in new.items() if weight.is_unfilled]
+    checksums = [weight.checksum for weight in new.values() if weight.checksum is not None]
+    mend = "Save with full_state_dict, and call load_full_state_dict on every rank."
+    if 0 < len(loaded) < group.size:
+        problem = (
+            f"of ranks {list(group.ranks)}, only {loaded} loaded their shards, and no broadcast "
+            f"can supply the others. {mend}"
+        )
+    elif unfilled:
+        problem = (
+            f"nothing has filled the shards of ranks {unfilled} since to_empty. Call "
+            "load_full_state_dict, or this layer's reset_parameters."
+        )
+    elif len(set(checksums)) < len(checksums):
+        problem = f"ranks {list(group.ranks)} were given copies of one rank's shard. {mend}"
+    else:
+        return
+    raise ValueError(explain(label, problem))
+
+
+def _differ(first: _Input, second: _Input) -> bool:
+    if first.shape != second.shape or not first.sample:
+        return False  # the collective names shapes that do not match
+    if isinstance(first.sample[0], int):
+        return first.sample != second.sample
+    a, b = (torch.tensor(each.sample, dtype=torch.complex128) for each in (first, second))
+    spread = (a - a.mean()).abs().mean() + a.abs().mean() / 8  # a constant is rounded too
+    return bool((a - b).abs().mean() > _TOLERANCE * spread)

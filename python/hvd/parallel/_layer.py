@@ -1,0 +1,85 @@
+"""What the parallel layers share: a weight in shards, and a group that must agree."""
+
+import functools
+import math
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hvd._common import explain
+from hvd.parallel._base import Origin, ShardedModule, agreement, guard_checkpointing
+from hvd.parallel._clip import guard_clipping
+from hvd.torch._sharding import Placement
+
+L = TypeVar("L", bound="ParallelLayer")
+
+_materialised: Any = WeakIdKeyDictionary()  # what has replaced each weight on the meta device
+
+
+class ParallelLayer(ShardedModule):
+    weight: nn.Parameter
+    name: str | None
+    placement: Placement
+    _origin: Origin | None = None  # of a weight that the members have yet to compare
+
+    def _label(self) -> str:
+        return self.name or type(self).__name__
+
+    def _note(self, shared: torch.Tensor | None = None) -> None:
+        """Have the group's next exchange check the weight if it is new, and the `shared` input."""
+        group = self.placement.group
+        if group.size == 1:
+            return
+        if shared is not None:
+            agreement.note_input(group, self._label(), shared)
+        if self._origin is not None:
+            label = self.name or f"{type(self).__name__}{self.placement.shape}"
+            done = functools.partial(setattr, self, "_origin", None)
+            agreement.note_weight(group, label, self.weight, self._origin, done)
+
+    def _exchange(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return agreement.exchange(*args, training=self.training, **kwargs)
+
+    def _place_all(self) -> None:
+        _guard_adapters()
+        if self._placements:
+            _guard_torch()
+        super()._place_all()
+
+    def _loaded(self, name: str, is_own: bool) -> None:
+        if name == "weight":
+            self._origin = "own" if is_own else "unknown"
+
+    def _apply(self: L, *args: Any, **kwargs: Any) -> L:
+        before = self._parameters.get("weight")
+        was_meta = before is not None and before.is_meta
+        super()._apply(*args, **kwargs)
+        if was_meta and self._placements and not self.weight.is_meta:  # to_empty
+            self._origin = "empty"
+            self.weight.detach().fill_(math.nan)
+            if self.weight is not before:  # torch would leave tied weights untied
+                self.weight = _materialised.setdefault(before, self.weight)
+        return self
+
+
+@functools.cache
+def _guard_torch() -> None:
+    guard_checkpointing()
+    guard_clipping()
+
+
+@functools.cache
+def _guard_adapters() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_adapter)
+
+
+def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    is_adapter = name == "base_layer" and type(parent).__module__.startswith("peft.")
+    if is_adapter and isinstance(child, ParallelLayer):
+        problem = (
+            f"PEFT would adapt this {type(child).__name__} as if its weight were whole. Leave the "
+            "layer out of target_modules, or out of the plan."
+        )
+        raise TypeError(explain(child._label(), problem))

@@ -1,0 +1,280 @@
+"""The members of a group compute one output, and its gradients, as one process does."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+import horovod.torch as hvd
+from hvd import parallel, train
+from hvd.parallel import ColumnSplit, RowSplit, parallelize
+from hvd.parallel._base import agreement
+from tests.parallel.support import (
+    assert_same_on_all_ranks,
+    close,
+    own_part,
+    parallel_model,
+    plain_copy,
+    randn,
+)
+
+Column, Row = parallel.ColumnParallelLinear, parallel.RowParallelLinear
+PLAN = {"up": ColumnSplit(False, heads=4), "down": RowSplit(True, heads=4)}
+
+
+def checkpoint(function, x, reentrant):
+    return torch.utils.checkpoint.checkpoint(function, x, use_reentrant=reentrant)
+
+
+def assert_same_gradients(model, plain):
+    for (name, param), full in zip(model.named_parameters(), plain.parameters(), strict=True):
+        close(param.grad, own_part(full.grad, param), msg=name)
+
+
+def test_members_with_different_batches_are_refused_at_any_step(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        model, x, ids = parallel_model(3), randn(200, 5), torch.arange(11)
+        for part, good in [
+            (model, ids),
+            (model[2:5], x),
+            (model[5], x),
+            (Row((5, 2), 3), x.float()),
+        ]:
+            for training in True, False:
+                expected = part.train(training)(good)
+                with pytest.raises(ValueError, match=r"ranks 0 and 2 .* their inputs to it differ"):
+                    part(good.flip(0) if hvd.rank() == 2 else good)
+                close(part(good), expected, atol=0)
+        close(model[5](x * (1 + 1e-7 * hvd.rank())), plain_copy(model)[5](x), atol=1e-5)
+        assert model[5](x * torch.nan).isnan().all()
+
+    on_ranks(3, run)
+
+
+def test_members_that_agree_exchange_no_notes(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        model = dropping(9)
+        model.load_state_dict(model.state_dict())
+        with mock.patch.object(agreement, "_reconcile", wraps=agreement._reconcile) as reconcile:
+            for step in range(4):
+                model(randn(3, 4, seed=step)).sum().backward()
+        return reconcile.call_count
+
+    assert on_ranks(2, run) == [1, 1]  # for the load
+
+
+def dropping(width, between=None):
+    layers = Column((4, width), 2, False), between or nn.Dropout(), Row((width, 4), 2, True)
+    return nn.Sequential(*layers, nn.Dropout()).double()
+
+
+class Attending(nn.Module):
+    """Its output is its attention's mask, scaled."""
+
+    def forward(self, x):
+        zeros, values = x.new_zeros(1, len(x), 1), torch.eye(x.shape[1], dtype=x.dtype)[None]
+        return functional.scaled_dot_product_attention(
+            zeros, values[..., :1] * 0, values, dropout_p=0.5
+        )[0]
+
+
+@pytest.mark.parametrize(("seeds", "width"), [((0, 1), 64), ((0, 0), 64), ((0, 0), 65)])
+def test_dropout_gives_one_output_from_unrelated_masks(on_ranks, seeds, width):
+    def run():
+        for between in nn.Dropout(), Attending():
+            torch.manual_seed(seeds[hvd.rank()])
+            model, masks = dropping(width, between), []
+            between.register_forward_hook(lambda *call, to=masks: to.append(call[2][:, :32] == 0))
+            for _ in range(2):
+                assert_same_on_all_ranks(model(randn(32, 4)).detach())
+                torch.rand(hvd.rank())  # as for a log
+            everyones = hvd.allgather(torch.stack(masks)).flatten(1).double()
+            close(everyones.corrcoef(), torch.eye(4).double(), atol=0.15)
+
+    on_ranks(2, run)
+
+
+def test_dropout_before_the_first_parallel_layer(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        model = parallelize(nn.Sequential(nn.Dropout(), nn.Linear(4, 4)), {"1": RowSplit()})
+        torch.manual_seed(hvd.rank())
+        found = model(torch.ones(8, 4))
+        plain = nn.Sequential(nn.Dropout(), nn.Linear(4, 4))
+        plain.load_state_dict(parallel.full_state_dict(model))
+        torch.manual_seed(0)
+        close(found, plain(torch.ones(8, 4)), atol=1e-6)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_repeats_the_masks(on_ranks, reentrant):
+    def saving(function, x):
+        return checkpoint(function, x, reentrant)
+
+    def offloaded(m, x):
+        with torch.autograd.graph.save_on_cpu():
+            return m[2:](saving(m[1], m[0](x)))
+
+    ways = [
+        lambda m, x: m(x),
+        lambda m, x: saving(m, x),
+        lambda m, x: m[2:](saving(m[:2], x)),
+        lambda m, x: saving(m[1:], m[0](x)),
+        lambda m, x: m[2:](m[1](saving(m[0], x))),
+        lambda m, x: saving(lambda x: m[2:](saving(m[1], m[0](x))), x),
+        offloaded,
+        lambda m, x: torch.compile(m, backend="eager")(x),
+    ]
+
+    def run():
+        results = []
+        for way in ways:
+            torch.manual_seed(hvd.rank())
+            model, x = dropping(9), randn(6, 4).requires_grad_()
+            way(model, x).sin().sum().backward()
+            results.append([x.grad, *(p.grad for p in model.parameters()), torch.rand(1)])
+            close(results[-1], results[0], atol=0, msg=f"way {len(results)}")
+
+    on_ranks(2, run)
+
+
+def test_a_resumed_run_draws_the_masks_of_an_uninterrupted_one(on_ranks, tmp_path):
+    def trained(epochs, path):
+        torch.manual_seed(hvd.rank())
+        model = dropping(9)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches = [randn(6, 4, seed=hvd.rank() // 2)] * 2
+        options = {"epochs": epochs, "checkpoint": path, "progress": False}
+        train.fit(model, optimizer, batches, lambda m, x: (m(x).sin().mean(), len(x)), **options)
+        return parallel.full_state_dict(model)
+
+    def run():
+        trained(1, tmp_path)
+        close(trained(2, tmp_path), trained(2, None), atol=0)
+
+    on_ranks(4, run)
+
+
+class Block(nn.Module):
+    """Four heads of width three, on which whole tensors act in one of several ways."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.before, self.norm, self.side = nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 6)
+        self.up, self.down = nn.Linear(3, 12), nn.Linear(12, 3)
+
+    def forward(self, x):
+        x = self.before(x)
+        latent, key = self.side(x).split(3, -1)
+        heads = self.up(self.norm(x + latent)).unflatten(-1, (-1, 3))
+        return x + key + self.down(self.way(self, heads, x, key).flatten(1).tanh())
+
+
+def own_heads(block, heads, x, key):
+    placement = parallel.placement_of(block.up.weight)
+    first = placement.ranges[0].start // 3 if placement else 0
+    return heads * block.side.weight.exp()[first : first + heads.shape[1]]
+
+
+WAYS = {
+    "a norm that also acts on whole activations": lambda block, heads, x, key: block.norm(heads),
+    "a key that all heads share": lambda block, heads, x, key: heads * key[:, None],
+    "a whole layer on the input": lambda block, heads, x, key: heads * block.before(x)[:, None],
+    "a slice of a parameter": own_heads,
+}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_whole_tensors_on_split_activations_get_their_whole_gradients(on_ranks, size):
+    def run():
+        for way in WAYS.values():
+            torch.manual_seed(0)
+            plain = nn.Sequential(Block(way), Block(way)).double()
+            model = parallelize(copy.deepcopy(plain), {f"*.{k}": v for k, v in PLAN.items()})
+            plain(randn(5, 3)).sin().sum().backward()
+            for reentrant in None, False, True:
+                model.zero_grad()
+                x = randn(5, 3).requires_grad_()
+                y = model(x) if reentrant is None else checkpoint(model, x, reentrant)
+                y.sin().sum().backward()
+                assert_same_gradients(model, plain)
+        with pytest.raises(RuntimeError, match="it has no second derivative"):
+            torch.autograd.grad(model(x).sum(), list(model.parameters()), create_graph=True)
+
+    on_ranks(size, run)
+
+
+def test_a_function_of_both_whole_and_split_tensors_sums_only_the_parts(on_ranks):
+    class Both(torch.autograd.Function):
+        """As a compiled graph may be."""
+
+        @staticmethod
+        def forward(ctx, heads, scale, shift):
+            ctx.save_for_backward(heads, scale)
+            return heads * scale, shift.clone()
+
+        @staticmethod
+        def backward(ctx, grad, shift_grad):
+            heads, scale = ctx.saved_tensors
+            return grad * scale, (grad * heads).sum((0, 1)), shift_grad
+
+    def output(block, x):
+        heads = block.up(x).unflatten(-1, (-1, 3))
+        heads, shift = Both.apply(heads, block.norm.weight, block.norm.bias)
+        return block.side(block.before(block.down(heads.flatten(1)) + shift))
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(None).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        for each in model, plain:
+            output(each, randn(5, 3)).sin().sum().backward()
+        assert_same_gradients(model, plain)
+
+    on_ranks(2, run)
+
+
+def test_the_loss_is_right_in_the_second_order_and_forward_mode_is_refused(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 7)).double()
+        model = parallelize(copy.deepcopy(plain), {"0": RowSplit(), "2": ColumnSplit(False)})
+        target = torch.tensor([0, 6, -100])
+        losses = parallel.vocab_parallel_cross_entropy, functional.cross_entropy
+        for each, loss in zip((model, plain), losses, strict=True):
+            x = randn(3, 4).requires_grad_()
+            value = loss(each(x), target, label_smoothing=0.1).square()
+            (slope,) = torch.autograd.grad(value, x, create_graph=True)
+            (value + slope.square().sum()).backward(inputs=list(each.parameters()))
+        assert_same_gradients(model, plain)
+
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(randn(3, 4), randn(3, 4))
+            for call in (
+                model,
+                Column((4, 4), 2).double(),
+                lambda x: losses[0](x + hvd.rank(), target),
+            ):
+                with pytest.raises(NotImplementedError, match="jvp"):
+                    call(x)
+
+    on_ranks(2, run)
+
+
+def test_the_loss_refuses_gathered_logits(on_ranks):
+    def run():
+        target = torch.tensor([0, 3])
+        with pytest.raises(ValueError, match="all passed the same 4 logits"):
+            parallel.vocab_parallel_cross_entropy(randn(2, 4), target)
+        return parallel.vocab_parallel_cross_entropy(torch.zeros(2, 4), target).exp().item()
+
+    assert on_ranks(2, run) == pytest.approx([8, 8])

@@ -73,7 +73,7 @@ def main():
     hvd.init()
     partitions = args.partitions or hvd.size()
     replica, replicas = hvd.rank() // partitions, hvd.size() // partitions
-    torch.manual_seed(replica)  # the ranks of one replica must draw the same dropout masks
+    torch.manual_seed(replica)  # so that replicas draw different dropout masks
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(SENTENCES[replica::replicas], padding=True, return_tensors="pt")

@@ -69,6 +69,17 @@ def test_members_that_agree_exchange_no_notes(on_ranks):
     assert on_ranks(2, run) == [1, 1]  # for the load
 
 
+def test_a_member_that_has_joined_does_not_count_as_zeros(on_ranks):
+    def run():
+        layer = Row((4, 4), 2)
+        if hvd.rank() == 0:
+            with pytest.raises(ValueError, match=r"one of ranks \[0, 1\] is in hvd.join"):
+                layer(torch.ones(4))
+        hvd.join()
+
+    on_ranks(2, run)
+
+
 def dropping(width, between=None):
     layers = Column((4, width), 2, False), between or nn.Dropout(), Row((width, 4), 2, True)
     return nn.Sequential(*layers, nn.Dropout()).double()
@@ -96,6 +107,38 @@ def test_dropout_gives_one_output_from_unrelated_masks(on_ranks, seeds, width):
                 torch.rand(hvd.rank())  # as for a log
             everyones = hvd.allgather(torch.stack(masks)).flatten(1).double()
             close(everyones.corrcoef(), torch.eye(4).double(), atol=0.15)
+
+    on_ranks(2, run)
+
+
+def test_a_programs_own_collective_makes_a_split_activation_whole(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        split = Column((4, 8), 2, False)(torch.ones(8, 4))
+        for join in hvd.allreduce, hvd.allgather:
+            assert_same_on_all_ranks(functional.dropout(join(split)).detach())
+
+    on_ranks(2, run)
+
+
+def test_split_activations_and_shards_are_still_compiled(on_ranks):
+    def run():
+        from torch._dynamo import lookup_backend
+
+        traced = []
+
+        def record(graph, inputs):
+            traced.extend(node.target for node in graph.graph.nodes)
+            return lookup_backend("aot_eager")(graph, inputs)
+
+        column = Column((4, 8), 2, False)
+        masked = torch.compile(
+            lambda x: functional.dropout(column(x).cos() * column.bias.exp()), backend=record
+        )
+        torch.manual_seed(0)
+        first, second = hvd.allgather(masked(torch.ones(16, 4)).detach()[None]) == 0
+        assert "cos" in traced
+        assert (first != second).any()
 
     on_ranks(2, run)
 

@@ -226,13 +226,17 @@ def test_what_to_empty_leaves_unfilled_is_refused(on_ranks):
     on_ranks(2, run)
 
 
-def test_an_adapter_is_refused_a_split_layer(on_ranks):
+def test_what_would_rewrite_a_whole_weight_is_refused_a_split_layer(on_ranks):
     def run():
         adapter = type("Linear", (nn.Module,), {"__module__": "peft.tuners.lora.layer"})()
         model, plain = both()
         adapter.base_layer = plain[0]
         with pytest.raises(TypeError, match="PEFT would adapt this RowParallelLinear"):
             adapter.base_layer = model[2]
+        for rewrite in nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm:
+            with pytest.raises(ValueError, match="weight of this RowParallelLinear is a shard"):
+                rewrite(model[2])
+            rewrite(network()[2])
 
     on_ranks(2, run)
 

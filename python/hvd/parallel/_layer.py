@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
-from hvd.parallel._base import Origin, ShardedModule, agreement, guard_checkpointing
+from hvd.parallel._base import Origin, ShardedModule, agreement, guard_activations
 from hvd.parallel._clip import guard_clipping
 from hvd.torch._sharding import Placement
 
@@ -66,7 +66,7 @@ class ParallelLayer(ShardedModule):
 
 @functools.cache
 def _guard_torch() -> None:
-    guard_checkpointing()
+    guard_activations()
     guard_clipping()
 
 

@@ -5,8 +5,10 @@ costs an assignment each way, and the tensor keeps its identity and its memory.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -65,6 +67,16 @@ class as_base_class:
     def __exit__(self, *_: object) -> None:
         for tensor, kind in self._swapped:
             tensor.__class__ = kind
+
+
+def count_as_plain(*kinds: type) -> None:
+    """Have torch's fast paths, which go by a tensor's exact class, take these subclasses too."""
+    importlib.import_module("torch.optim.optimizer")._foreach_supported_types.extend(kinds)
+    install()  # which imports dynamo: the import below is circular unless that comes first
+    with suppress(ModuleNotFoundError):
+        runtime: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
+        if hasattr(runtime, "HANDLED_TYPES"):  # only some releases check a compiled graph's inputs
+            runtime.HANDLED_TYPES += kinds
 
 
 def replace_everywhere(replacements: Mapping[Any, Any]) -> None:

@@ -1,11 +1,11 @@
 """The members of a group compute one output, or all raise.
 
 Each layer notes a sample of the input that the members must share. The group's next forward
-collective carries a fingerprint of the notes and of the random state, as the shape of an empty
-tensor. The engine compares shapes anyway, so that costs no message. Only if it finds a mismatch do
-the members exchange the notes themselves.
+collective carries one more number, a fingerprint of the notes and of the random state, so that
+costs no message. Only if the fingerprints differ do the members exchange the notes themselves.
 """
 
+import hashlib
 import math
 import zlib
 from collections import defaultdict
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from hvd import _collectives
 from hvd._common import explain
-from hvd.exceptions import MismatchError
 from hvd.parallel._base import randomness
 from hvd.parallel._base.checks import collective
 from hvd.torch._sharding import Group, unmarked
@@ -26,6 +25,8 @@ from hvd.torch._sharding import Group, unmarked
 _SAMPLE: Final = 64
 # As a part of a sample's spread. Less could refuse members whose kernels merely round differently.
 _TOLERANCE: Final = 0.05
+# Added to a 32-bit fingerprint, so that a sum of them also counts the members.
+_PRESENT: Final = 1 << 46
 
 # Where a shard's values came from: a state dict that is known to hold this rank's, one that does
 # not say whose it holds, or `to_empty`.
@@ -83,28 +84,25 @@ def exchange(
     training: bool,
     **options: Any,
 ) -> Tensor:
-    """A `grouped` collective of `tensor` alone, once the members agree on their notes.
+    """A `grouped` sum or gather of `tensor` alone, which raises unless the members' notes agree.
 
     In `training`, they also leave it with the first member's random state.
     """
-
-    def run(fingerprint: int) -> Tensor:
-        tensors = [tensor, tensor.new_empty((0, fingerprint))]
-        return collective(grouped, group, tensors, **options)[0]
-
     notes = _notes.pop(group.ranks, None) or _Notes()
     generators = randomness.generators_for(tensor.device) if training else []
-    # A member with a new shard wants a mismatch, even if the others have new ones too.
-    fingerprint = hash((group.index + 1 if notes.weights else 0, *notes.inputs.values()))
-    fingerprint %= 1 << 32
-    for generator in generators:
-        fingerprint = randomness.digest(generator, fingerprint)
-    try:
-        return run(fingerprint)
-    except MismatchError:
-        pass  # if the tensors themselves do not match, the second try says so
-    _reconcile(group, notes, generators)
-    return run(0)
+    fingerprint = _fingerprint(group, notes, generators)
+    own = torch.full((1,), _PRESENT + fingerprint, dtype=torch.int64, device=tensor.device)
+    result, everyones = collective(grouped, group, [tensor, own], **options)
+    members, total = divmod(sum(everyones.tolist()), _PRESENT)
+    if members < group.size:  # a rank in `join` adds zeros
+        problem = (
+            f"one of ranks {list(group.ranks)} is in hvd.join(), so its shards are missing. Give "
+            "all of a group the same batches."
+        )
+        raise ValueError(explain("hvd.parallel", problem))
+    if total != fingerprint * group.size:
+        _reconcile(group, notes, generators)
+    return result
 
 
 def meet(group: Group, device: torch.device, *, training: bool) -> None:
@@ -112,6 +110,14 @@ def meet(group: Group, device: torch.device, *, training: bool) -> None:
     exchange(
         _collectives.grouped_allgather, group, torch.empty(0, device=device), training=training
     )
+
+
+def _fingerprint(group: Group, notes: _Notes, generators: list[torch.Generator]) -> int:
+    # A member with a new shard differs on purpose, even if the others have new ones too.
+    value = hash((group.index + 1 if notes.weights else 0, *notes.inputs.values()))
+    numbers = value, *(randomness.digest(generator, 0) for generator in generators)
+    # Python's hash is nearly linear, so one member's could be the mean of the others'.
+    return int.from_bytes(hashlib.blake2s(repr(numbers).encode(), digest_size=4).digest(), "big")
 
 
 def _reconcile(group: Group, notes: _Notes, generators: list[torch.Generator]) -> None:
@@ -160,10 +166,8 @@ def _check_weights(group: Group, label: str, weights: list[_Weight | None]) -> N
 
 
 def _differ(first: _Input, second: _Input) -> bool:
-    if first.shape != second.shape or not first.sample:
-        return False  # the collective names shapes that do not match
-    if isinstance(first.sample[0], int):
-        return first.sample != second.sample
+    if first.shape != second.shape or not first.sample or isinstance(first.sample[0], int):
+        return first != second
     a, b = (torch.tensor(each.sample, dtype=torch.complex128) for each in (first, second))
     spread = (a - a.mean()).abs().mean() + a.abs().mean() / 8  # a constant is rounded too
     return bool((a - b).abs().mean() > _TOLERANCE * spread)

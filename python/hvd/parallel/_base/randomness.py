@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from hvd import _runtime
-from hvd.torch._patches import as_base_class, instances_in, replace_everywhere
+from hvd.torch._patches import as_base_class, count_as_plain, instances_in, replace_everywhere
 
 _DRAWING: Final = frozenset(
     {"dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "native_dropout"}
@@ -24,6 +24,10 @@ _DRAWING: Final = frozenset(
     | {"bernoulli", "bernoulli_", "exponential_", "normal", "normal_", "uniform_"}
     | {"rand_like", "randint_like", "randn_like", "gumbel_softmax", "multinomial", "rrelu"}
 )
+# Their results are no activations: they are gradients, or what a collective is about to fill.
+_UNMARKED: Final = frozenset({"grad", "empty_like", "new_empty"})
+
+_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)  # since torch 2.3
 
 
 class SplitActivation(Tensor):
@@ -31,17 +35,19 @@ class SplitActivation(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, getattr(func, "__name__", None)
+        if _is_compiling() and name not in _DRAWING and name not in _UNMARKED:
+            # Slower than what follows, but torch.compile can trace it.
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         given = list(instances_in([args, list(kwargs.values())], Tensor))
         split = [tensor for tensor in given if type(tensor) is cls]
-        name = getattr(func, "__name__", None)
         with as_base_class(split):
             if name in _DRAWING:
                 with _own_stream(split[0].device):
                     result = func(*args, **kwargs)
             else:
                 result = func(*args, **kwargs)
-        for tensor in () if name == "grad" else instances_in(result, Tensor):
+        for tensor in () if name in _UNMARKED else instances_in(result, Tensor):
             # `shared.type_as(split)` may return `shared` itself.
             if type(tensor) is Tensor and not any(tensor is other for other in given):
                 tensor.__class__ = cls
@@ -60,8 +66,9 @@ def as_plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if type(tensor) is SplitActivation else tensor
 
 
-def guard_checkpointing() -> None:
+def guard_activations() -> None:
     """Mark a recomputation's split inputs again, which offloading or nesting brings back plain."""
+    count_as_plain(SplitActivation)
     run = checkpoint.checkpoint
 
     @functools.wraps(run)

@@ -4,7 +4,6 @@ They change once a process holds a shard, and do to any other tensor what they d
 """
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import init
+from torch.nn.utils import parametrizations, prune
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
@@ -36,8 +37,9 @@ _retired: Any = WeakIdKeyDictionary()  # the name of each parameter that shards 
 @functools.cache
 def guard_shards() -> None:
     _patches.install()  # so that torch.compile leaves the collectives alone
+    _patches.count_as_plain(Shard, ShardParameter)
     _guard_optimizers()
-    _patches.replace_everywhere(_initialisers() | _writers())
+    _patches.replace_everywhere(_initialisers() | _rewriters() | _writers())
 
 
 def retire(param: Tensor, name: str) -> None:
@@ -46,9 +48,7 @@ def retire(param: Tensor, name: str) -> None:
 
 
 def _guard_optimizers() -> None:
-    module = importlib.import_module("torch.optim.optimizer")  # which torch.optim hides
-    module.register_optimizer_step_pre_hook(_check_step)
-    module._foreach_supported_types += [Shard, ShardParameter]
+    register_optimizer_step_pre_hook(_check_step)
     save, load = Optimizer.state_dict, Optimizer.load_state_dict
 
     @functools.wraps(save)
@@ -109,6 +109,30 @@ def _initialisers() -> dict[Any, Any]:
 
     fills = init._no_grad_trunc_normal_, init.eye_, init.orthogonal_, init.sparse_
     return {fans: full_fans} | {fill: filling_the_whole(fill) for fill in fills}
+
+
+def _rewriters() -> dict[Any, Any]:
+    """Those that compute a module's weight from all of its elements."""
+
+    def refusing(rewrite: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(rewrite)
+        def rewrite_whole(module: Any, name: str = "weight", *args: Any, **kwargs: Any) -> Any:
+            if placement_of(getattr(module, name)):
+                problem = (
+                    f"the {name} of this {type(module).__name__} is a shard, which would be taken "
+                    "for the whole. Leave the layer unsplit."
+                )
+                raise ValueError(explain(rewrite.__name__, problem))
+            return rewrite(module, name, *args, **kwargs)
+
+        return rewrite_whole
+
+    rewriters: list[Any] = [
+        *(torch.nn.utils.spectral_norm, torch.nn.utils.weight_norm, parametrizations.orthogonal),
+        *(parametrizations.spectral_norm, parametrizations.weight_norm),
+        *(prune.l1_unstructured, prune.ln_structured),
+    ]
+    return {rewrite: refusing(rewrite) for rewrite in rewriters}
 
 
 def _writers() -> dict[Any, Any]:

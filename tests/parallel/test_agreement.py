@@ -256,6 +256,20 @@ def test_whole_tensors_on_split_activations_get_their_whole_gradients(on_ranks, 
     on_ranks(size, run)
 
 
+def test_mirrors_of_whole_parameters_get_their_whole_gradients(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(3, 5), nn.PReLU(), nn.Linear(5, 2)).double()
+        model = parallelize(copy.deepcopy(plain), {"0": ColumnSplit(False), "2": RowSplit(True)})
+        x, optimizer = randn(4, 3), torch.optim.SGD(model.parameters(), 1)
+        train.one_epoch(model, optimizer, [x, x], lambda m, x: (m(x).sum(), 1), devices=["cpu"] * 2)
+        plain(x).sum().backward()
+        torch.optim.SGD(plain.parameters(), 1).step()
+        close(parallel.full_state_dict(model), plain.state_dict())
+
+    on_ranks(2, run)
+
+
 def test_a_function_of_both_whole_and_split_tensors_sums_only_the_parts(on_ranks):
     class Both(torch.autograd.Function):
         """As a compiled graph may be."""

@@ -55,6 +55,8 @@ class MirrorManager:
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # a mirror made for prediction may be trained later
             copy = tensor.detach().to(device, self._dtype_for(tensor), copy=True)
+        if isinstance(tensor, torch.nn.Parameter):  # so that parallel layers know it for a weight
+            vars(copy)["_is_param"] = True
         self._tensors[id(copy)] = copy
         return copy
 

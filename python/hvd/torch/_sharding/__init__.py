@@ -11,6 +11,7 @@ from hvd.torch._placement import (
 )
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
+from hvd.torch._sharding.guards import guard_shards, retire
 from hvd.torch._sharding.routes import Route, routes
 from hvd.torch._sharding.state import (
     Sharding,
@@ -23,8 +24,11 @@ from hvd.torch._sharding.state import (
     sharded_optimizers,
     sharding_of,
 )
+from hvd.torch._sharding.tensors import COPIES, MARK, check_own, mark, mark_for, unmarked
 
 __all__ = [
+    "COPIES",
+    "MARK",
     "Group",
     "Placement",
     "Route",
@@ -35,20 +39,26 @@ __all__ = [
     "base_class",
     "broadcast_all",
     "broadcast_placed",
+    "check_own",
     "consecutive_group",
+    "guard_shards",
     "has_step_hooks",
     "is_distributed",
     "local_state_dict",
+    "mark",
+    "mark_for",
     "parameters_of",
     "place",
     "placement_of",
     "placements_of",
     "register_parallel_groups",
     "replicas_of",
+    "retire",
     "routes",
     "shard",
     "sharded_optimizers",
     "sharding_of",
     "slices",
     "sources",
+    "unmarked",
 ]

@@ -1,5 +1,7 @@
 """TensorFlow's collectives and their gradients against NumPy, eagerly and in graphs."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -283,3 +285,50 @@ def test_torch_and_tensorflow_share_a_process(on):
         return total.tolist(), hvd_torch.synchronize(handle).tolist()
 
     assert on("tensorflow", 2, run) == [([4, 6], [2, 2])] * 2
+
+
+def test_string_variables(on, mode):
+    def run():
+        texts = [[b"", b"a"], [b"\xff\x00 longer", "é".encode()]]
+
+        def variables():
+            return [tf.Variable(texts[hvd.rank()]), tf.Variable(hvd.rank()), tf.Variable("")]
+
+        if mode == "v1":
+            with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+                own = variables()
+                session.run(tf.compat.v1.global_variables_initializer())
+                session.run(hvd.broadcast_global_variables(1))
+                values = session.run(own)
+        else:
+            own = variables()
+            oracle.evaluate(mode, lambda: hvd.broadcast_(own, 1))
+            values = [variable.numpy() for variable in own]
+        assert (values[0].tolist(), values[1], values[2]) == (texts[1], 1, b"")
+
+    on("tensorflow", 2, run)
+
+
+@pytest.mark.parametrize("setup", ["tensorflow", "keras2"])  # with one executor thread, and several
+def test_a_join_keeps_its_place_among_inner_functions(on, setup):
+    def run():
+        before, after = tf.Variable(0.0), tf.Variable(0.0)
+        function = functools.partial(tf.function, autograph=False)
+        join = function(hvd.join)
+        join.get_concrete_function()  # traced before it has any caller
+
+        def step(i):
+            before.assign_add(hvd.allreduce(6.0))
+            return (i + 1,)
+
+        @function
+        def train(steps):
+            tf.while_loop(lambda i: i < steps, step, (0,))
+            last = function(lambda: tf.cond(steps > 0, join, lambda: -1))()
+            function(lambda: after.assign(hvd.allreduce(6.0, name="after")))()
+            return last, hvd.allgather([hvd.rank()])
+
+        last, ranks = train(tf.constant(20 + 10 * hvd.rank()))
+        return int(last), float(before), float(after), ranks.numpy().tolist()
+
+    assert on(setup, 2, run) == [(1, 120, 6, [0, 1]), (1, 150, 6, [0, 1])]

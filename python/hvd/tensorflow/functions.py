@@ -1,5 +1,6 @@
 """Broadcasting variables, and collectives on Python objects."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from hvd._common import explain
 from hvd._gradients import buckets_by_size
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.exceptions import HorovodInternalError, MismatchError
-from hvd.tensorflow._ops import kernels
+from hvd.tensorflow._ops import broadcast_strings, kernels
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
@@ -38,22 +39,25 @@ def broadcast_(
         if not hasattr(variable, "assign"):
             problem = f"got a {type(variable).__qualname__}. Pass variables, or call broadcast."
             raise ValueError(explain("broadcast_", problem))
-    assigned = []
-    # A bucket at a time, so that an eager call needs little spare memory.
-    for bucket in buckets_by_size(variables):
-        targets = [variables[position] for position in bucket]
-        with kernels.outside_name_scopes():
-            values = kernels.collective(
-                "Broadcast",
-                targets,
-                name or "HorovodBroadcast_variables",
-                process_set,
-                root_rank=operator.index(root_rank),
-            )
-        for variable, value in zip(targets, values, strict=True):
-            update = variable.assign(tf.stop_gradient(value))
-            assigned.append(tf.convert_to_tensor(variable if update is None else update))
-    return assigned
+    root_rank, name = operator.index(root_rank), name or "HorovodBroadcast_variables"
+    is_text = [tf.as_dtype(variable.dtype).base_dtype == tf.string for variable in variables]
+    numeric = [i for i in range(len(variables)) if not is_text[i]]
+    assigned = {}
+
+    def assign(position: int, value: Any) -> None:
+        update = variables[position].assign(tf.stop_gradient(value))
+        assigned[position] = tf.convert_to_tensor(variables[position] if update is None else update)
+
+    with kernels.outside_name_scopes():
+        # A bucket at a time, so that an eager call needs little spare memory.
+        for bucket in buckets_by_size([variables[i] for i in numeric]):
+            sent = [variables[numeric[i]] for i in bucket]
+            values = kernels.collective("Broadcast", sent, name, process_set, root_rank=root_rank)
+            for i, value in zip(bucket, values, strict=True):
+                assign(numeric[i], value)
+        for position in itertools.compress(range(len(variables)), is_text):
+            assign(position, broadcast_strings(variables[position], root_rank, name, process_set))
+    return [assigned[position] for position in range(len(variables))]
 
 
 def broadcast_variables(

@@ -1,6 +1,6 @@
 """The collectives as TensorFlow ops. Importing this registers them and their gradients."""
 
-from hvd.tensorflow._ops import gradients, kernels, provenance
+from hvd.tensorflow._ops import gradients, joins, kernels, provenance
 from hvd.tensorflow._ops.movement import (
     allgather,
     alltoall,
@@ -22,6 +22,7 @@ from hvd.tensorflow._ops.reductions import (
     reduce_slices,
     reducescatter,
 )
+from hvd.tensorflow._ops.strings import broadcast_strings
 
 __all__ = [
     "Origin",
@@ -29,11 +30,13 @@ __all__ = [
     "allreduce",
     "alltoall",
     "broadcast",
+    "broadcast_strings",
     "gradients",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",
     "join",
+    "joins",
     "kernels",
     "local_rank_op",
     "local_size_op",

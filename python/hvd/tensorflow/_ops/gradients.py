@@ -1,15 +1,19 @@
 """The collectives' gradients, by Horovod's rules. Importing this registers them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import forwardprop
 
 from hvd._common import explain, ops
 from hvd.tensorflow._ops import kernels
 
 tf.no_gradient("HorovodJoin")
 tf.no_gradient("HorovodQuery")
+
+_UNSCALED = {"prescale_factor": 1.0, "postscale_factor": 1.0}
 
 
 class _Backward:
@@ -45,8 +49,7 @@ class _Backward:
             return kernels.collective(kind, tensors, name, self.process_set_id, **arguments)
 
     def average(self) -> list[Any]:
-        factors = {"prescale_factor": 1.0, "postscale_factor": 1.0}
-        return self.run("Allreduce", self.gradients, reduce_op=ops.Average, **factors)
+        return self.run("Allreduce", self.gradients, reduce_op=ops.Average, **_UNSCALED)
 
     def result(self, gradients: Sequence[Any]) -> list[Any]:
         by_position = dict(zip(self._positions, gradients, strict=False))
@@ -61,12 +64,25 @@ class _Backward:
 
 @tf.RegisterGradient("HorovodAllreduce")
 def _allreduce(op: Any, *gradients: Any) -> list[Any]:
-    """The same reduction, of the gradients."""
+    """The same sum or average, of the gradients. A minimum's or maximum's go to where it lies."""
+    reduce_op = op.get_attr("reduce_op")
+    if reduce_op in (ops.Product, ops.Adasum):
+        raise _no_gradient("allreduce", reduce_op)
     backward = _Backward(op, gradients)
-    arguments = {
-        key: op.get_attr(key) for key in ("reduce_op", "prescale_factor", "postscale_factor")
-    }
-    return backward.result(backward.run("Allreduce", backward.gradients, **arguments))
+    factors = {key: op.get_attr(key) for key in ("prescale_factor", "postscale_factor")}
+    is_linear = reduce_op in (ops.Average, ops.Sum)
+    totals = backward.run(
+        "Allreduce", backward.gradients, reduce_op=reduce_op if is_linear else ops.Sum, **factors
+    )
+    if is_linear:
+        return backward.result(totals)
+    sign = -1 if factors["prescale_factor"] < 0 else 1
+    values = [tf.stop_gradient(sign * tensor) for tensor in backward.inputs]
+    extremes = backward.run("Allreduce", values, reduce_op=reduce_op, **_UNSCALED)
+    own = [tf.cast(tf.equal(*pair), tf.int32) for pair in zip(values, extremes, strict=True)]
+    ties = backward.run("Allreduce", own, reduce_op=ops.Sum, **_UNSCALED)
+    shares = zip(totals, own, ties, strict=True)  # equal ones, as in tf.reduce_max
+    return backward.result([total * tf.cast(a / b, total.dtype) for total, a, b in shares])
 
 
 @tf.RegisterGradient("HorovodAllgather")
@@ -98,7 +114,7 @@ def _alltoall(op: Any, *gradients: Any) -> list[Any]:
     if not backward.inputs:
         return backward.result([])
     returned, _ = backward.run("Alltoall", backward.gradients, splits=op.outputs[1])
-    unsent = tf.zeros_like(op.inputs[0][tf.shape(returned)[0] :])
+    unsent = tf.zeros_like(op.inputs[0][tf.shape(returned)[0] :], returned.dtype)
     return backward.result([tf.concat([returned, unsent], axis=0)])
 
 
@@ -106,8 +122,7 @@ def _alltoall(op: Any, *gradients: Any) -> list[Any]:
 def _reducescatter(op: Any, *gradients: Any) -> list[Any]:
     """All ranks' gradients, scaled; for Sum, by the number of ranks too."""
     if (reduce_op := op.get_attr("reduce_op")) not in (ops.Average, ops.Sum):
-        problem = f"op={ops.NAMES[reduce_op]} has no gradient. Use Sum, or tf.stop_gradient."
-        raise NotImplementedError(explain("reducescatter", problem))
+        raise _no_gradient("reducescatter", reduce_op)
     backward = _Backward(op, gradients)
     scale = tf.constant(op.get_attr("prescale_factor"), tf.float32)
     scale = tf.cast(scale, tf.float64) * tf.cast(op.get_attr("postscale_factor"), tf.float64)
@@ -115,3 +130,20 @@ def _reducescatter(op: Any, *gradients: Any) -> list[Any]:
         scale *= tf.cast(kernels.query("size", None, backward.process_set_id), tf.float64)
     scaled = [gradient * tf.cast(scale, gradient.dtype) for gradient in backward.gradients]
     return backward.result(backward.run("Allgather", scaled))
+
+
+def _no_gradient(operation: str, reduce_op: int) -> NotImplementedError:
+    problem = f"op={ops.NAMES[reduce_op]} has no gradient. Use Sum, or tf.stop_gradient."
+    return NotImplementedError(explain(operation, problem))
+
+
+def _move_tangents(kind: str, flat: Sequence[Any], inputs: Any, _: Any, tangents: Any) -> list[Any]:
+    """Forward mode. TensorFlow would transpose the gradient, which is an average for these."""
+    given = dict(zip(flat[::2], flat[1::2], strict=True))
+    root = {"root_rank": given["root_rank"]} if kind == "Broadcast" else {}
+    sent = [tf.zeros_like(x) if t is None else t for x, t in zip(inputs, tangents, strict=True)]
+    return kernels.collective(kind, sent, f"Horovod{kind}_jvp", given["process_set_id"], **root)
+
+
+for _kind in ("Allgather", "Broadcast"):
+    forwardprop._SPECIAL_CASES[f"Horovod{_kind}"] = functools.partial(_move_tangents, _kind)

@@ -1,4 +1,4 @@
-"""Runs the core's TensorFlow ops. This module alone uses TensorFlow's private interfaces."""
+"""Runs the core's TensorFlow ops, through TensorFlow's private interfaces."""
 
 import re
 import signal
@@ -19,6 +19,7 @@ from hvd._process_set import ProcessSet
 native = _core.tensorflow
 
 _COLLECTIVES = ("Allreduce", "Reducescatter", "Allgather", "Broadcast", "Alltoall")
+_joins_traced = 0
 
 
 def collective(
@@ -54,16 +55,22 @@ def collective(
 
 def join() -> Any:
     """A function's join follows all earlier collectives, and precedes its own later ones."""
+    global _joins_traced
     if tf.executing_eagerly():
         return _execute("Join", [], 1, eager=True)[0]
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
         return _add_node("Join", "HorovodJoin")[0]
-    # A loop, a branch or a call is stateful if it holds a collective.
+    _joins_traced += 1
+    # joins.py does more, but only for functions whose ops TensorFlow orders.
     earlier = [op for op in graph.get_operations() if op._is_stateful]
     with tf.control_dependencies(earlier):
         graph._hvd_joins = _add_node("Join", "HorovodJoin")
     return graph._hvd_joins[0]
+
+
+def has_traced_a_join() -> bool:
+    return _joins_traced > 0
 
 
 def query(question: str, name: str | None = None, process_set_id: int = 0) -> Any:

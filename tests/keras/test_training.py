@@ -102,13 +102,35 @@ def test_local_layers_stay_apart(on, setup):
     on(setup, 2, run)
 
 
-def test_local_layers_under_a_loss_scale_draw_a_warning(on, setup):
+@pytest.mark.parametrize("scaler", ["outside", "inside"])
+def test_all_ranks_skip_a_step_in_which_a_local_gradient_overflows(on, setup, scaler):
     def run():
-        model, scaled = oracle.build_model(), loss_scaled(keras.optimizers.SGD(0.1))
+        shared, local = (keras.layers.Dense(1, None, False, "ones") for _ in range(2))
+        inputs = keras.Input((2,))
+        model = keras.Model(inputs, shared(inputs[:, :1]) + local(inputs[:, 1:]))
+
+        def wrap(optimizer):
+            return hvd_keras.PartialDistributedOptimizer(optimizer, local_layers=local)
+
+        sgd = keras.optimizers.SGD(0.1)
+        outer = loss_scaled(wrap(sgd)) if scaler == "outside" else wrap(loss_scaled(sgd))
+        model.compile(outer, "mae")
+        x = np.array([[1, 3e38 * hvd_keras.rank()], [1 + hvd_keras.rank(), 0]], "float32")
+        model.fit(x, np.zeros(2), batch_size=1, shuffle=False, verbose=0)
+        oracle.assert_replicated([shared.kernel, local.kernel], np.reshape([0.85, 1], (2, 1, 1)))
+        scale = getattr(model.optimizer, "dynamic_scale", None)
+        assert (model.optimizer.loss_scale if scale is None else scale).numpy() == 2
+
+    on(setup, 2, run)
+
+
+def test_a_global_norm_over_local_and_shared_gradients_is_refused(on, setup):
+    def run():
+        model, sgd = oracle.build_model(), keras.optimizers.SGD(0.1, global_clipnorm=1.0)
         model.compile(
-            hvd_keras.PartialDistributedOptimizer(scaled, local_layers=model.layers[0]), "mse"
+            hvd_keras.PartialDistributedOptimizer(sgd, local_layers=model.layers[0]), "mse"
         )
-        with pytest.warns(UserWarning, match="a local gradient that overflows"):
+        with pytest.raises(ValueError, match="Use clipnorm"):
             oracle.fit(model, oracle.own, [0])
 
     on(setup, 2, run)
@@ -157,13 +179,8 @@ def test_custom_loops_reduce_once(on, setup, traced):
             return hvd.DistributedGradientTape(tape, op=hvd.Sum)
 
         expected = alone(keras.optimizers.SGD(0.1), range(3))
-        with oracle.no_warning_of_ranks_apart():
-            oracle.assert_replicated(custom_loop(summing(), distributed, traced), expected)
-        if setup == "keras3":
-            oracle.assert_replicated(custom_loop(summing(), lambda tape: tape, traced), expected)
-        else:
-            with pytest.warns(UserWarning, match="the ranks will train apart"):
-                custom_loop(summing(), lambda tape: tape, traced)
+        for wrap_tape in (distributed, lambda tape: tape):
+            oracle.assert_replicated(custom_loop(summing(), wrap_tape, traced), expected)
 
     on(setup, 3, run)
 

@@ -89,7 +89,7 @@ def test_accumulation(on, old_control_flow):
     on("tensorflow", 3, run)
 
 
-def test_raw_gradients_warn_and_those_reduced_by_hand_are_not_reduced_again(on):
+def test_gradients_from_any_source_are_reduced_once(on):
     def run():
         def raw(loss, weights):
             pairs = zip(tf.gradients(loss, weights), weights, strict=True)
@@ -106,12 +106,18 @@ def test_raw_gradients_warn_and_those_reduced_by_hand_are_not_reduced_again(on):
             gradients, _ = tf.clip_by_global_norm(gradients, 1e9)
             return optimizer.apply_gradients(zip(gradients, weights, strict=True))
 
-        with pytest.warns(UserWarning, match="the ranks will train apart"):
-            train(raw, [])
+        def by_allgather(loss, weights):
+            rows = [hvd.allgather([tf.convert_to_tensor(g)]) for g in tf.gradients(loss, weights)]
+            sums = [tf.reduce_sum(each, axis=0) for each in rows]
+            optimizer = hvd.DistributedOptimizer(descent(0.05), op=hvd.Sum)
+            return optimizer.apply_gradients(zip(sums, weights, strict=True))
+
+        descent = tf.compat.v1.train.GradientDescentOptimizer
+        expected = train(lambda loss, _: descent(0.1).minimize(loss), map(oracle.joined, range(3)))
+        oracle.assert_replicated(train(by_allgather, map(oracle.own, range(3))), expected)
         expected = train(lambda loss, _: momentum().minimize(loss), map(oracle.joined, range(3)))
-        with oracle.no_warning_of_ranks_apart():
-            for make_op in (by_hand, clipped):
-                oracle.assert_replicated(train(make_op, map(oracle.own, range(3))), expected)
+        for make_op in (raw, by_hand, clipped):
+            oracle.assert_replicated(train(make_op, map(oracle.own, range(3))), expected)
 
     on("tensorflow", 2, run)
 

@@ -1,15 +1,14 @@
 """Making a Keras optimizer distributed, in such a way that a saved model does not show it."""
 
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from hvd import _collectives
-from hvd._common import explain, ops
+from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import ReductionPlan
-from hvd._keras import patches
+from hvd._keras import patches, records
 from hvd._keras.versions import (
     backend_of,
     innermost,
@@ -17,7 +16,13 @@ from hvd._keras.versions import (
     is_optimizer,
     keras_of,
 )
-from hvd._keras.wrappers import Distributed, ReducesWhenApplying, ReducesWhenComputing
+from hvd._keras.wrappers import (
+    Distributed,
+    ReducesWhenApplying,
+    ReducesWhenComputing,
+    is_wrappers_own,
+    wrapper_in,
+)
 from hvd._process_set import ProcessSet, global_process_set
 
 
@@ -42,7 +47,7 @@ def DistributedOptimizer(
 
 
 def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
-    """A new, distributed optimizer with the configuration of `optimizer`."""
+    """A new, distributed optimizer with the configuration and any state of `optimizer`."""
     if not is_optimizer(optimizer):
         raise plan.bad_argument(f"got a {type(optimizer).__qualname__}. Pass a Keras optimizer.")
     if plan.op not in (ops.Average, ops.Sum):
@@ -59,19 +64,36 @@ def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
         if name.startswith("_exclude_from_weight_decay"):  # no part of the configuration
             setattr(innermost(wrapped), name, value)
     if _has_stepped(inner):
-        problem = (
-            "the optimizer has taken steps, but as in Horovod the new one starts afresh. To "
-            "resume, use load_model, or restore the checkpoint after wrapping."
-        )
-        warnings.warn(explain(plan.operation, problem), stacklevel=3)
-    _collectives.register_optimizer(wrapped)
+        fresh, wrapped = vars(wrapped), _sharing_state(optimizer, type(wrapped))
+        vars(wrapped)["_hvd_fresh_state"] = lambda: fresh
+        records.resume(wrapped, records.take(optimizer))
+        earlier = getattr(wrapper_in(optimizer), "_hvd_passes", None)
+        if earlier and wrapped._hvd_passes:
+            wrapped._hvd_passes.restore(earlier.save())
+    _begin(wrapped)
     return wrapped
 
 
 def distribute_in_place(optimizer: Any, plan: ReductionPlan) -> None:
     """This keeps the optimizer's state, be that restored already or only at the first step."""
     object.__setattr__(optimizer, "__class__", _subclass(optimizer, plan))
-    _collectives.register_optimizer(optimizer)
+    _begin(optimizer)
+
+
+def _begin(wrapped: Any) -> None:
+    _ = wrapped._agg_helper  # made now, to see what the program reduces before the first step
+    _collectives.register_optimizer(wrapped)
+
+
+def _sharing_state(optimizer: Any, cls: Any) -> Any:
+    """A `cls` with the variables of `optimizer`, and with any restoration that awaits them."""
+    inner = innermost(optimizer)
+    twin = object.__new__(cls)
+    plain = inner if inner is optimizer else _sharing_state(inner, _base_of(inner))
+    for name, value in vars(optimizer).items():
+        if not is_wrappers_own(name) and name != "_is_wrapped_by_loss_scale_optimizer":
+            vars(twin)[name] = plain if value is inner else value
+    return twin
 
 
 def _subclass(optimizer: Any, plan: ReductionPlan) -> Any:

@@ -1,35 +1,44 @@
-"""Two places where Keras 3 decides without asking the optimizer. A lone process sees no change."""
+"""Where Keras decides without asking the optimizer. A lone process sees no change."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from hvd import _runtime
+from hvd._keras import loss_scaling, records
+from hvd._keras.state import pending_passes_of
 from hvd._keras.versions import is_keras_3, overrides_train_step
-from hvd._keras.wrappers import ReducesWhenApplying, has_distributed_optimizer
+from hvd._keras.wrappers import has_distributed_optimizer
 
 
 @functools.cache
 def install(keras: Any) -> None:
+    loss_scaling.install(keras)
+    records.install(keras)
+    _tell_passes_of_epochs(keras.callbacks.CallbackList)
     if is_keras_3(keras):
-        _reduce_before_loss_scaling(keras.optimizers.LossScaleOptimizer)
         _keep_xla_from_collectives(keras.Model)
 
 
-def _reduce_before_loss_scaling(scaler: Any) -> None:
-    """`compile` puts a LossScaleOptimizer around ours, which skips ours after an overflow.
+def _tell_passes_of_epochs(callbacks: Any) -> None:
+    """Before any callback can save the model."""
 
-    It must judge the reduced gradients, or one rank would skip a step that the others wait in.
-    """
-    original = scaler.apply
+    def before(event: str, tell: Callable[[Any, Any], None]) -> None:
+        original = getattr(callbacks, event)
 
-    @functools.wraps(original)
-    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        inner = self.inner_optimizer
-        if not isinstance(inner, ReducesWhenApplying):
-            return original(self, grads, trainable_variables)
-        return inner._reduce_and_apply(self, original, grads, trainable_variables)
+        @functools.wraps(original)
+        def announce(self: Any, *args: Any, **kwargs: Any) -> Any:
+            for passes in pending_passes_of(getattr(self, "model", None)):
+                tell(passes, getattr(self, "params", None) or {})
+            return original(self, *args, **kwargs)
 
-    scaler.apply = apply
+        setattr(callbacks, event, announce)
+
+    before(
+        "on_train_begin", lambda passes, fit: passes.begin_fit(fit.get("steps"), fit.get("epochs"))
+    )
+    before("on_epoch_begin", lambda passes, _: passes.begin_epoch())
+    before("on_epoch_end", lambda passes, _: passes.end_epoch())
 
 
 def _keep_xla_from_collectives(model: Any) -> None:

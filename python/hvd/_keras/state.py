@@ -6,6 +6,7 @@ from typing import Any
 from hvd._collectives import allgather_object, broadcast_object
 from hvd._gradients import identity
 from hvd._keras.versions import backend_of, innermost, is_optimizer, keras_of
+from hvd._keras.wrappers import wrapper_in
 
 
 def variables_of(optimizer: Any) -> list[Any]:
@@ -38,6 +39,8 @@ def broadcast_model(model: Any, root_rank: int, local_variables: Iterable[Any] =
             variables += [
                 v for v, *shapes in zip(state, *layouts, strict=True) if len(set(shapes)) == 1
             ]
+    for passes in pending_passes_of(model):
+        passes.broadcast(root_rank)
     keras = keras_of(model)
     backend_of(keras).broadcast_variables(keras, variables, root_rank)
 
@@ -77,3 +80,9 @@ def optimizers_of(model: Any) -> list[Any]:
     """A model with its own `compile`, such as a GAN, has several."""
     candidates = [getattr(model, "optimizer", None), *(v for _, v in sorted(vars(model).items()))]
     return list({id(value): value for value in candidates if is_optimizer(value)}.values())
+
+
+def pending_passes_of(model: Any) -> list[Any]:
+    """The `PendingPasses` of each of its wrappers that has `backward_passes_per_step`."""
+    wrappers = map(wrapper_in, optimizers_of(model) if model is not None else ())
+    return [passes for wrapper in wrappers if (passes := getattr(wrapper, "_hvd_passes", None))]

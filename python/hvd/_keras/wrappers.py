@@ -1,13 +1,14 @@
 """The methods by which a distributed Keras optimizer differs from its base class."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from hvd._common import explain
 from hvd._gradients import ReductionPlan
+from hvd._keras.passes import PendingPasses
 from hvd._keras.versions import backend_of, innermost, keras_of
+
+_PASSES_KEY = "horovod_passes"  # in a tf.train.Checkpoint
 
 
 class _Variables(list[Any]):
@@ -22,10 +23,20 @@ class Distributed:
 
     _hvd_plan: ClassVar[ReductionPlan]
     _hvd_base: ClassVar[Any]
+    _hvd_is_applying = False
+    # Set while it has the state of the optimizer that it wraps, and has not yet stepped.
+    _hvd_fresh_state: Callable[[], dict[str, Any]] | None = None
 
     @functools.cached_property
     def _agg_helper(self) -> Any:
         return backend_of(keras_of(self)).Accumulator(self._hvd_plan)
+
+    @functools.cached_property
+    def _hvd_passes(self) -> PendingPasses | None:
+        is_v1_graph = backend_of(keras_of(self)).is_v1_graph()
+        if self._hvd_plan.backward_passes_per_step == 1 or is_v1_graph:
+            return None
+        return PendingPasses(self._hvd_plan, self._agg_helper)
 
     @property
     def variables(self) -> _Variables:
@@ -36,13 +47,43 @@ class Distributed:
         """Leave the gradient of `var` unreduced."""
         self._agg_helper.local.add(var)
 
-    def _check_loss_scaling(self, outer: Any, variables: Iterable[Any]) -> None:
-        if innermost(outer) is not outer and any(self._agg_helper.local.among(variables)):
-            problem = (
-                "a local gradient that overflows makes only its rank skip the step and lower its "
-                "loss scale, and the ranks then train apart. Use mixed_bfloat16, which needs none."
+    def drop_pending_passes(self) -> None:
+        """Forget the backward passes since the last step, such as those of a saved model."""
+        if self._hvd_passes is not None:
+            self._hvd_passes.drop()
+
+    def _before_pass(self, variables: Sequence[Any]) -> None:
+        if self._hvd_fresh_state is not None:
+            fresh_state = vars(self).pop("_hvd_fresh_state")
+            if not _can_step(innermost(self), variables):  # its state is another model's
+                for name in [name for name in vars(self) if not is_wrappers_own(name)]:
+                    del vars(self)[name]
+                vars(self).update(fresh_state())
+        if self._hvd_passes is not None:
+            self._hvd_passes.before_pass(variables)
+        clips = getattr(innermost(self), "global_clipnorm", None)
+        is_mixed = clips and len(set(self._agg_helper.local.among(variables))) > 1
+        if is_mixed and self._hvd_plan.reduces():
+            raise self._hvd_plan.bad_argument(
+                "with local variables, global_clipnorm would scale the shared gradients "
+                "differently on each rank. Use clipnorm, or give those their own optimizer."
             )
-            warnings.warn(explain(self._hvd_plan.operation, problem), stacklevel=3)
+
+    @functools.cached_property
+    def _hvd_checkpoint_entry(self) -> Any:
+        passes = self._hvd_passes
+        return passes and backend_of(keras_of(self)).CheckpointEntry(passes)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))  # type: ignore[misc]
+        if save_type == "checkpoint" and self._hvd_passes and self._hvd_passes.is_started():
+            children[_PASSES_KEY] = self._hvd_checkpoint_entry
+        return children
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == _PASSES_KEY and self._hvd_passes:
+            return self._hvd_checkpoint_entry
+        return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
 
     def _count_iteration(self) -> Any:
         inner = innermost(self)
@@ -54,15 +95,18 @@ class Distributed:
 class ReducesWhenApplying(Distributed):
     """Keras 3, whose optimizers compute no gradients."""
 
-    _hvd_is_applying = False
-
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         self._reduce_and_apply(self, self._hvd_base.apply, grads, trainable_variables)
 
     def _reduce_and_apply(
-        self, outer: Any, apply: Callable[..., Any], gradients: Sequence[Any], variables: Any
+        self,
+        outer: Any,
+        apply: Callable[..., Any],
+        grads: Sequence[Any],
+        trainable_variables: Any = None,
     ) -> None:
         """`outer` is this optimizer or a LossScaleOptimizer around it; `apply` is its method."""
+        gradients, variables = grads, trainable_variables
         if variables is None and outer.built:
             variables = outer._trainable_variables
         if self._hvd_is_applying or variables is None or len(gradients) == 0:
@@ -73,11 +117,11 @@ class ReducesWhenApplying(Distributed):
             raise self._hvd_plan.bad_argument(
                 f"got {len(gradients)} gradients for {len(variables)} variables. Pass one for each."
             )
+        self._before_pass(variables)
         if not outer.built:  # here, since variables cannot be made in a branch of a graph
             with keras_of(self).name_scope(outer.name, caller=outer):
                 outer.build(variables)
             outer.built = True
-        self._check_loss_scaling(outer, variables)
         self._hvd_is_applying = True
         try:
             self._agg_helper.step(
@@ -91,7 +135,7 @@ class ReducesWhenApplying(Distributed):
 
 
 class ReducesWhenComputing(Distributed):
-    """Keras 2, as in Horovod."""
+    """Keras 2, as in Horovod. Unlike there, it also reduces raw gradients that it is handed."""
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         # Keras's two kinds of optimizer each have one of these methods.
@@ -112,15 +156,32 @@ class ReducesWhenComputing(Distributed):
         return self._allreduce(self._hvd_base.get_gradients(self, loss, params), params)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        pairs = list(grads_and_vars)
-        self._check_loss_scaling(self, (variable for _, variable in pairs))
+        pairs = list(grads_and_vars) if self._hvd_is_applying else self._received(grads_and_vars)
         return self._agg_helper.apply(
-            pairs,
+            [gradient for gradient, _ in pairs],
             lambda: self._hvd_base.apply_gradients(self, pairs, *args, **kwargs),
             self._count_iteration,
         )
 
+    def _reduce_and_apply(
+        self, outer: Any, apply: Callable[..., Any], grads_and_vars: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`outer` is a LossScaleOptimizer around this optimizer, and `apply` is its method."""
+        pairs = self._received(grads_and_vars)
+        self._hvd_is_applying = True
+        try:
+            return apply(outer, pairs, *args, **kwargs)
+        finally:
+            self._hvd_is_applying = False
+
+    def _received(self, grads_and_vars: Iterable[Any]) -> list[tuple[Any, Any]]:
+        pairs = list(grads_and_vars)
+        self._before_pass([variable for _, variable in pairs])
+        received: list[tuple[Any, Any]] = self._agg_helper.received(pairs)
+        return received
+
     def _allreduce(self, grads: Sequence[Any], vars: Sequence[Any]) -> list[Any]:
+        self._before_pass(list(vars))
         reduced: list[Any] = self._agg_helper.computed(list(grads), list(vars))
         return reduced
 
@@ -130,4 +191,20 @@ def has_distributed_optimizer(model: Any) -> bool:
 
 
 def is_distributed(optimizer: Any) -> bool:
-    return isinstance(optimizer, Distributed) or isinstance(innermost(optimizer), Distributed)
+    return wrapper_in(optimizer) is not None
+
+
+def wrapper_in(optimizer: Any) -> Any:
+    """Whichever of `optimizer` and the one inside its loss scale is distributed; else None."""
+    return next((o for o in (optimizer, innermost(optimizer)) if isinstance(o, Distributed)), None)
+
+
+def is_wrappers_own(attribute: str) -> bool:
+    return attribute.startswith(("_hvd_", "_agg_helper"))
+
+
+def _can_step(optimizer: Any, variables: Sequence[Any]) -> bool:
+    """Once built, any optimizer but a legacy one takes only the variables that it was built for."""
+    state = vars(optimizer)
+    known = state.get("_trainable_variables_indices") or state.get("_index_dict")
+    return not known or all(optimizer._var_key(variable) in known for variable in variables)

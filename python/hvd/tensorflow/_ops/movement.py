@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.tensorflow._ops import kernels
+from hvd.tensorflow._ops import kernels, provenance
 
 
 def allgather(
@@ -31,9 +31,11 @@ def grouped_allgather(
     tensors = list(tensors)
     if not tensors:
         return []
-    return kernels.collective(
+    results = kernels.collective(
         "Allgather", tensors, name, process_set, ignore_name_scope=ignore_name_scope
     )
+    provenance.note_by_hand(results, process_set)
+    return results
 
 
 def broadcast(

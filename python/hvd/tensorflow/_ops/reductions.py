@@ -10,7 +10,7 @@ from hvd._common import explain, ops
 from hvd._gradients import check_adasum
 from hvd._process_set import ProcessSet, global_process_set
 from hvd.tensorflow._ops import kernels
-from hvd.tensorflow._ops.provenance import note_reduced
+from hvd.tensorflow._ops.provenance import note_by_hand, note_reduced
 from hvd.tensorflow.compression import Compression, _for_tensorflow
 
 
@@ -33,6 +33,7 @@ def allreduce(
     Of IndexedSlices, all ranks' rows are gathered instead.
     """
     op = ops.resolve("allreduce", op, average)
+    _check_known(process_set)
     arguments = (
         compression,
         op,
@@ -64,6 +65,8 @@ def grouped_allreduce(
     factors = prescale_factor, postscale_factor
     results = list(tensors)
     dense = [i for i, tensor in enumerate(results) if not isinstance(tensor, tf.IndexedSlices)]
+    if len(dense) < len(results) and not tf.executing_eagerly():
+        _check_known(process_set)
     with kernels.on_device(device_sparse):
         for i, tensor in enumerate(results):
             if isinstance(tensor, tf.IndexedSlices):
@@ -77,6 +80,7 @@ def grouped_allreduce(
         reduced = reduce_dense("Allreduce", sent, *arguments, ignore_name_scope=ignore_name_scope)
     for i, tensor in zip(dense, reduced, strict=True):
         results[i] = tensor
+    note_by_hand(results, process_set)
     return [note_reduced(result, process_set) for result in results]
 
 
@@ -172,3 +176,11 @@ def reduce_slices(
         size = kernels.query("size", None, process_set.process_set_id or 0)
         values /= tf.cast(size, values.dtype)
     return tf.IndexedSlices(values, tf.cast(indices, own_indices.dtype), slices.dense_shape)
+
+
+def _check_known(process_set: ProcessSet) -> None:
+    """For the calls in which Horovod raises ValueError. In the others the kernel refuses."""
+    number = getattr(process_set, "process_set_id", None)
+    if number is not None and number not in _runtime.require_world("allreduce").sets:
+        problem = f"no process set has the id {number}. Pass the set to init or add_process_set."
+        raise ValueError(explain("allreduce", problem))

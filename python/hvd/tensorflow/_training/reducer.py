@@ -1,14 +1,16 @@
 """Reduces the gradients of one tape or optimizer."""
 
-import warnings
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from hvd._common import explain, ops
+from hvd._common import ops
 from hvd._gradients import LocalVariables, ReductionPlan
-from hvd.tensorflow._ops import Origin, kernels, provenance, reduce_dense, reduce_slices
+from hvd._keras import loss_scaling
+from hvd.tensorflow._ops import kernels, provenance, reduce_dense, reduce_slices
 from hvd.tensorflow.compression import Compression
 
 # A gradient's form. Where ranks differ, all take the highest.
@@ -35,8 +37,8 @@ class Reducer:
         results = [self.densified(gradient) for gradient in gradients]
         if not self.plan.reduces():
             return results
-        shared = []
-        for i, is_local in enumerate(self.local.among(variables)):
+        shared, local = [], self.local.among(variables)
+        for i, is_local in enumerate(local):
             if settled and settled[i]:
                 continue
             if not is_local:
@@ -47,6 +49,11 @@ class Reducer:
             forms = self._agreed_forms([results[i] for i in shared])
             for i, form in zip(shared, forms, strict=True):
                 results[i] = _in_form(form, results[i], variables[i])
+        own = [g for g in itertools.compress(results, local) if g is not None]
+        carriers = [i for i in shared if results[i] is not None]
+        if own and carriers and loss_scaling.is_in_use():
+            carrier = max(carriers, key=lambda i: _form_of(results[i]))
+            results[carrier] = _overflowing_with(results[carrier], own)
         with kernels.outside_name_scopes():
             for bucket in self.plan.buckets([variables[i] for i in shared]):
                 positions = [shared[i] for i in bucket]
@@ -67,39 +74,7 @@ class Reducer:
         ):
             provenance.cover(variable, process_set, is_local=is_local)
             if gradient is not None:
-                provenance.note_reduced(gradient, process_set)
-
-    def settled(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
-        """Which of the gradients that are being applied need no reduction."""
-        origins = self._origins(gradients, variables)
-        # A second average changes nothing, but a second sum does.
-        if Origin.DOUBTFUL in origins and self.plan.op == ops.Sum and self.plan.reduces():
-            raise self.plan.bad_argument(
-                "a DistributedGradientTape in another tf.function covered these variables, so with "
-                "op=Sum their gradients might be summed twice. Apply them in the tape's function, "
-                "or with an optimizer that is not wrapped."
-            )
-        return [origin is Origin.SETTLED for origin in origins]
-
-    def warn_if_raw(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-        """For the optimizers that, as in Horovod, reduce only the gradients that they compute."""
-        facts = gradients, self._origins(gradients, variables), self.local.among(variables)
-        raw = [
-            variable.name
-            for variable, gradient, origin, is_local in zip(variables, *facts, strict=True)
-            if gradient is not None and origin is Origin.RAW and not is_local
-        ]
-        if raw and self.plan.reduces():
-            problem = (
-                f"nothing is known to have reduced the gradients of {len(raw)} variables, such as "
-                f"{raw[0]!r}, so the ranks will train apart. Get them from this optimizer's "
-                "compute_gradients or minimize, or from a DistributedGradientTape."
-            )
-            warnings.warn(explain("apply_gradients", problem), stacklevel=4)
-
-    def _origins(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Origin]:
-        pairs = zip(gradients, variables, strict=True)
-        return [provenance.take_origin(*pair, self.plan.process_set) for pair in pairs]
+                provenance.note_reduced(gradient, process_set, is_local=is_local)
 
     def _agreed_forms(self, gradients: Sequence[Any]) -> list[int]:
         """A graph cannot ask this, since one rank may trace it alone."""
@@ -156,3 +131,12 @@ def _in_form(form: int, gradient: Any, variable: Any) -> Any:
         return tf.zeros(variable.shape, variable.dtype)
     no_rows = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), tf.shape(variable, tf.int64))
+
+
+def _overflowing_with(gradient: Any, others: Sequence[Any]) -> Any:
+    """`gradient`, or NaNs if one of `others` is not finite, so that all loss scales see that."""
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _overflowing_with(gradient.values, others)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in others]
+    return gradient * tf.cast(tf.where(tf.reduce_all(finite), 1.0, math.nan), gradient.dtype)

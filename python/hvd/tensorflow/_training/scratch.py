@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 
 class Scratch:
@@ -10,13 +11,13 @@ class Scratch:
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         self._shape, self._dtype = shape, tf.as_dtype(dtype).base_dtype
+        # Not tf.Variable, which a tf.function allows only in its first trace.
         with tf.init_scope():
-            self.variable = tf.compat.v1.Variable(
+            self.variable = ResourceVariable(
                 self.zeros,
                 trainable=False,
                 collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
                 name="horovod_scratch",
-                use_resource=True,
             )
 
     def zeros(self) -> Any:

@@ -32,7 +32,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
 
 
 class GradientOptimizer(_Wrapper):
-    """Reduces gradients when it computes them."""
+    """Reduces gradients when it computes them, or else when it is handed them."""
 
     def __init__(
         self, optimizer: Any, name: str | None, use_locking: bool, plan: ReductionPlan
@@ -57,9 +57,9 @@ class GradientOptimizer(_Wrapper):
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
-        pairs = list(grads_and_vars)
+        pairs = self._agg_helper.received(grads_and_vars)
         return self._agg_helper.apply(
-            pairs,
+            [gradient for gradient, _ in pairs],
             lambda: self._optimizer.apply_gradients(pairs, global_step=global_step, name=name),
             lambda: None if global_step is None else global_step.assign_add(1),
         )

@@ -76,6 +76,69 @@ def value_and_gradient(call, mode):
     return run(mode, compute, data(6, 2))
 
 
+# Those that take all of x, and pass on options.
+WHOLE = {
+    "allreduce": hvd.allreduce,
+    "grouped_allreduce": lambda x, **options: hvd.grouped_allreduce([x], **options)[0],
+    "allgather": hvd.allgather,
+    "grouped_allgather": lambda x, **options: hvd.grouped_allgather([x], **options)[0],
+    "broadcast": lambda x, **options: hvd.broadcast(x, 1, **options),
+    "alltoall": hvd.alltoall,
+    "uneven_alltoall": lambda x, **options: hvd.alltoall(
+        x, [7 - hvd.size()] + [1] * (hvd.size() - 1), **options
+    )[0],
+    "reducescatter": hvd.reducescatter,
+    "grouped_reducescatter": lambda x, **options: hvd.grouped_reducescatter([x], **options)[0],
+}
+
+
+@cases(call=WHOLE, mode=MODES)
+def narrower_output_gradient(call, mode):
+    if (call, mode) == ("broadcast", "function"):
+        return None  # Horovod hangs
+
+    def compute(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = WHOLE[call](x)
+        return tape.gradient(y, x, output_gradients=tf.cast(y, tf.float32))
+
+    return run(mode, compute, data(6, 2, dtype="float64"))
+
+
+@cases(call=WHOLE)
+def second_derivative(call):
+    x = data(6, 1)
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            loss = tf.reduce_sum(WHOLE[call](x) ** 3)
+        penalty = tf.reduce_sum(tf.square(inner.gradient(loss, x)))
+    return outer.gradient(penalty, x)
+
+
+def rows_of(x):
+    return tf.IndexedSlices(x, tf.range(x.shape[0]))
+
+
+ON_A_SET = {
+    **WHOLE,
+    "sum": lambda x, **options: hvd.allreduce(x, op=hvd.Sum, **options),
+    "grouped_sum": lambda x, **options: hvd.grouped_allreduce([x], op=hvd.Sum, **options),
+    "slices": lambda x, **options: hvd.allreduce(rows_of(x), **options),
+    "summed_slices": lambda x, **options: hvd.allreduce(rows_of(x), op=hvd.Sum, **options),
+    "grouped_slices": lambda x, **options: hvd.grouped_allreduce([rows_of(x)], **options),
+}
+
+
+@cases(call=ON_A_SET, mode=MODES)
+def unknown_process_set(call, mode):
+    unknown = hvd.ProcessSet(range(hvd.size()))
+    unknown.process_set_id = 9
+    return run(mode, lambda: ON_A_SET[call](data(6, 2), process_set=unknown))
+
+
 @cases(call=CALLS)
 def static_shape(call):
     with tf.Graph().as_default():
@@ -180,14 +243,23 @@ def v1_optimizer(passes, average):
         return session.run([weight, step])
 
 
-@cases()
-def sync_batch_normalization():
-    layer, x = hvd.SyncBatchNormalization(), data(2 + hvd.rank(), 3)
+def normalized(rows):
+    layer, x = hvd.SyncBatchNormalization(), data(rows, 3)
     with tf.GradientTape() as recording:
         recording.watch(x)
         y = layer(x, training=True)
-        loss = y * data(2 + hvd.rank(), 3, seed=3)
+        loss = y * data(rows, 3, seed=3)
     return y, tf.round(recording.gradient(loss, x) * 1e3), layer.get_weights()
+
+
+@cases(differs="Horovod weighs ranks equally, whatever the sizes of their batches")
+def sync_batch_normalization():
+    return normalized(2 + hvd.rank())
+
+
+@cases()
+def sync_batch_normalization_of_equal_batches():
+    return normalized(3)
 
 
 @cases(passes=[1, 2], average=[False, True])

@@ -1,6 +1,6 @@
 """What `hvd.keras` and `hvd.tensorflow.keras` share, for Keras 2 and Keras 3."""
 
-from hvd._keras import patches
+from hvd._keras import loss_scaling, patches, records
 from hvd._keras.elastic_state import KerasState
 from hvd._keras.optimizer import DistributedOptimizer, by_name, distribute, distribute_in_place
 from hvd._keras.state import broadcast_model, optimizers_of
@@ -32,7 +32,9 @@ __all__ = [
     "is_keras_3",
     "is_optimizer",
     "keras_of",
+    "loss_scaling",
     "optimizers_of",
     "overrides_train_step",
     "patches",
+    "records",
 ]

@@ -9,8 +9,19 @@ from hvd import _collectives
 from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import LocalVariables, ReductionPlan
+from hvd._keras import loss_scaling
 
-__all__ = ["Accumulator", "Compression", "broadcast_variables", "collective", "global_variables"]
+__all__ = [
+    "LAYERS",
+    "Accumulator",
+    "Compression",
+    "broadcast_variables",
+    "collective",
+    "global_variables",
+    "is_v1_graph",
+]
+
+LAYERS = ()
 
 
 def collective(keras: Any, kind: str, value: Any, **arguments: Any) -> Any:
@@ -28,14 +39,37 @@ def global_variables() -> None:
     """There are none."""
 
 
+def is_v1_graph() -> bool:
+    return False
+
+
 class Accumulator:
     """An optimizer's gradients, summed over `backward_passes_per_step` passes and then reduced."""
 
     def __init__(self, plan: ReductionPlan) -> None:
         self._plan = plan
         self.local = LocalVariables(plan)
-        self.counter = 0
+        self.passes_taken = 0
+        self.sums_are_reduced = False
         self._sums: dict[int, torch.Tensor] = {}
+
+    @property
+    def counter(self) -> int:
+        return self.passes_taken % self._plan.backward_passes_per_step
+
+    def sums(self, variables: Sequence[Any]) -> list[Any]:
+        """For each variable, the pending passes as a NumPy array or None."""
+        found = (self._sums.get(id(variable)) for variable in variables)
+        return [
+            None if x is None else x.to("cpu", torch.promote_types(x.dtype, torch.float32)).numpy()
+            for x in found
+        ]
+
+    def resume(self, passes_taken: int, variables: Sequence[Any], sums: Sequence[Any]) -> None:
+        """Replace all pending passes."""
+        self.passes_taken = passes_taken
+        pairs = zip(variables, sums, strict=True)
+        self._sums = {id(v): torch.tensor(x).to(v.value) for v, x in pairs if x is not None}
 
     def step(
         self,
@@ -46,7 +80,7 @@ class Accumulator:
     ) -> None:
         """Add a pass. After a step's last, call `update` with the reduced sums; else `skip`."""
         passes = self._plan.backward_passes_per_step
-        self.counter = (self.counter + 1) % passes
+        self.passes_taken += 1
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is None:
                 continue
@@ -68,8 +102,8 @@ class Accumulator:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> None:
         plan = self._plan
-        shared = []
-        for i, is_local in enumerate(self.local.among(variables)):
+        shared, local = [], self.local.among(variables)
+        for i, is_local in enumerate(local):
             if not is_local:
                 shared.append(i)
             elif gradients[i] is not None and plan.scale_local_gradients:
@@ -82,6 +116,10 @@ class Accumulator:
             torch.zeros_like(variables[i].value) if gradients[i] is None else gradients[i]
             for i in shared
         ]
+        kept = (g for g, is_local in zip(gradients, local, strict=True) if is_local)
+        overflows = (not g.isfinite().all() for g in kept if g is not None)
+        if sent and loss_scaling.is_in_use() and any(overflows):
+            sent[0] = sent[0] * torch.nan  # so that all loss scales see it
         # The backward pass is over, so there is nothing to gain from several requests.
         arguments = plan.compression, plan.op, *plan.scale_factors(), plan.process_set
         for i, gradient in zip(

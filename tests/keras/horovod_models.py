@@ -23,14 +23,26 @@ def main():
 
     hvd.init()
     FOLDER.mkdir(exist_ok=True)
-    for name, module in (("adam", keras.optimizers), ("legacy_adam", keras.optimizers.legacy)):
+    new, legacy = keras.optimizers, keras.optimizers.legacy
+    schedule = new.schedules.ExponentialDecay(0.1, 2, 0.5)
+    optimizers = {
+        "adam": new.Adam(0.1),
+        "legacy_adam": legacy.Adam(0.1),
+        "nadam": new.Nadam(0.1),
+        "legacy_nadam": legacy.Nadam(0.1),
+        "decaying_adam": legacy.Adam(0.1, decay=0.3, amsgrad=True),
+        "decaying_sgd": legacy.SGD(schedule, momentum=0.9, decay=0.3),
+    }
+    for name, optimizer in optimizers.items():
         keras.utils.set_random_seed(0)
         layers = [keras.Input((3,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)]
         model = keras.Sequential(layers)
-        model.compile(hvd.DistributedOptimizer(module.Adam(0.1)), "mse")
+        # Traced, Keras 2's new Nadam advances its schedule once for each variable, not each step.
+        model.compile(hvd.DistributedOptimizer(optimizer), "mse", run_eagerly=name == "nadam")
         train(model, hvd.rank(), range(3))
         if hvd.rank() == 0:
             model.save(str(FOLDER / f"{name}.h5"))
+        if hvd.rank() == 0 and name in ("adam", "legacy_adam", "nadam"):
             model.save(str(FOLDER / f"{name}.keras"))
         train(model, hvd.rank(), range(3, 6))
         if hvd.rank() == 0:

@@ -108,7 +108,7 @@ def test_custom_optimizers_and_from_config(on, setup, tmp_path):
     on(setup, 2, run)
 
 
-@pytest.mark.parametrize("file", ["adam.keras", "adam.h5", "legacy_adam.h5"])
+@pytest.mark.parametrize("file", ["adam.keras", "adam.h5", "legacy_adam.h5", "legacy_nadam.h5"])
 def test_models_that_horovod_saved_resume_as_they_did_there(on, setup, file):
     def run():
         path = horovod_models.FOLDER / file
@@ -117,6 +117,39 @@ def test_models_that_horovod_saved_resume_as_they_did_there(on, setup, file):
         oracle.assert_replicated(model.get_weights(), np.load(path.with_suffix(".npz")).values())
 
     on(setup, 2, run)
+
+
+@pytest.mark.parametrize("setup", ["keras3", "keras3-torch"])
+def test_keras_3_goes_on_with_decay_and_nadam_also_from_its_own_save(on, setup, tmp_path):
+    def run():
+        files = "decaying_adam.h5", "decaying_sgd.h5", "legacy_nadam.h5", "nadam.h5", "nadam.keras"
+        for path in (horovod_models.FOLDER / file for file in files):
+            model, again = hvd.load_model(str(path)), str(tmp_path / f"{hvd.rank()}.keras")
+            model.run_eagerly = True
+            horovod_models.train(model, hvd.rank(), [3, 4])
+            model.save(again)
+            model = hvd.load_model(again)
+            horovod_models.train(model, hvd.rank(), [5])
+            expected = np.load(path.with_suffix(".npz")).values()
+            oracle.assert_replicated(model.get_weights(), expected)
+
+    on(setup, 2, run)
+
+
+@pytest.mark.parametrize("setup", ["keras3"])
+def test_an_optimizers_state_is_loaded_whole_or_refused(on, setup, tmp_path):
+    def run():
+        path = str(tmp_path / "model.h5")
+        model = compiled(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.5)))
+        oracle.fit(model, oracle.own, [0])
+        model.save(path)
+        oracle.assert_close(hvd.load_model(path).optimizer.variables, model.optimizer.variables, 0)
+        model.layers[0].trainable = False
+        model.save(path)
+        with pytest.raises(ValueError, match="do not suit the model's trainable weights"):
+            hvd.load_model(path)
+
+    on(setup, 1, run)
 
 
 def test_a_keras_file_with_horovods_legacy_optimizer_which_has_no_state(on, setup):

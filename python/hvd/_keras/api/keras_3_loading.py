@@ -4,13 +4,14 @@ It refuses the configuration, or drops the state, of one that Keras 2 saved, as 
 Horovod. And from any .h5 file, it builds the optimizer for the wrong variables.
 """
 
-import warnings
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hvd._common import explain
+from hvd._keras.api.keras_2_optimizers import with_decay
 
 _KERAS_2_ARGUMENTS = ("decay", "is_legacy_optimizer", "jit_compile")
 
@@ -20,67 +21,107 @@ def load(keras: Any, filepath: Any, known: Mapping[str, Any]) -> Any:
     is_h5 = str(filepath).endswith((".h5", ".hdf5"))
     objects = {**keras.saving.get_custom_objects(), **known}
     readers = {
-        name: _Reader(cls, is_h5)
+        name: _Reader(keras, cls, is_h5)
         for name, cls in objects.items()
         if isinstance(cls, type) and issubclass(cls, keras.optimizers.Optimizer)
     }
     objects |= readers | {name.lower(): reader for name, reader in readers.items()}
     with keras.saving.custom_object_scope(objects):
         model = keras.models.load_model(filepath, custom_objects=objects)
-    for reader in readers.values():
-        reader.finish(model)
+    loads = [load for reader in readers.values() for load in reader.loads]
+    for load in loads:  # first, since a LossScaleOptimizer builds the one inside it
+        load.release()
+    for load in loads:
+        load.finish(model)
     if getattr(model, "steps_per_execution", 1) is None:  # Keras 2's default
         model.steps_per_execution = 1
     return model
 
 
 class _Reader:
-    """Stands for an optimizer's class, and replaces the methods that Keras calls while it loads."""
+    """Stands for an optimizer's class."""
 
-    def __init__(self, cls: Any, is_h5: bool) -> None:
-        self._cls, self._is_h5 = cls, is_h5
-        self._optimizer: Any = None
-        self._is_legacy = False
-        self._values: list[Any] = []
+    def __init__(self, keras: Any, cls: Any, is_h5: bool) -> None:
+        self._keras, self._cls, self._is_h5 = keras, cls, is_h5
+        self.loads: list[_Load] = []
 
     def from_config(self, config: dict[str, Any]) -> Any:
-        self._is_legacy = "decay" in config
-        if config.get("decay"):
-            _warn(f"Keras 3 has no decay={config['decay']}. Use InverseTimeDecay as the rate.")
         kept = {name: value for name, value in config.items() if name not in _KERAS_2_ARGUMENTS}
-        self._optimizer = self._cls.from_config(kept)
-        if self._is_h5:
-            self._optimizer.build = lambda variables: None
-            self._optimizer.set_weights = lambda stored: self._values.extend(map(np.array, stored))
+        rate = kept.get("learning_rate")
+        if isinstance(rate, dict) and rate.get("config", {}).get("name", "") is None:
+            del rate["config"]["name"]  # Keras 2's schedules need none
+        if config.get("decay"):
+            cls, kept["decay"] = with_decay(self._keras, self._cls), config["decay"]
         else:
-            self._optimizer.load_own_variables = lambda store: self._restore(
+            cls = self._cls
+        optimizer = cls.from_config(kept)
+        self.loads.append(_Load(optimizer, config, self._is_h5))
+        return optimizer
+
+
+class _Load:
+    """Replaces the methods of one optimizer that Keras calls while it loads."""
+
+    def __init__(self, optimizer: Any, config: dict[str, Any], is_h5: bool) -> None:
+        self._optimizer = optimizer
+        self._is_legacy = "decay" in config and "use_ema" not in config
+        # Keras 2's SGD ends with momenta even when it has no momentum.
+        self._has_idle_slots = "jit_compile" in config and getattr(optimizer, "momentum", 1) == 0
+        self._values: list[Any] = []
+        if is_h5:
+            optimizer.build = lambda variables: None
+            optimizer.set_weights = lambda stored: self._values.extend(map(np.array, stored))
+        else:
+            optimizer.load_own_variables = lambda store: self._restore(
                 [np.array(store[str(index)]) for index in range(len(store.keys()))]
             )
-        return self._optimizer
 
-    def finish(self, model: Any) -> None:
-        if self._optimizer is None:
-            return
+    def release(self) -> None:
         for name in ("build", "set_weights", "load_own_variables"):
             vars(self._optimizer).pop(name, None)
+
+    def finish(self, model: Any) -> None:
         if self._values:
             self._optimizer.build(model.trainable_variables)
-            self._restore(self._values)
+        self._restore(self._values)
 
     def _restore(self, values: Sequence[Any]) -> None:
         optimizer = self._optimizer
-        variables = list(optimizer.variables)
-        if self._is_legacy:
-            variables = [optimizer._iterations, *_slots_by_kind(optimizer)]
-        elif len(values) != len(variables):  # in Keras 2 the rate is no part of the state
-            variables = [v for v in variables if v is not optimizer._learning_rate]
-        if len(variables) == 1:  # Keras 2's SGD has slots even when it has no momentum
-            values = values[:1]
-        if [tuple(value.shape) for value in values] != [tuple(v.shape) for v in variables]:
-            _warn(f"the file has no state that suits {self._cls.__name__}, which starts afresh.")
+        if not values:  # as in Horovod's .keras file of a legacy optimizer
             return
+        if self._has_idle_slots:
+            values = values[
+                : len(optimizer.variables) - hasattr(optimizer._learning_rate, "assign")
+            ]
+        layouts = self._layouts(len(values))
+        shapes = [value.shape for value in values]
+        variables = next((v for v in layouts if [tuple(w.shape) for w in v] == shapes), None)
+        if variables is None:
+            problem = (
+                f"the {len(values)} saved variables of {type(optimizer).__name__} do not suit the "
+                "model's trainable weights. To start the optimizer afresh, load with "
+                "keras.models.load_model(path, compile=False), and compile."
+            )
+            raise ValueError(explain("load_model", problem))
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+        product = getattr(optimizer, "_u_product", None)
+        if product is not None and not any(variable is product for variable in variables):
+            # Nadam's product of its momenta so far, which Keras 2 does not save.
+            steps = np.arange(1, int(values[0]) + 1)
+            product.assign(np.prod(optimizer.beta_1 * (1 - 0.5 * 0.96**steps)))
+
+    def _layouts(self, count: int) -> list[list[Any]]:
+        """The variables that a file may hold, in its order."""
+        optimizer = self._optimizer
+        product = getattr(optimizer, "_u_product", None)
+        if self._is_legacy:
+            counters = [optimizer._iterations, *([] if product is None else [product])]
+            return [[*counters, *_slots_by_kind(optimizer)], [optimizer._iterations]]
+        own = list(optimizer.variables)
+        keras_2 = [v for v in own if v is not optimizer._learning_rate and v is not product]
+        before_any_step = list(itertools.takewhile(lambda variable: not variable.shape, own))
+        return [own, keras_2, before_any_step[:count]]
 
 
 def _slots_by_kind(optimizer: Any) -> list[Any]:
@@ -88,7 +129,3 @@ def _slots_by_kind(optimizer: Any) -> list[Any]:
     own = {id(variable) for variable in optimizer.variables}
     lists = [value for name, value in vars(optimizer).items() if name != "_variables"]
     return [slot for kind in lists if isinstance(kind, list) for slot in kind if id(slot) in own]
-
-
-def _warn(problem: str) -> None:
-    warnings.warn(explain("load_model", problem), stacklevel=2)

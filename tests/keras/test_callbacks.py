@@ -98,16 +98,18 @@ def test_the_roots_learning_rate_is_broadcast(on, setup):
     on(setup, 2, run)
 
 
-def test_a_plain_optimizer_draws_a_warning_and_the_best_model_is_kept(on, setup, tmp_path):
+def test_a_plain_optimizer_is_refused_if_ranks_part_and_the_best_model_is_kept(on, setup, tmp_path):
     def run():
         model = oracle.build_model()
         model.compile(keras.optimizers.SGD(), "mse")
         best = hvd.callbacks.BestModelCheckpoint("loss", 0, "min")
         best.filepath = str(tmp_path / f"{hvd.rank()}.keras")
         callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), best]
-        with pytest.warns(UserWarning, match="not distributed, so the ranks will train apart"):
-            oracle.fit(model, oracle.own, [0], callbacks=callbacks)
+        oracle.fit(model, oracle.joined, [0], callbacks=callbacks)  # the same on all ranks
         oracle.assert_close(hvd.load_model(best.filepath).get_weights(), model.get_weights(), 0)
+        warm_up = hvd.callbacks.LearningRateScheduleCallback(0.1, lambda e: e, staircase=False)
+        with pytest.raises(ValueError, match="not distributed, and ranks 0 and 1 train apart"):
+            oracle.fit(model, oracle.own, range(2), callbacks=[callbacks[0], warm_up])
         with pytest.raises(ValueError, match="initial_lr is None"):
             hvd.callbacks.LearningRateWarmupCallback(None)
         with pytest.raises(ValueError, match="local_variables holds a str"):

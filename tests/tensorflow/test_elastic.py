@@ -93,7 +93,7 @@ def test_restoring_undoes_an_optimizers_first_steps(on, setup):
     on(setup, 1, run)
 
 
-def test_the_callbacks_count_and_shorten_a_resumed_epoch(on, setup):
+def test_the_callbacks_count_on_from_a_batch_that_the_script_has_set(on, setup):
     def run():
         model, elastic, commits = compiled_model(0, keras.optimizers.SGD()), hvd_keras.elastic, []
         state = elastic.KerasState(model, epoch=3, batch=2)
@@ -106,7 +106,7 @@ def test_the_callbacks_count_and_shorten_a_resumed_epoch(on, setup):
         fit(model, initial_epoch=3, epochs=5, callbacks=callbacks)
         return commits, int(model.optimizer.iterations.numpy())
 
-    assert on(setup, 1, run) == [([(3, 4), (4, 0), (4, 1), (4, 4), (5, 0)], 4 + 6)]
+    assert on(setup, 1, run) == [([(3, 5), (3, 8), (4, 0), (4, 2), (4, 5), (5, 0)], 6 + 6)]
 
 
 @pytest.mark.parametrize("is_graph", [False, True], ids=["eager", "v1"])

@@ -1,9 +1,12 @@
 """What `hvd.keras` and `hvd.tensorflow.keras` share, for Keras 2 and Keras 3."""
 
-from hvd._keras import patches
+from hvd._keras import batches, extras, patches, slots, values
+from hvd._keras.broadcast import broadcast_model
 from hvd._keras.elastic_state import KerasState
 from hvd._keras.optimizer import DistributedOptimizer, by_name, distribute, distribute_in_place
-from hvd._keras.state import broadcast_model, optimizers_of
+from hvd._keras.progress import BatchIndex, Progress, Resumption
+from hvd._keras.state import optimizers_of
+from hvd._keras.uneven import UnevenEpoch
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import (
     backend_of,
@@ -17,15 +20,21 @@ from hvd._keras.versions import (
 from hvd._keras.wrappers import has_distributed_optimizer, is_distributed
 
 __all__ = [
+    "BatchIndex",
     "DistributedOptimizer",
     "KerasState",
+    "Progress",
+    "Resumption",
+    "UnevenEpoch",
     "VariablesState",
     "backend_of",
+    "batches",
     "broadcast_model",
     "by_name",
     "default_keras",
     "distribute",
     "distribute_in_place",
+    "extras",
     "has_distributed_optimizer",
     "innermost",
     "is_distributed",
@@ -35,4 +44,6 @@ __all__ = [
     "optimizers_of",
     "overrides_train_step",
     "patches",
+    "slots",
+    "values",
 ]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from hvd import _runtime
 from hvd._common import explain
 from hvd._gradients import identity
-from hvd._keras.state import build, state_of, variables_stepped_by
+from hvd._keras import extras, slots, values
+from hvd._keras.state import build, optimizers_of, state_of, variables_stepped_by
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import innermost, is_keras_3, keras_of
 
@@ -15,7 +15,8 @@ from hvd._keras.versions import innermost, is_keras_3, keras_of
 class KerasState(VariablesState):
     """An ObjectState with the weights of `model` and the variables of `optimizer`.
 
-    That is by default the model's own. `backend` is accepted for Horovod's sake.
+    That is by default the model's own. Any further ones, as in a GAN, are kept too. `backend`
+    is accepted for Horovod's sake.
     """
 
     def __init__(
@@ -38,44 +39,107 @@ class KerasState(VariablesState):
         self._optimizer = optimizer
 
     def _read(self) -> dict[str, Any]:
-        weights, optimizer = self.model.weights, self.optimizer
-        positions = {id(identity(weight)): index for index, weight in enumerate(weights)}
-        stepped = variables_stepped_by(optimizer)
+        weights = self._weights()
+        has_peers = _runtime.is_initialized() and _runtime.size() > 1
         return {
-            "model": self._values_of(weights),
-            "optimizer": self._values_of(state_of(optimizer)),
-            "stepped": [positions.get(id(identity(variable))) for variable in stepped],
+            "model": values.read(keras_of(self.model), weights),
+            "extras": list(map(extras.read, extras.layers_of(self.model))),
+            "local": [weight.name for weight in self._local_weights() if has_peers],
+            **self._read_optimizer(self.optimizer),
+            "others": list(map(self._read_optimizer, self._other_optimizers())),
         }
 
-    def _write(self, snapshot: dict[str, Any]) -> None:
-        weights, optimizer, values = self.model.weights, self.optimizer, snapshot["optimizer"]
-        self._assign("the model", weights, snapshot["model"])
+    def _write(self, snapshot: dict[str, Any], kept: Sequence[Any] = ()) -> None:
+        """The weights in `kept`, and their slots, stay as they are."""
+        weights, layers = self._weights(), extras.layers_of(self.model)
+        self._assign("the model", weights, snapshot["model"], slots.with_slots([], kept))
+        self._write_optimizer(self.optimizer, snapshot, kept)
+        if "extras" in snapshot:  # which commits of 0.1.0 lack, with the further optimizers
+            others = self._other_optimizers()
+            self._check_count("the model", "preprocessing layers", layers, snapshot["extras"])
+            self._check_count("the model", "further optimizers", others, snapshot["others"])
+            extras.write(self.model, layers, snapshot["extras"], kept)
+            for optimizer, saved in zip(others, snapshot["others"], strict=True):
+                self._write_optimizer(optimizer, saved, kept)
+
+    def _adopt_snapshot(self) -> None:
+        local = self._local_weights()
+        self._write(self._snapshot, local)
+        if local:
+            self._snapshot = self._read()
+
+    def _import(self, contents: dict[str, Any]) -> None:
+        if names := contents["variables"].get("local"):
+            problem = (
+                f"the commit has only one rank's values of the local variables {names}. Resume "
+                "from files that each rank saves, and give this job a commit folder of its own."
+            )
+            raise ValueError(explain("elastic.run", problem))
+        super()._import(contents)
+
+    def _weights(self) -> list[Any]:
+        return extras.variables_among(self.model.weights)
+
+    def _local_weights(self) -> list[Any]:
+        return slots.unreduced([self.optimizer, *self._other_optimizers()], self._weights())
+
+    def _other_optimizers(self) -> list[Any]:
+        # Not `model.optimizer`, which `compile` makes up if it is given none.
+        known = self.optimizer, getattr(self.model, "optimizer", None)
+        return [optimizer for optimizer in optimizers_of(self.model) if optimizer not in known]
+
+    def _read_optimizer(self, optimizer: Any) -> dict[str, Any]:
+        keras, unlisted = keras_of(self.model), slots.unlisted(optimizer)
+        positions = {id(identity(weight)): index for index, weight in enumerate(self._weights())}
+        passes = slots.pending_passes(optimizer)
+        return {
+            "passes": passes and passes.save(),
+            "optimizer": values.read(keras, state_of(optimizer)),
+            "stepped": [positions.get(id(identity(v))) for v in self._stepped_by(optimizer)],
+            "unlisted": dict(zip(unlisted, values.read(keras, [*unlisted.values()]), strict=True)),
+        }
+
+    def _write_optimizer(self, optimizer: Any, saved: dict[str, Any], kept: Sequence[Any]) -> None:
+        if optimizer is None:
+            self._check_shapes("the optimizer", [], saved["optimizer"])
+            return
+        arrays, unlisted = saved["optimizer"], saved.get("unlisted", {})
         count = len(state_of(optimizer))
-        if optimizer is not None and count < len(values):  # only its first step would build it
-            stepped = [weights[index] for index in snapshot["stepped"] if index is not None]
-            self._build(optimizer, stepped)
-        elif count > len(values):  # the snapshot is from before its first step
+        if count < len(arrays):  # only its first step would build it
+            weights = self._weights()
+            self._build(optimizer, [weights[i] for i in saved["stepped"] if i is not None])
+        elif count > len(arrays):  # the snapshot is from before its first step
             fresh = type(optimizer).from_config(optimizer.get_config())
-            self._build(fresh, variables_stepped_by(optimizer))
-            values = self._values_of(state_of(fresh))
-        self._assign("the optimizer", state_of(optimizer), values)
+            self._build(fresh, self._stepped_by(optimizer))
+            initial = self._read_optimizer(fresh)
+            arrays, unlisted = initial["optimizer"], initial["unlisted"] | unlisted
+        skipped = slots.with_slots([optimizer], kept)
+        self._assign("the optimizer", state_of(optimizer), arrays, skipped)
+        for name, variable in slots.unlisted(optimizer).items():
+            if name in unlisted:
+                values.write(keras_of(self.model), [variable], [unlisted[name]])
+        if saved.get("passes") and (passes := slots.pending_passes(optimizer)):
+            passes.restore(saved["passes"])
+
+    def _stepped_by(self, optimizer: Any) -> list[Any]:
+        if optimizer is None:
+            return []
+        return variables_stepped_by(optimizer) or slots.weights_built_for(
+            optimizer, self._weights()
+        )
 
     def _build(self, optimizer: Any, variables: list[Any]) -> None:
         if not is_keras_3(keras_of(self.model)):
             optimizer = innermost(optimizer)
         build(optimizer, variables or self.model.trainable_variables)
 
-    def _values_of(self, variables: Sequence[Any]) -> list[Any]:
-        keras = keras_of(self.model)
-        if is_keras_3(keras):
-            return [np.array(keras.ops.convert_to_numpy(variable)) for variable in variables]
-        return list(map(np.array, keras.backend.batch_get_value(variables)))
-
-    def _assign(self, what: str, variables: Sequence[Any], values: Sequence[Any]) -> None:
-        self._check_shapes(what, variables, values)
-        keras, pairs = keras_of(self.model), list(zip(variables, values, strict=True))
-        if is_keras_3(keras):
-            for variable, value in pairs:
-                variable.assign(value)
-        else:
-            keras.backend.batch_set_value(pairs)
+    def _assign(
+        self, what: str, variables: Sequence[Any], arrays: Sequence[Any], skipped: set[int]
+    ) -> None:
+        self._check_count(what, "variables", variables, arrays)
+        chosen = [
+            i for i, variable in enumerate(variables) if id(identity(variable)) not in skipped
+        ]
+        variables, arrays = [variables[i] for i in chosen], [arrays[i] for i in chosen]
+        self._check_shapes(what, variables, arrays)
+        values.write(keras_of(self.model), variables, arrays)

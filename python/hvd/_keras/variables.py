@@ -6,8 +6,9 @@ from typing import Any
 
 from hvd import _frameworks
 from hvd._gradients import identity
-from hvd._keras import versions
-from hvd._keras.state import broadcast_model, state_of, variables_of, variables_stepped_by
+from hvd._keras import extras, versions
+from hvd._keras.broadcast import broadcast_model
+from hvd._keras.state import state_of, variables_of, variables_stepped_by
 from hvd._keras.versions import backend_of, keras_of
 
 
@@ -42,7 +43,7 @@ def broadcast(owners: Sequence[Any], root_rank: int) -> Any:
     """Overwrite the variables of `owners` with the root's. In a v1 graph, return that op."""
     found: dict[int, Any] = {}
     for owner in owners:
-        if hasattr(owner, "fit") and not global_variables():
+        if _needs_more_than_variables(owner) and not global_variables():
             broadcast_model(owner, root_rank)
         else:
             found |= {id(identity(variable)): variable for variable in _variables_in(owner)}
@@ -53,6 +54,11 @@ def broadcast(owners: Sequence[Any], root_rank: int) -> Any:
     if keras is not None and keras.backend.backend() != "tensorflow":
         return backend_of(keras).broadcast_variables(keras, variables, root_rank)
     return _frameworks.load("front end", "tensorflow").broadcast_variables(variables, root_rank)
+
+
+def _needs_more_than_variables(owner: Any) -> bool:
+    is_layer = keras_of(owner) is not None and hasattr(owner, "_flatten_layers")
+    return hasattr(owner, "fit") or (is_layer and bool(extras.layers_of(owner)))
 
 
 def _variables_in(owner: Any) -> list[Any]:

@@ -25,7 +25,7 @@ class VariablesState(ObjectState):
     def sync(self) -> None:
         self._snapshot = self._bcast_object(self._read() if self._rank() == 0 else None)
         if self._rank() != 0:
-            self._write(self._snapshot)
+            self._adopt_snapshot()
         super().sync()
 
     def _read(self) -> Any:
@@ -34,19 +34,24 @@ class VariablesState(ObjectState):
     def _write(self, snapshot: Any) -> None:
         raise NotImplementedError
 
+    def _adopt_snapshot(self) -> None:
+        """Take over rank 0's values."""
+        self._write(self._snapshot)
+
     def _check_shapes(self, what: str, variables: Sequence[Any], values: Sequence[Any]) -> None:
-        if len(variables) != len(values):
-            difference = f"{len(variables)} variables, but the saved one had {len(values)}"
-        else:
-            differences = (
-                f"shape {tuple(variable.shape)} for {variable.name}, but {value.shape} was saved"
-                for variable, value in zip(variables, values, strict=True)
-                if not _fits(variable, value)
-            )
-            difference = next(differences, "")
-        if difference:
-            problem = f"{what} has {difference}. Build it in full before training starts."
-            raise ValueError(explain(type(self).__qualname__, problem))
+        self._check_count(what, "variables", variables, values)
+        for variable, value in zip(variables, values, strict=True):
+            if not _fits(variable, value):
+                shape = f"shape {tuple(variable.shape)} for {variable.name}"
+                raise self._misfit(f"{what} has {shape}, but {value.shape} was saved")
+
+    def _check_count(self, what: str, parts: str, own: Sequence[Any], saved: Sequence[Any]) -> None:
+        if len(own) != len(saved):
+            raise self._misfit(f"{what} has {len(own)} {parts}, but the saved one had {len(saved)}")
+
+    def _misfit(self, difference: str) -> ValueError:
+        problem = f"{difference}. Build it in full before training starts."
+        return ValueError(explain(type(self).__qualname__, problem))
 
     def _export(self) -> dict[str, Any]:
         return super()._export() | {"variables": self._snapshot}

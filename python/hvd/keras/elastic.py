@@ -1,4 +1,4 @@
-"""Elastic training with Keras. List the callback that commits after those that update."""
+"""Elastic training with Keras."""
 
 from hvd._keras import KerasState
 from hvd._keras.api import CommitStateCallback, UpdateBatchStateCallback, UpdateEpochStateCallback

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvd._common import explain
 from hvd._keras import KerasState as TensorFlowKerasState
-from hvd._keras import VariablesState
+from hvd._keras import VariablesState, extras
 from hvd.elastic import ObjectState, State, run
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
@@ -29,12 +29,24 @@ class TensorFlowState(VariablesState):
 
     def _read(self) -> list[Any]:
         session = self._session()
-        values = session.run(self.variables) if session else [v.numpy() for v in self.variables]
-        return list(map(np.array, values))
+        return list(map(np.array, session.run(self.variables))) if session else self._values()
+
+    def _values(self) -> list[Any]:
+        lookups = map(extras.lookup_of, self.variables)
+        return [
+            np.array(variable.numpy()) if lookup is None else extras.read(lookup)
+            for variable, lookup in zip(self.variables, lookups, strict=True)
+        ]
 
     def _write(self, snapshot: list[Any]) -> None:
-        self._check_shapes("the state", self.variables, snapshot)
-        pairs = list(zip(self.variables, snapshot, strict=True))
+        self._check_count("the state", "variables", self.variables, snapshot)
+        pairs = []
+        for variable, value in zip(self.variables, snapshot, strict=True):
+            if (lookup := extras.lookup_of(variable)) is not None:
+                extras.write(lookup, [lookup], [value])
+            else:
+                self._check_shapes("the state", [variable], [value])
+                pairs.append((variable, value))
         if session := self._session():
             feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
             session.run([variable.initializer for variable in self.variables], feeds)

@@ -1,10 +1,6 @@
 """The public Keras API. Importing it binds the default Keras and its backend."""
 
-from hvd._keras.api.callbacks import (
-    BestModelCheckpoint,
-    BroadcastGlobalVariablesCallback,
-    MetricAverageCallback,
-)
+from hvd._keras.api.callbacks import BestModelCheckpoint, BroadcastGlobalVariablesCallback
 from hvd._keras.api.collectives import (
     Compression,
     allgather,
@@ -19,6 +15,7 @@ from hvd._keras.api.elastic import (
     UpdateEpochStateCallback,
 )
 from hvd._keras.api.loading import load_model
+from hvd._keras.api.metrics import MetricAverageCallback
 from hvd._keras.api.optimizers import DistributedOptimizer, PartialDistributedOptimizer
 from hvd._keras.api.schedules import LearningRateScheduleCallback, LearningRateWarmupCallback
 

@@ -1,27 +1,39 @@
-"""The callbacks that keep ranks alike."""
+"""The callback that makes ranks alike, and the one that keeps the best model."""
 
-import numbers
-import warnings
-from typing import Any
-
-import numpy as np
+import hashlib
+import weakref
+from typing import Any, TypeVar
 
 from hvd import _collectives
 from hvd._common import explain
+from hvd._gradients import identity
 from hvd._keras import (
     broadcast_model,
     default_keras,
     has_distributed_optimizer,
+    keras_of,
     overrides_train_step,
+    values,
 )
-from hvd._process_set import global_process_set
 from hvd._runtime import size
 
+T = TypeVar("T")
+
 _keras = default_keras()
+_in_use: "weakref.WeakSet[Callback]" = weakref.WeakSet()
 
 
 class Callback(_keras.callbacks.Callback):  # type: ignore[name-defined]
     """Serves Keras 2's `fit` even when it derives from Keras 3's class, which lacks these."""
+
+    def set_params(self, params: Any) -> None:
+        super().set_params(params)
+        _in_use.add(self)
+
+    def _peers(self, kind: type[T]) -> list[T]:
+        """The callbacks of that kind in the same `fit`, which gives all one `params`."""
+        params = getattr(self, "params", None)
+        return [peer for peer in _in_use if isinstance(peer, kind) and peer.params is params]
 
     def _implements_train_batch_hooks(self) -> bool:
         return self._overrides("on_batch_", "on_train_batch_")
@@ -41,7 +53,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's weights and optimizer state, except for `local_variables`.
 
     It does so before training, so that the first step counts, and again after the first batch, for
-    whatever that has built.
+    whatever that has built. It raises if the ranks train apart for want of a distributed optimizer.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -50,6 +62,8 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.device = device
         self.broadcast_done = False
         self._local_variables: list[Any] = []
+        self._watches = False  # whether the ranks have yet to show that they train alike
+        self._initial: bytes | None = None
         if local_variables is not None:
             is_list = isinstance(local_variables, list | tuple)
             for variable in local_variables if is_list else [local_variables]:
@@ -63,40 +77,44 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._local_variables.append(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if not (
-            size() == 1 or has_distributed_optimizer(self.model) or overrides_train_step(self.model)
-        ):
-            problem = (
-                "the model's optimizer is not distributed, so the ranks will train apart. Wrap it "
-                "in DistributedOptimizer, or load the model with hvd's load_model."
-            )
-            warnings.warn(explain("BroadcastGlobalVariablesCallback", problem), stacklevel=2)
+        model = self.model
         if not self.broadcast_done:
-            broadcast_model(self.model, self.root_rank, self._local_variables)
+            broadcast_model(model, self.root_rank, self._local_variables)
+        may_reduce = has_distributed_optimizer(model) or overrides_train_step(model)
+        self._watches = size() > 1 and not may_reduce
+        self._initial = self._digest() if self._watches and model.built else None
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._watches and self._initial is not None:
+            self._check_ranks_alike()
         if not self.broadcast_done:
             broadcast_model(self.model, self.root_rank, self._local_variables)
             self.broadcast_done = True
+        if self._watches and self._initial is None:
+            self._initial = self._digest()
+            self._watches = self._initial is not None
 
+    def _check_ranks_alike(self) -> None:
+        """The first step that changes the weights shows whether the script reduces by itself."""
+        digests = _collectives.allgather_object(own := self._digest())
+        if len(set(digests)) > 1:
+            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+            problem = (
+                f"the model's optimizer is not distributed, and ranks 0 and {other} train apart. "
+                "Wrap it in DistributedOptimizer, or load the model with hvd's load_model. If they "
+                "should, replace this callback with hvd.broadcast_global_variables(0, model)."
+            )
+            raise ValueError(explain("BroadcastGlobalVariablesCallback", problem))
+        self._watches = own == self._initial
 
-class MetricAverageCallback(Callback):
-    """Replaces each metric with its mean over the ranks that have it, at the end of each epoch.
-
-    Put it before the callbacks that should see the means.
-    """
-
-    def __init__(self, device: str = "") -> None:
-        super().__init__()
-        self.device = device
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs = {} if logs is None else logs
-        own = {name: array for name in logs if (array := _as_numbers(logs[name])) is not None}
-        everyones = _collectives.gather_objects(own, "metrics", global_process_set, joinable=True)
-        for name in own:
-            mean = np.mean([metrics[name] for metrics in everyones if name in metrics], axis=0)
-            logs[name] = mean if mean.ndim else float(mean)
+    def _digest(self) -> bytes | None:
+        """Of the weights that all ranks should train alike; None if there are none."""
+        local = {id(identity(variable)) for variable in self._local_variables}
+        shared = [w for w in self.model.trainable_weights if id(identity(w)) not in local]
+        digest = hashlib.sha256()
+        for weight in shared:
+            digest.update(values.read(keras_of(self.model), [weight])[0].tobytes())
+        return digest.digest() if shared else None
 
 
 class BestModelCheckpoint(_keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
@@ -120,11 +138,3 @@ class BestModelCheckpoint(_keras.callbacks.ModelCheckpoint):  # type: ignore[nam
             save_freq=save_freq,
         )
         self.filepath = None
-
-
-def _as_numbers(value: Any) -> Any:
-    """`value` as an array of float64; None if it is text or some other object."""
-    if not isinstance(value, numbers.Real) and not hasattr(value, "dtype"):
-        return None
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    return None if array.dtype.kind in "OSU" else array.astype(np.float64)

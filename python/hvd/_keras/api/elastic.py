@@ -2,16 +2,28 @@
 
 from typing import Any
 
+from hvd import _collectives, _runtime
 from hvd._common import explain
+from hvd._keras import (
+    BatchIndex,
+    Progress,
+    Resumption,
+    batches,
+    keras_of,
+    optimizers_of,
+    slots,
+    values,
+)
 from hvd._keras.api.callbacks import Callback
 from hvd.elastic import State
 
-# True for `fit`, and told apart from another callback's True.
-_END_OF_EPOCH = object()
-
 
 class CommitStateCallback(Callback):
-    """Commits `state` after every `batches_per_commit` batches, and at the end of each epoch."""
+    """Commits `state` after every `batches_per_commit` batches, and at the end of each epoch.
+
+    The callbacks that update the state may come before or after it. With
+    `backward_passes_per_step`, a commit that is due waits for the optimizer's step.
+    """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -26,44 +38,107 @@ class CommitStateCallback(Callback):
         self._batches = 0
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        counters = self._peers(UpdateBatchStateCallback)
+        if any(counter._is_idle for counter in counters):
+            return
         self._batches += 1
-        if self._batches >= self.batches_per_commit:
+        if self._batches >= self.batches_per_commit and not self._is_between_steps():
             self._batches = 0
+            for counter in counters:
+                counter._count_batch(batch, logs)
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for batch_counter in self._peers(UpdateBatchStateCallback):
+            batch_counter.state.batch = 0
+        for epoch_counter in self._peers(UpdateEpochStateCallback):
+            epoch_counter._count_epoch(epoch)
         self.state.commit()
+
+    def _is_between_steps(self) -> bool:
+        """Then each rank has sums of its own, and a commit holds only one rank's."""
+        if self.model is None or values.in_v1_graph(keras_of(self.model)):
+            return False
+        return slots.is_accumulating(optimizers_of(self.model))
 
 
 class UpdateBatchStateCallback(Callback):
     """Keeps `state.batch` at the index of the last finished batch, and at 0 between epochs.
 
-    An epoch that resumes has that many steps fewer.
+    An epoch that resumes trains on the batches that are left, whether the script gives it all of
+    its data or only those. `fit` still takes a step for a batch that is done, but an idle one.
     """
 
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = _with_counter(state, "batch", self)
-        self._skipped = 0
-        self._steps: int | None = None
+        self._resumed: Progress | None = None  # where this epoch was interrupted
+        self._plan = Resumption()
+        self._first: bytes | None = None
+        self._is_idle = False
+        self._held: Any = None  # data that an idle step has looked at, and must not use up
+
+    @property
+    def _left_out(self) -> int:
+        return self._plan.left_out
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._skipped, self._steps = self.state.batch, (self.params or {}).get("steps")
-        if self._steps:
-            self.params["steps"] = max(self._steps - self._skipped, 1)
+        batches.stop_intercepting(self.model)
+        self._resumed = Progress.of(self.state.batch)
+        self._plan, self._first, self._is_idle, self._held = Resumption(), None, False, None
+        if self._resumed:
+            self._first = self._resumed.first
+            self._follow_rank_0(self._resumed.plan(self._steps(), _runtime.size()))
+
+    def on_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._is_idle = False
+        if batch <= self._plan.idle and not values.in_v1_graph(keras_of(self.model)):
+            batches.intercept(self.model, lambda step, data: self._step(batch, step, data))
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.state.batch = self._skipped + batch
-        # `fit` does not read its `params` back. Told to stop, it first finishes the epoch.
-        if self._skipped and self._steps and self.state.batch + 1 >= self._steps:
-            self.model.stop_training = self.model.stop_training or _END_OF_EPOCH
+        if not self._is_idle:
+            self._count_batch(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.batch = 0
-        if self._steps:
-            self.params["steps"] = self._steps
-        if getattr(self.model, "stop_training", None) is _END_OF_EPOCH:
-            self.model.stop_training = False
+        if self._is_idle and self._resumed and logs is not None:  # no batch was left to measure
+            logs.update(self._resumed.logs)
+
+    def _step(self, batch: int, step: Any, data: Any) -> Any:
+        """Stands for the model's `train_function`, at an epoch's start."""
+        steps, count = self._steps(), batches.per_execution(self.model)
+        count = min(count, steps - batch) if steps else count
+        if batch == 0 and not batches.is_sized(data, steps):
+            first, data = batches.peek(self.model, data, count)
+            if self._resumed is None:
+                self._first = first
+            else:
+                self._follow_rank_0(self._resumed.plan(steps, _runtime.size(), first))
+        self._is_idle = batch + count <= self._plan.idle
+        if self._resumed is None or not self._is_idle:
+            held, self._held = self._held, None
+            return step(data if held is None else held)
+        if self._plan.discards or isinstance(data, list):  # on torch, `fit` has fetched them
+            batches.discard(data, count)
+        elif batch == 0:
+            self._held = data
+        return dict(self._resumed.logs)
+
+    def _count_batch(self, batch: int, logs: Any) -> None:
+        steps = self._steps()
+        done = self._left_out + (min(batch + 1, steps) if steps else batch + 1)
+        numbers = {name: value for name, value in (logs or {}).items() if isinstance(value, float)}
+        whole = steps and self._left_out + steps
+        self.state.batch = BatchIndex.at(
+            Progress(done, whole, _runtime.size(), self._first, numbers)
+        )
+
+    def _follow_rank_0(self, plan: Resumption) -> None:
+        """The state is rank 0's, and other ranks have other data."""
+        self._plan = _collectives.broadcast_object(plan)
+
+    def _steps(self) -> int | None:
+        return (getattr(self, "params", None) or {}).get("steps")
 
 
 class UpdateEpochStateCallback(Callback):
@@ -72,9 +147,18 @@ class UpdateEpochStateCallback(Callback):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = _with_counter(state, "epoch", self)
+        self._counted: int | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._counted = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.state.epoch += 1
+        self._count_epoch(epoch)
+
+    def _count_epoch(self, epoch: int) -> None:
+        if epoch != self._counted:
+            self._counted = epoch
+            self.state.epoch += 1
 
 
 def _with_counter(state: Any, name: str, callback: Callback) -> Any:

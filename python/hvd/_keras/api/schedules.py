@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hvd import _runtime
+from hvd import _collectives, _runtime
 from hvd._common import explain
-from hvd._keras import innermost, is_keras_3, keras_of
+from hvd._keras import innermost, is_keras_3, keras_of, slots
 from hvd._keras.api.callbacks import Callback
+from hvd._keras.api.elastic import UpdateBatchStateCallback
 
 
 class LearningRateScheduleCallback(Callback):
@@ -44,17 +45,26 @@ class LearningRateScheduleCallback(Callback):
         self.steps_per_epoch = steps_per_epoch
         self.current_epoch = 0
         self._usual_momentum: float | None = None
+        self._fit_steps: int | None = None  # of the latest `fit`
+        self._inferred_steps: int | None = None  # tells our `steps_per_epoch` from the user's
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self.staircase or self.steps_per_epoch:
+        self._restore_momentum()  # an error may have ended the last `fit` within a batch
+        if self.staircase or self.steps_per_epoch not in (None, 0, self._inferred_steps):
             return
         params = self.params or {}
-        if params.get("steps"):
-            self.steps_per_epoch = params["steps"]
-        elif params.get("samples") and params.get("batch_size"):
-            self.steps_per_epoch = params["samples"] // params["batch_size"]
-        else:
+        steps = params.get("steps")
+        if not steps and params.get("samples") and params.get("batch_size"):
+            steps = params["samples"] // params["batch_size"]
+        # Replicas need one rate, even if their epochs differ in length.
+        lengths: list[Any] = [steps]
+        for wrapper in slots.wrappers_in([self.model.optimizer]):
+            if (plan := wrapper._hvd_plan).reduces():
+                lengths = _collectives.gather_objects(steps, "epoch", plan.process_set, True)
+        self._fit_steps = max(lengths) if all(lengths) else self._fit_steps
+        if not self._fit_steps:
             raise self._refusal("the length of an epoch is unknown. Pass steps_per_epoch.")
+        self.steps_per_epoch = self._inferred_steps = self._fit_steps
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.current_epoch = epoch
@@ -64,11 +74,18 @@ class LearningRateScheduleCallback(Callback):
         if not self.start_epoch <= epoch < (math.inf if self.end_epoch is None else self.end_epoch):
             return
         if not self.staircase:
-            self._set_rate(epoch + batch / (self.steps_per_epoch or math.inf))
+            # A script that resumes may leave out the batches that are done.
+            left_out = max((c._left_out for c in self._peers(UpdateBatchStateCallback)), default=0)
+            if batch == 0 and self._fit_steps and self.steps_per_epoch == self._inferred_steps:
+                self.steps_per_epoch = self._inferred_steps = self._fit_steps + left_out
+            self._set_rate(epoch + (left_out + batch) / (self.steps_per_epoch or math.inf))
         elif batch == 0:
             self._set_rate(epoch)
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._restore_momentum()
+
+    def _restore_momentum(self) -> None:
         if self._usual_momentum is not None:
             innermost(self.model.optimizer).momentum = self._usual_momentum
             self._usual_momentum = None

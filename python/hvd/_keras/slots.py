@@ -1,0 +1,89 @@
+"""What an optimizer keeps, and for which weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hvd._gradients import identity
+from hvd._keras.versions import innermost
+from hvd._keras.wrappers import Distributed
+
+
+def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """The moments, averages and so on that `optimizer` keeps for `weights`."""
+    optimizer = innermost(optimizer)
+    if hasattr(optimizer, "get_slot"):  # a legacy optimizer
+        return [slot for w in weights for slot in optimizer._slots.get(_legacy_key(w), {}).values()]
+    # The others have a list for each kind of slot, with an item for each weight, or else a dict.
+    positions = _positions(optimizer)
+    keys = {optimizer._var_key(weight) for weight in weights}
+    paths = {getattr(weight, "path", None) for weight in weights}
+    found = []
+    for name, kind in vars(optimizer).items():
+        if isinstance(kind, dict):
+            found += [slot for key, slot in kind.items() if key in keys or key in paths]
+        elif isinstance(kind, list) and len(kind) == len(positions) and name != "_variables":
+            found += [kind[positions[key]] for key in keys if key in positions]
+    return [slot for slot in found if hasattr(slot, "assign")]
+
+
+def weights_built_for(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """Those of `weights` that `optimizer` has slots for, in its own order."""
+    optimizer = innermost(optimizer)
+    if hasattr(optimizer, "get_slot"):
+        by_key = {_legacy_key(weight): weight for weight in weights}
+        return [by_key[key] for key in optimizer._slots if key in by_key]
+    by_key = {optimizer._var_key(weight): weight for weight in weights}
+    return [by_key[key] for key in _positions(optimizer) if key in by_key]
+
+
+def unlisted(optimizer: Any) -> dict[str, Any]:
+    """By name, the state that Keras 2 leaves out of an optimizer's `variables`."""
+    scale, inner = getattr(optimizer, "_loss_scale", None), innermost(optimizer)
+    found = {
+        "rate": getattr(inner, "learning_rate", None),
+        "nadam_product": getattr(inner, "_u_product", None),
+        "loss_scale": getattr(scale, "current_loss_scale", None),
+        "good_steps": getattr(scale, "counter", None),
+    }
+    return {name: variable for name, variable in found.items() if hasattr(variable, "assign")}
+
+
+def unreduced(optimizers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
+    """Those of `weights` that one of `optimizers` trains on this rank's gradients alone."""
+    marks = [wrapper._agg_helper.local.among(weights) for wrapper in wrappers_in(optimizers)]
+    return [weight for weight, *is_local in zip(weights, *marks, strict=True) if any(is_local)]
+
+
+def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:
+    """The distributed ones, which may be inside a LossScaleOptimizer."""
+    return [
+        o for outer in optimizers for o in (outer, innermost(outer)) if isinstance(o, Distributed)
+    ]
+
+
+def pending_passes(optimizer: Any) -> Any:
+    """The backward passes that await its step, if it accumulates them."""
+    return next(
+        (getattr(wrapper, "_hvd_passes", None) for wrapper in wrappers_in([optimizer])), None
+    )
+
+
+def is_accumulating(optimizers: Sequence[Any]) -> bool:
+    """Whether one of them has passes that await a step."""
+    several = (w for w in wrappers_in(optimizers) if w._hvd_plan.backward_passes_per_step > 1)
+    return any(int(wrapper._agg_helper.counter) for wrapper in several)
+
+
+def with_slots(optimizers: Sequence[Any], weights: Sequence[Any]) -> set[int]:
+    """`weights` and their slots, each as the id of its `identity`."""
+    slots = [slot for optimizer in optimizers for slot in slots_of(optimizer, weights)]
+    return {id(identity(variable)) for variable in (*weights, *slots)}
+
+
+def _positions(optimizer: Any) -> dict[Any, int]:
+    own = vars(optimizer)
+    return dict(own.get("_trainable_variables_indices") or own.get("_index_dict") or {})
+
+
+def _legacy_key(weight: Any) -> Any:
+    return weight._shared_name if weight._in_graph_mode else weight._unique_id

@@ -28,6 +28,9 @@ def main():
     optimizers = {
         "adam": new.Adam(0.1),
         "legacy_adam": legacy.Adam(0.1),
+        "sgd": new.SGD(0.1),
+        "adafactor": new.Adafactor(0.1),
+        "ftrl": legacy.Ftrl(0.1),
         "nadam": new.Nadam(0.1),
         "legacy_nadam": legacy.Nadam(0.1),
         "decaying_adam": legacy.Adam(0.1, decay=0.3, amsgrad=True),

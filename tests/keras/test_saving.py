@@ -120,15 +120,17 @@ def test_models_that_horovod_saved_resume_as_they_did_there(on, setup, file):
 
 
 @pytest.mark.parametrize("setup", ["keras3", "keras3-torch"])
-def test_keras_3_goes_on_with_decay_and_nadam_also_from_its_own_save(on, setup, tmp_path):
+def test_keras_3_goes_on_with_keras_2s_optimizers_also_from_its_own_save(on, setup, tmp_path):
     def run():
-        files = "decaying_adam.h5", "decaying_sgd.h5", "legacy_nadam.h5", "nadam.h5", "nadam.keras"
+        names = "decaying_adam", "decaying_sgd", "legacy_nadam", "nadam", "sgd", "adafactor", "ftrl"
+        files = [*(f"{name}.h5" for name in names), "nadam.keras"]
         for path in (horovod_models.FOLDER / file for file in files):
             model, again = hvd.load_model(str(path)), str(tmp_path / f"{hvd.rank()}.keras")
             model.run_eagerly = True
             horovod_models.train(model, hvd.rank(), [3, 4])
             model.save(again)
             model = hvd.load_model(again)
+            model.run_eagerly = path.stem not in ("decaying_sgd", "legacy_nadam")
             horovod_models.train(model, hvd.rank(), [5])
             expected = np.load(path.with_suffix(".npz")).values()
             oracle.assert_replicated(model.get_weights(), expected)
@@ -140,6 +142,8 @@ def test_keras_3_goes_on_with_decay_and_nadam_also_from_its_own_save(on, setup, 
 def test_an_optimizers_state_is_loaded_whole_or_refused(on, setup, tmp_path):
     def run():
         path = str(tmp_path / "model.h5")
+        compiled(keras.optimizers.Adam()).save(path)  # before its first step
+        assert hvd.load_model(path).optimizer.iterations.numpy() == 0
         model = compiled(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.5)))
         oracle.fit(model, oracle.own, [0])
         model.save(path)

@@ -41,8 +41,8 @@ class UnevenEpoch:
         self._joins = may_differ and len(everyones) == _runtime.size()
         if may_differ and not self._joins and None not in lengths:
             problem = (
-                f"the epoch has {[length for length, _ in everyones]} steps on different ranks, while others have "
-                "called join. Give all ranks the same number of epochs."
+                f"the epoch has {sorted(filter(None, lengths))} steps on different ranks, while "
+                "others have called join. Give all ranks the same number of epochs."
             )
             raise ValueError(explain(_OPERATION, problem))
         self._start = self._passes() if self._joins else 0

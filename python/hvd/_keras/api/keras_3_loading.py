@@ -64,9 +64,10 @@ class _Load:
 
     def __init__(self, optimizer: Any, config: dict[str, Any], is_h5: bool) -> None:
         self._optimizer = optimizer
-        self._is_legacy = "decay" in config and "use_ema" not in config
+        is_from_keras_2 = "loss_scale_factor" not in config
+        self._is_legacy = is_from_keras_2 and "decay" in config
         # Keras 2's SGD ends with momenta even when it has no momentum.
-        self._has_idle_slots = "jit_compile" in config and getattr(optimizer, "momentum", 1) == 0
+        self._has_idle_slots = is_from_keras_2 and getattr(optimizer, "momentum", 1) == 0
         self._values: list[Any] = []
         if is_h5:
             optimizer.build = lambda variables: None
@@ -90,9 +91,8 @@ class _Load:
         if not values:  # as in Horovod's .keras file of a legacy optimizer
             return
         if self._has_idle_slots:
-            values = values[
-                : len(optimizer.variables) - hasattr(optimizer._learning_rate, "assign")
-            ]
+            rates = hasattr(optimizer._learning_rate, "assign")
+            values = values[: len(optimizer.variables) - rates]
         layouts = self._layouts(len(values))
         shapes = [value.shape for value in values]
         variables = next((v for v in layouts if [tuple(w.shape) for w in v] == shapes), None)
@@ -115,13 +115,22 @@ class _Load:
         """The variables that a file may hold, in its order."""
         optimizer = self._optimizer
         product = getattr(optimizer, "_u_product", None)
-        if self._is_legacy:
+        if self._is_legacy and type(optimizer).__name__ != "Ftrl":  # whose slots go by weight
             counters = [optimizer._iterations, *([] if product is None else [product])]
             return [[*counters, *_slots_by_kind(optimizer)], [optimizer._iterations]]
         own = list(optimizer.variables)
-        keras_2 = [v for v in own if v is not optimizer._learning_rate and v is not product]
-        before_any_step = list(itertools.takewhile(lambda variable: not variable.shape, own))
+        # Adafactor has scalars in place of the factors that a vector lacks.
+        fillers = [
+            v for name in ("_r", "_c") for v in getattr(optimizer, name, ()) if _is_scalar(v)
+        ]
+        absent = set(map(id, [optimizer._learning_rate, product, *fillers]))
+        keras_2 = [variable for variable in own if id(variable) not in absent]
+        before_any_step = list(itertools.takewhile(_is_scalar, own))
         return [own, keras_2, before_any_step[:count]]
+
+
+def _is_scalar(variable: Any) -> bool:
+    return variable is not None and len(variable.shape) == 0
 
 
 def _slots_by_kind(optimizer: Any) -> list[Any]:

@@ -19,7 +19,6 @@ def gradient(collective, rows=3):
     [
         ({}, [10, 11, 12]),
         ({"op": hvd.Sum, "prescale_factor": 4, "postscale_factor": 0.5}, [60, 66, 72]),
-        ({"op": hvd.Max}, [20, 21, 22]),
         ({"compression": hvd.Compression.fp16}, [10, 11, 12]),
     ],
 )
@@ -27,6 +26,36 @@ def test_allreduce(on_ranks, options, expected):
     assert on_ranks(3, gradient, lambda t: hvd.allreduce(t, **options)) == [expected] * 3
     grouped = on_ranks(3, gradient, lambda t: hvd.grouped_allreduce([t * 2, t], **options)[1])
     assert grouped == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("op", "alone", "factor"), [(hvd.Max, torch.amax, 1), (hvd.Min, torch.amin, -2)]
+)
+def test_an_extreme_has_the_derivatives_of_one_process(on_ranks, op, alone, factor):
+    def derivatives(loss_of, x):
+        x = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(loss_of(x), x, create_graph=True)
+        return torch.stack([first.detach(), *torch.autograd.grad(first.square().sum(), x)])
+
+    def run():
+        rows, weight = torch.tensor([[1.0, 5, 2], [3, 4, 2], [0, 5, 2]]), 1 + hvd.rank()
+        expected = derivatives(lambda x: 6 * alone(x * factor, 0).pow(3).sum(), rows)
+        found = derivatives(
+            lambda x: weight * hvd.allreduce(x, op=op, prescale_factor=factor).pow(3).sum(),
+            rows[hvd.rank()],
+        )
+        torch.testing.assert_close(found, expected[:, hvd.rank()])
+
+    on_ranks(3, run)
+
+
+@pytest.mark.parametrize("op", [hvd.Product, hvd.Adasum])
+def test_other_ops_have_no_gradient(on_ranks, op):
+    def run():
+        with pytest.raises(NotImplementedError, match="has no gradient"):
+            gradient(lambda t: hvd.allreduce(t, op=op))
+
+    on_ranks(2, run)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """`hvd.allreduce`. Its gradient is the same allreduce of the output's gradient."""
+    """`hvd.allreduce`. A sum's or an average's gradient is the same allreduce of the output's."""
     if average is not None:
         op = ops.resolve("allreduce", op, average)
     arguments = op, prescale_factor, postscale_factor, process_set
@@ -37,9 +37,7 @@ def allreduce(
 
     def run(sent: Tensors) -> tuple[Tensors, Rule]:
         reduced = _collectives.allreduce(sent[0], None, name, Compression.none, *arguments)
-        return [reduced], lambda grads: [
-            allreduce(grads[0], None, None, Compression.none, *arguments)
-        ]
+        return [reduced], _allreduce_rule(sent, *arguments)
 
     return compressed("allreduce", compression, [tensor], run)[0]
 
@@ -67,9 +65,7 @@ def grouped_allreduce(
 
     def run(sent: Tensors) -> tuple[Tensors, Rule]:
         reduced = _collectives.grouped_allreduce(sent, None, name, Compression.none, *arguments)
-        return reduced, lambda grads: grouped_allreduce(
-            grads, None, None, Compression.none, *arguments
-        )
+        return reduced, _allreduce_rule(sent, *arguments)
 
     return compressed("allreduce", compression, tensors, run)
 
@@ -216,6 +212,34 @@ def _require_rows(tensors: Tensors) -> None:
         raise IndexError(explain("allgather", problem))
 
 
+def _allreduce_rule(
+    inputs: Tensors, op: int | None, prescale: float, postscale: float, process_set: ProcessSet
+) -> Rule:
+    is_extreme = op in (ops.Min, ops.Max)
+    sign = -1 if prescale < 0 else 1
+    values = [sign * tensor.detach() for tensor in inputs] if is_extreme else []
+    scaled = partial(grouped_allreduce, prescale_factor=prescale, postscale_factor=postscale)
+
+    def rule(grads: Tensors) -> Tensors:
+        if not is_extreme:
+            _require_linear("allreduce", op)
+            return scaled(grads, op=op, process_set=process_set)
+        # The ranks that hold the extreme share its gradient, as in torch.amax.
+        totals = scaled(grads, op=ops.Sum, process_set=process_set)
+        extremes = grouped_allreduce(values, op=op, process_set=process_set)
+        own = [(value == extreme).int() for value, extreme in zip(values, extremes, strict=True)]
+        ties = grouped_allreduce(own, op=ops.Sum, process_set=process_set)
+        return [total * is_own / n for total, is_own, n in zip(totals, own, ties, strict=True)]
+
+    return rule
+
+
+def _require_linear(operation: str, op: int | None) -> None:
+    if op is not None and op not in (ops.Sum, Average):
+        problem = f"op={ops.NAMES[op]} has no gradient. Use Sum or Average, or detach the input."
+        raise NotImplementedError(explain(operation, problem))
+
+
 def _own_rows(rows: list[int], process_set: ProcessSet, grads: Tensors) -> Tensors:
     means = grouped_allreduce(grads, process_set=process_set)
     everyones = _collectives.allgather(torch.tensor([rows], device="cpu"), process_set=process_set)
@@ -235,9 +259,7 @@ def _returned(
 def _gathered(
     grads: Tensors, op: int, process_set: ProcessSet, prescale: float, postscale: float
 ) -> Tensors:
-    if op not in (ops.Sum, Average, None):
-        problem = f"op={ops.NAMES[op]} has no gradient. Use Sum or Average, or detach the input."
-        raise NotImplementedError(explain("reducescatter", problem))
+    _require_linear("reducescatter", op)
     factor = prescale * postscale * ((process_set.size() or 1) if op == ops.Sum else 1)
     scaled = grads if factor == 1 else [grad * factor for grad in grads]
     return grouped_allgather(scaled, process_set=process_set)

@@ -101,7 +101,7 @@ def training(sources):
 
     names = a_model()
     names["batches"] = torch.randn(2, 2, 8, 4, dtype=torch.bfloat16)
-    hvd.broadcast_(names["model"].weight.data, 0)
+    hvd.broadcast_global_variables(0, names["model"])
     before = names["model"].weight.clone()
     exec(sources.pop(0).replace("cuda:", "cpu:"), names)
     assert not names["model"].weight.equal(before)

@@ -56,6 +56,21 @@ def test_members_with_different_batches_are_refused_at_any_step(on_ranks):
     on_ranks(3, run)
 
 
+def test_sparse_inputs_and_those_of_a_loss_alone_are_compared_too(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        plain, target = nn.Sequential(nn.Linear(4, 6)).double(), torch.tensor([0, 5])
+        model = parallelize(copy.deepcopy(plain), {"0": ColumnSplit(False)})
+        for layout in torch.clone, torch.Tensor.to_sparse:
+            x, own = layout(randn(2, 4)), layout(randn(2, 4, seed=hvd.rank()))
+            with pytest.raises(ValueError, match="their inputs to it differ"):
+                parallel.vocab_parallel_cross_entropy(model(own), target)
+            loss = parallel.vocab_parallel_cross_entropy(model(x), target)
+            close(loss, functional.cross_entropy(plain(x), target))
+
+    on_ranks(2, run)
+
+
 def test_members_that_agree_exchange_no_notes(on_ranks):
     def run():
         torch.manual_seed(0)
@@ -233,6 +248,7 @@ WAYS = {
     "a key that all heads share": lambda block, heads, x, key: heads * key[:, None],
     "a whole layer on the input": lambda block, heads, x, key: heads * block.before(x)[:, None],
     "a slice of a parameter": own_heads,
+    "a norm that is recomputed alone": lambda block, heads, *_: checkpoint(block.norm, heads, True),
 }
 
 
@@ -250,10 +266,39 @@ def test_whole_tensors_on_split_activations_get_their_whole_gradients(on_ranks, 
                 y = model(x) if reentrant is None else checkpoint(model, x, reentrant)
                 y.sin().sum().backward()
                 assert_same_gradients(model, plain)
+        model[0].way = model[1].way = own_heads
         with pytest.raises(RuntimeError, match="it has no second derivative"):
             torch.autograd.grad(model(x).sum(), list(model.parameters()), create_graph=True)
 
     on_ranks(size, run)
+
+
+def test_a_whole_activation_may_feed_both_the_parts_and_the_whole(on_ranks):
+    def output(block, x):
+        gate = block.before(x).sigmoid()
+        heads = block.up(x).unflatten(-1, (-1, 3)) * gate[:, None]
+        return block.down(heads.flatten(1)) + gate
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(None).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        inputs = [randn(5, 3).requires_grad_() for _ in range(2)]
+        for each, x in zip((model, plain), inputs, strict=True):
+            output(each, output(each, each.norm(each.side(x)[:, :3]))).sin().sum().backward()
+        assert_same_gradients(model, plain)
+        close(inputs[0].grad, inputs[1].grad)
+
+    on_ranks(3, run)
+
+
+def test_a_parameter_that_is_each_members_own_is_not_summed_in_silence(on_ranks):
+    def run():
+        model = dropping(6, nn.PReLU(3, init=hvd.rank()))
+        with pytest.raises(ValueError, match=r"parameter of shape \(3,\) .* differs between ranks"):
+            model(randn(2, 4))
+
+    on_ranks(2, run)
 
 
 def test_mirrors_of_whole_parameters_get_their_whole_gradients(on_ranks):

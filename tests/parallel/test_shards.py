@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm  # before there is an
 
 import horovod.torch as hvd
 from hvd import parallel
+from hvd.exceptions import RankError
 from hvd.parallel import ColumnSplit, RowSplit, parallelize
 from tests.parallel.support import assert_same_weights, close, randn
 
@@ -138,6 +139,64 @@ def test_only_elementwise_optimizers_step_on_shards(on_ranks):
         backward(parallelize(plain, PLAN))
         with pytest.raises(ValueError, match=r"holds 0\.weight as it was before parallelize"):
             early.step()
+
+        kept = network()
+        parallelize(nn.Sequential(*kept), PLAN)
+        backward(kept)
+        torch.optim.SGD(kept.parameters(), 0.1).step()
+
+    on_ranks(2, run)
+
+
+def test_a_parameter_can_be_made_of_a_shard(on_ranks):
+    def run():
+        model, plain = both()
+        for make in lambda weight: weight, lambda weight: weight.detach().clone():
+            weight = nn.Parameter(make(model[0].weight), requires_grad=False)
+            assert parallel.placement_of(weight) == model[0].placement
+            assert not weight.requires_grad
+            model[0].weight = weight
+            assert_same_weights(model, plain)
+        assert type(nn.Parameter(torch.ones(1))) is type(nn.Parameter()) is nn.Parameter
+
+    on_ranks(2, run)
+
+
+def test_an_overflow_in_one_shard_skips_a_plain_optimizers_step_on_all(on_ranks):
+    def run():
+        model, plain = (each.float() for each in both())
+        scaler = torch.amp.GradScaler("cpu", 8.0)
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        model[0].weight.grad /= hvd.rank()
+        scaler.step(torch.optim.SGD(model.parameters(), 1))
+        scaler.update()
+        assert_same_weights(model, plain)
+        return scaler.get_scale()
+
+    assert on_ranks(2, run) == [4, 4]
+
+
+@pytest.mark.parametrize("is_wrapper", [False, True])
+def test_a_pickle_of_sliced_state_is_known_as_its_ranks(on_ranks, is_wrapper):
+    def step(model, optimizer):
+        backward(model)
+        optimizer.step()
+
+    def run():
+        model, plain = network(), network()
+        inner, alone = (torch.optim.Adam(each.parameters(), 0.1) for each in (model, plain))
+        wrapper = hvd.DistributedOptimizer(inner, shard_state=True)
+        step(model, wrapper)
+        saved = pickle.dumps((model, wrapper if is_wrapper else inner))
+        (model, own), (other, first) = map(pickle.loads, (saved, hvd.broadcast_object(saved)))
+        with pytest.raises(RuntimeError, match="holds only its slice"):
+            own.state_dict()
+        with pytest.raises((ValueError, RankError), match="a copy of rank 0's optimizer"):
+            step(other, first if is_wrapper else hvd.DistributedOptimizer(first))
+        step(model, own if is_wrapper else hvd.DistributedOptimizer(own))
+        for _ in range(2):
+            step(plain, alone)
+        close(model.state_dict(), plain.state_dict())
 
     on_ranks(2, run)
 

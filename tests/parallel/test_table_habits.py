@@ -131,6 +131,19 @@ def test_a_scaler_with_nothing_but_tables(on_ranks, by_scaler):
     on_ranks(2, assert_like_embedding, loop)
 
 
+def test_torchs_clipping_counts_all_rows_in_a_job_with_no_parallel_layer(launch):
+    source = """
+        import torch, hvd
+        from hvd.parallel import SGD, ShardedEmbeddingTables, Table
+
+        hvd.init()
+        tables = ShardedEmbeddingTables([Table("t", 2, 1, SGD(0.1))])
+        (tables({"t": torch.arange(2)})["t"] * torch.tensor([[3], [4]])).sum().backward()
+        assert torch.nn.utils.clip_grad_norm_(tables.stand_ins(), 1) == 5
+    """
+    assert launch(2, source).returncode == 0
+
+
 def test_only_scaled_passes_are_unscaled(on_ranks):
     def loop(model):
         scaler, leaf = torch.amp.GradScaler("cpu"), torch.ones((), requires_grad=True)

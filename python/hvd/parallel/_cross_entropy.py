@@ -8,6 +8,7 @@ from hvd import _collectives
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
+    agreement,
     as_plain,
     check_ids,
     check_integers,
@@ -16,7 +17,7 @@ from hvd.parallel._base import (
     collective,
     locate,
     primitives,
-    sum_partial_gradients,
+    summing_parts,
 )
 from hvd.torch._sharding import Group
 
@@ -40,10 +41,9 @@ def vocab_parallel_cross_entropy(
     Costs two allgathers of a few numbers per target, and no communication in backward.
     """
     group = chosen_group(_OPERATION, num_partitions, process_set)
-    with checking(group, "allgather"):
+    with checking(group, "allgather", grouped=True):
         _check(logits, target, reduction, label_smoothing)
-    logits = as_plain(logits)
-    sum_partial_gradients(logits, group, _OPERATION)
+    logits = summing_parts(as_plain(logits), group, _OPERATION)
     flat = target.reshape(-1).long()
     counted = flat != ignore_index
     own, classes = _classes(group, logits.shape[-1], flat, ignore_index)
@@ -80,7 +80,10 @@ def _from_all(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 
 def _classes(group: Group, width: int, target: torch.Tensor, ignored: int) -> tuple[range, int]:
     """This rank's classes, and the number of all. Every member checks every one's targets."""
-    everyones = _from_all(torch.cat([target.new_tensor([width]), target]), group)
+    everyones = torch.cat([target.new_tensor([width]), target])[None]
+    if group.size > 1:  # this may be the first exchange since the layer
+        gather = _collectives.grouped_allgather
+        everyones = agreement.exchange(gather, group, everyones, training=False)
     widths, targets = everyones[:, 0].tolist(), everyones[:, 1:]
     check_ids(_OPERATION, "the targets", targets[targets != ignored], sum(widths))
     if (targets != target).any():

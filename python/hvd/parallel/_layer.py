@@ -10,7 +10,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
 from hvd.parallel._base import Origin, ShardedModule, agreement, guard_activations
-from hvd.parallel._clip import guard_clipping
 from hvd.torch._sharding import Placement
 
 L = TypeVar("L", bound="ParallelLayer")
@@ -45,7 +44,7 @@ class ParallelLayer(ShardedModule):
     def _place_all(self) -> None:
         _guard_adapters()
         if self._placements:
-            _guard_torch()
+            guard_activations()
         super()._place_all()
 
     def _loaded(self, name: str, is_own: bool) -> None:
@@ -62,12 +61,6 @@ class ParallelLayer(ShardedModule):
             if self.weight is not before:  # torch would leave tied weights untied
                 self.weight = _materialised.setdefault(before, self.weight)
         return self
-
-
-@functools.cache
-def _guard_torch() -> None:
-    guard_activations()
-    guard_clipping()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from hvd.parallel._base import (
     initial,
     mark_shared,
     primitives,
-    sum_partial_gradients,
+    summing_parts,
     whole_number,
 )
 from hvd.parallel._layer import ParallelLayer
@@ -185,7 +185,7 @@ class RowParallelLinear(ParallelLinear):
             self._check(own, matrix.shape[1] if self.input_is_parallel else self.in_features)
             if self.input_is_parallel:
                 self._note()
-                sum_partial_gradients(own, group, self._label())
+                own = summing_parts(own, group, self._label())
             else:
                 self._note(own)
                 own = primitives.split(own, self.placement)

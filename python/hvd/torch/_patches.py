@@ -17,6 +17,8 @@ from torch._compile import _disable_dynamo
 
 T = TypeVar("T")
 
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
 _callbacks: dict[int, Callable[[], None]] = {}
 
 
@@ -79,6 +81,17 @@ def count_as_plain(*kinds: type) -> None:
             runtime.HANDLED_TYPES += kinds
 
 
+def wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    """Have a method call `replacement`, with what it was before as the first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
 def replace_everywhere(replacements: Mapping[Any, Any]) -> None:
     """Replace functions in every loaded module, since a program may have imported them by name."""
     by_id = {id(old): new for old, new in replacements.items()}
@@ -91,26 +104,19 @@ def replace_everywhere(replacements: Mapping[Any, Any]) -> None:
 @functools.cache
 def install() -> None:
     """Make the two adjustments to torch itself that a distributed optimizer needs."""
-    _reduce_before_unscaling()
+    wrap(GradScaler, "_unscale_grads_", _unscale_reduced)
     _exempt_from_compilation()
 
 
-def _reduce_before_unscaling() -> None:
+def _unscale_reduced(unscale: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Let GradScaler see reduced gradients, so that all ranks skip the same steps.
 
     The scaler checks for infinities before it calls the optimizer, and offers no hook there. So
     the one method in which it reads the gradients is wrapped. Other optimizers pass through.
     """
-    scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    unscale = scaler._unscale_grads_
-
-    @functools.wraps(unscale)
-    def unscale_reduced(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(unscale, self, optimizer, *args, **kwargs)
-        around = getattr(optimizer, "_around_unscaling", None)
-        return run() if around is None else around(run)
-
-    scaler._unscale_grads_ = unscale_reduced
+    run = functools.partial(unscale, scaler, optimizer, *args, **kwargs)
+    around = getattr(optimizer, "_around_unscaling", None)
+    return run() if around is None else around(run)
 
 
 def _exempt_from_compilation() -> None:

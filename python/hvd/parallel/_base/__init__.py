@@ -1,6 +1,6 @@
 """What parallel layers and tables are built from."""
 
-from hvd.parallel._base import agreement, initial, primitives
+from hvd.parallel._base import agreement, clipping, initial, primitives
 from hvd.parallel._base.agreement import Origin
 from hvd.parallel._base.checks import (
     check_ids,
@@ -12,7 +12,7 @@ from hvd.parallel._base.checks import (
 )
 from hvd.parallel._base.groups import building, chosen_group, named_group
 from hvd.parallel._base.module import ShardedModule, unmarked_metadata
-from hvd.parallel._base.partials import mark_shared, sum_partial_gradients
+from hvd.parallel._base.partials import mark_shared, summing_parts
 from hvd.parallel._base.randomness import as_plain, as_split, guard_activations
 from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet, mod_shares
 
@@ -28,6 +28,7 @@ __all__ = [
     "check_rate",
     "checking",
     "chosen_group",
+    "clipping",
     "collective",
     "copy_common",
     "div_shares",
@@ -39,7 +40,7 @@ __all__ = [
     "mod_shares",
     "named_group",
     "primitives",
-    "sum_partial_gradients",
+    "summing_parts",
     "unmarked_metadata",
     "whole_number",
 ]

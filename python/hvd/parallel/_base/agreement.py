@@ -48,7 +48,7 @@ class _Notes:
     """By the layer's label, what this rank has seen since the group's last forward collective."""
 
     def __init__(self) -> None:
-        self.inputs: dict[str, _Input] = {}
+        self.inputs: dict[tuple[str, int | None], _Input] = {}  # and by a parameter's number
         self.weights: dict[str, _Weight] = {}
         self.on_agreement: dict[str, Callable[[], None]] = {}
 
@@ -57,11 +57,22 @@ _notes: defaultdict[tuple[int, ...], _Notes] = defaultdict(_Notes)  # by the gro
 
 
 def note_input(group: Group, label: str, shared: Tensor) -> None:
-    step = shared.numel() // _SAMPLE + 1
-    while step > 1 and math.gcd(step, shared.shape[-1]) > 1:  # or some columns are never seen
+    _notes[group.ranks].inputs[label, None] = _sampled(shared)
+
+
+def note_parameter(group: Group, label: str, number: int, whole: Tensor) -> None:
+    """One whose gradient the members will sum, which is wrong if each means it as its own."""
+    _notes[group.ranks].inputs[label, number] = _sampled(whole)
+
+
+def _sampled(shared: Tensor) -> _Input:
+    values = randomness.as_plain(shared).detach()
+    if values.layout is not torch.strided:
+        values = values.to_sparse().coalesce().values()
+    step = values.numel() // _SAMPLE + 1
+    while step > 1 and math.gcd(step, values.shape[-1]) > 1:  # or some columns are never seen
         step += 1
-    sample = randomness.as_plain(shared).detach().reshape(-1)[::step].tolist()
-    _notes[group.ranks].inputs[label] = _Input(tuple(shared.shape), tuple(sample))
+    return _Input(tuple(shared.shape), tuple(values.reshape(-1)[::step].tolist()))
 
 
 def note_weight(
@@ -131,15 +142,28 @@ def _reconcile(group: Group, notes: _Notes, generators: list[torch.Generator]) -
     for done in notes.on_agreement.values():
         done()
     for rank, theirs in zip(group.ranks, inputs, strict=True):
-        for label, first in inputs[0].items():
-            if label in theirs and _differ(first, theirs[label]):
-                problem = (
-                    f"ranks {group.ranks[0]} and {rank} share this layer, but their inputs to it "
-                    f"differ. Give one batch to all of ranks {list(group.ranks)}, as by a sampler "
-                    f"of hvd.size() // {group.size} replicas with rank=hvd.rank() // {group.size}. "
-                    "If they have that, call broadcast_parameters, and give them one seed."
-                )
-                raise ValueError(explain(label, problem))
+        for key, first in inputs[0].items():
+            if key in theirs and _differ(first, theirs[key]):
+                raise _disagreement(group, rank, first.shape, *key)
+
+
+def _disagreement(
+    group: Group, rank: int, shape: tuple[int, ...], label: str, parameter: int | None
+) -> ValueError:
+    if parameter is None:
+        problem = (
+            f"ranks {group.ranks[0]} and {rank} share this layer, but their inputs to it differ. "
+            f"Give one batch to all of ranks {list(group.ranks)}, as by a sampler of hvd.size() // "
+            f"{group.size} replicas with rank=hvd.rank() // {group.size}. If they have that, call "
+            "broadcast_parameters, and give them one seed."
+        )
+    else:
+        problem = (
+            f"a whole parameter of shape {shape} acts on the split input, but differs between "
+            f"ranks {group.ranks[0]} and {rank}. Call broadcast_parameters. If each rank is to "
+            "have its own values, keep those of all in one parameter, and use a slice of it."
+        )
+    return ValueError(explain(label, problem))
 
 
 def _check_weights(group: Group, label: str, weights: list[_Weight | None]) -> None:
@@ -166,7 +190,8 @@ def _check_weights(group: Group, label: str, weights: list[_Weight | None]) -> N
 
 
 def _differ(first: _Input, second: _Input) -> bool:
-    if first.shape != second.shape or not first.sample or isinstance(first.sample[0], int):
+    are_comparable = first.shape == second.shape and len(first.sample) == len(second.sample) > 0
+    if not are_comparable or isinstance(first.sample[0], int):
         return first != second
     a, b = (torch.tensor(each.sample, dtype=torch.complex128) for each in (first, second))
     spread = (a - a.mean()).abs().mean() + a.abs().mean() / 8  # a constant is rounded too

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hvd._common import explain
+from hvd.parallel._base.clipping import guard_clipping
 from hvd.torch._sharding import (
     MARK,
     Placement,
@@ -96,6 +97,7 @@ class ShardedModule(nn.Module):
     def _place_all(self) -> None:
         for name, placement in self._placements.items():
             guard_shards()
+            guard_clipping()
             shard = getattr(self, name, None)
             if shard is not None:
                 _place(shard, placement)

@@ -4,10 +4,13 @@ The gradient that reaches one from a split activation is only this member's part
 takes the activation walks autograd's graph back to the column layers, and has the members sum their
 gradients on each edge that leads to something whole. Each node is visited once.
 
-The sum comes as late as it can, since a member may have used only its own slice of the tensor. But
-it must come before the parts meet a whole gradient, so a column layer marks its input's ancestors.
+The sum comes as late as it can, since a member may have used only its own slice of the tensor. On
+the way there, the parts may meet a whole gradient, which must count once. So among nodes that are
+computed from whole tensors alone, a part travels multiplied by the group's size, and the members
+take the mean. To end the walk early, a column layer marks its input's ancestors as whole.
 """
 
+import enum
 from functools import partial
 from typing import Any
 
@@ -17,13 +20,22 @@ from torch.autograd.function import BackwardCFunction
 
 from hvd import _collectives
 from hvd._common import explain, ops
-from hvd.parallel._base import primitives
+from hvd.parallel._base import agreement, primitives
 from hvd.parallel._base.checks import collective
+from hvd.parallel._base.randomness import SplitActivation
 from hvd.torch._sharding import Group, placement_of
 
 # In a node's metadata.
-_VISITED = "hvd.visited"
+_ROLE = "hvd.role"
 _SHARED = "hvd.shared"  # with an output's number, if it is known of that one alone
+
+
+class _Role(enum.Enum):
+    """What a node expects of its gradient."""
+
+    WHOLE = enum.auto()  # that it is whole
+    MEAN = enum.auto()  # that the mean of the members' is
+    PART = enum.auto()  # only that it is this member's own
 
 
 def mark_shared(copy: Tensor) -> None:
@@ -39,42 +51,73 @@ def mark_shared(copy: Tensor) -> None:
             stack += node.next_functions
 
 
-def sum_partial_gradients(split: Tensor, group: Group, label: str) -> None:
-    if group.size == 1 or not torch.is_grad_enabled():
-        return
+def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
+    """An alias of `split`, through which whole tensors get their whole gradients."""
+    if group.size == 1 or not (split.requires_grad and torch.is_grad_enabled()):
+        return split
+    alias = split.view_as(split)
+    start, params = alias.grad_fn, []
     # With each node, whether it lies behind a Python function, such as a compiled graph. That may
     # also have computed with whole tensors alone, or sum its gradients itself.
-    stack: list[tuple[Any, bool]] = [(split.grad_fn, False)]
+    stack: list[tuple[Any, bool]] = [(start, False)]
     while stack:
-        node, is_doubtful = stack.pop()
-        if node is None or _VISITED in node.metadata or primitives.takes_parts(node):
-            continue
-        node.metadata[_VISITED] = True
+        node, is_doubtful = stack[-1]
         is_doubtful |= isinstance(node, BackwardCFunction)
-        edges = []
-        for edge, (source, output) in enumerate(node.next_functions):
-            if source is not None and _is_whole(source, output):
-                edges.append(edge)
-            else:
-                stack.append((source, is_doubtful))
-        if edges:
-            node.register_hook(partial(_summed, group, label, edges, is_doubtful))
+        sources = node.next_functions
+        roles = {edge: _role(*source) for edge, source in enumerate(sources) if source[0]}
+        if unseen := [(sources[edge][0], is_doubtful) for edge in roles if roles[edge] is None]:
+            stack += unseen
+            continue
+        stack.pop()
+        if _ROLE in node.metadata:  # it was reached by two ways
+            continue
+        is_part = is_doubtful or node is start or _Role.PART in roles.values()
+        node.metadata[_ROLE] = own = _Role.PART if is_part else _Role.MEAN
+        if edges := {edge: role for edge, role in roles.items() if role is not own}:
+            node.register_hook(partial(_converted, group, label, own, edges, is_doubtful))
+            params += [getattr(sources[edge][0], "variable", None) for edge in edges]
+        if hasattr(node, "run_function"):  # a reentrant checkpoint, which has no graph yet
+            node.run_function = partial(_recomputed, node.run_function, group, label)
+    for number, param in enumerate(params):
+        if isinstance(param, nn.Parameter) and not placement_of(param):
+            agreement.note_parameter(group, label, number, param)
+    return alias
 
 
-def _is_whole(node: Any, output: int) -> bool:
-    leaf = getattr(node, "variable", None)
+def _recomputed(function: Any, group: Group, label: str, *args: Any) -> tuple[Any, ...]:
+    outputs = function(*args)
+    return tuple(
+        summing_parts(output, group, label) if type(output) is SplitActivation else output
+        for output in ([outputs] if isinstance(outputs, Tensor) else outputs)
+    )
+
+
+def _role(node: Any, output: int) -> _Role | None:
+    """None if the walk has yet to find out."""
+    leaf, marks = getattr(node, "variable", None), node.metadata
     if isinstance(leaf, nn.Parameter):
-        return placement_of(leaf) is None
-    marks = node.metadata
-    return _SHARED in marks or (_SHARED, output) in marks or primitives.joins_parts(node)
+        return _Role.PART if placement_of(leaf) else _Role.WHOLE
+    if _SHARED in marks or (_SHARED, output) in marks or primitives.joins_parts(node):
+        return _Role.WHOLE
+    return _Role.PART if leaf is not None or primitives.takes_parts(node) else marks.get(_ROLE)
 
 
-def _summed(
-    group: Group, label: str, edges: list[int], is_doubtful: bool, grads: Any, _: Any
+def _converted(
+    group: Group,
+    label: str,
+    own: _Role,
+    edges: dict[int, _Role | None],
+    is_doubtful: bool,
+    grads: Any,
+    _: Any,
 ) -> tuple[Tensor | None, ...]:
-    totals = list(grads)
-    for edge in edges:
+    """The gradients that leave a node, each as its edge's other end expects it."""
+    results = list(grads)
+    for edge, wanted in edges.items():
         if (grad := grads[edge]) is None:
+            continue
+        if wanted is _Role.MEAN and not is_doubtful:
+            results[edge] = grad * group.size
             continue
         total = collective(_collectives.allreduce, group, grad.detach(), op=ops.Sum)
         if is_doubtful and _is_alike(group, grad.detach(), total):
@@ -85,8 +128,8 @@ def _summed(
                 "where it has no second derivative. Drop create_graph, or gather that input."
             )
             raise RuntimeError(explain(label, problem))
-        totals[edge] = total
-    return tuple(totals)
+        results[edge] = total if own is _Role.PART else total / group.size
+    return tuple(results)
 
 
 def _is_alike(group: Group, grad: Tensor, total: Tensor) -> bool:

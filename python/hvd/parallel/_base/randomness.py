@@ -66,6 +66,7 @@ def as_plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if type(tensor) is SplitActivation else tensor
 
 
+@functools.cache
 def guard_activations() -> None:
     """Mark a recomputation's split inputs again, which offloading or nesting brings back plain."""
     count_as_plain(SplitActivation)

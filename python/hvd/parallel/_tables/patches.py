@@ -7,30 +7,19 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from hvd.parallel._tables import scaling
 from hvd.parallel._tables.shard import TableShard
+from hvd.torch._patches import GradScaler, wrap
 
 
 @functools.cache
 def install() -> None:
-    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    _wrap(scaler, "scale", scaling.scale)
-    _wrap(scaler, "_unscale_grads_", scaling.unscale)
-    _wrap(nn.Module, "requires_grad_", _requires_grad)
-    _wrap(nn.Module, "zero_grad", _zero_grad)
-
-
-def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, method)
+    wrap(GradScaler, "scale", scaling.scale)
+    wrap(GradScaler, "_unscale_grads_", scaling.unscale)
+    wrap(nn.Module, "requires_grad_", _requires_grad)
+    wrap(nn.Module, "zero_grad", _zero_grad)
 
 
 def _requires_grad(

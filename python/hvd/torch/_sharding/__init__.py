@@ -11,7 +11,8 @@ from hvd.torch._placement import (
 )
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
-from hvd.torch._sharding.guards import guard_shards, retire
+from hvd.torch._sharding.guards import guard_shards
+from hvd.torch._sharding.optimizers import retire
 from hvd.torch._sharding.routes import Route, routes
 from hvd.torch._sharding.state import (
     Sharding,

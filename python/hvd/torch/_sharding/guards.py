@@ -5,7 +5,7 @@ They change once a process holds a shard, and do to any other tensor what they d
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,90 +13,27 @@ import torch
 from torch import Tensor
 from torch.nn import init
 from torch.nn.utils import parametrizations, prune
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
 from hvd.torch import _patches
-from hvd.torch._placement import Placement, placement_of
-from hvd.torch._sharding.state import check_elementwise, parameters_of
+from hvd.torch._placement import placement_of
+from hvd.torch._sharding.optimizers import guard_optimizers
 from hvd.torch._sharding.tensors import (
     MARK,
     Shard,
     ShardParameter,
-    check_own,
     filling_the_whole,
-    mark,
-    unmarked,
+    new_parameter,
 )
-
-_retired: Any = WeakIdKeyDictionary()  # the name of each parameter that shards have replaced
 
 
 @functools.cache
 def guard_shards() -> None:
     _patches.install()  # so that torch.compile leaves the collectives alone
     _patches.count_as_plain(Shard, ShardParameter)
-    _guard_optimizers()
+    _patches.wrap(torch.nn.Parameter, "__new__", new_parameter)
+    guard_optimizers()
     _patches.replace_everywhere(_initialisers() | _rewriters() | _writers())
-
-
-def retire(param: Tensor, name: str) -> None:
-    """Note that the model no longer uses `param`, so that to step it would train nothing."""
-    _retired[param] = name
-
-
-def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_step)
-    save, load = Optimizer.state_dict, Optimizer.load_state_dict
-
-    @functools.wraps(save)
-    def state_dict(self: Optimizer) -> dict[str, Any]:
-        saved = save(self)
-        for key, placement in _shards_in(self, saved):
-            saved["state"][key] = {
-                name: mark(value.detach(), placement) if _lies_as(value, placement) else value
-                for name, value in saved["state"][key].items()
-            }
-        return saved
-
-    @functools.wraps(load)
-    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
-        mend = "Load each rank's own file, or use hvd.train's checkpoints."
-        own = {}
-        for key, placement in _shards_in(self, state_dict):
-            entry = state_dict["state"][key]
-            for name, value in entry.items():
-                check_own(f"{name} of parameter {key}", getattr(value, MARK, None), placement, mend)
-            own[key] = {name: unmarked(value) for name, value in entry.items()}
-        load(self, {**state_dict, "state": {**state_dict["state"], **own}} if own else state_dict)
-
-    Optimizer.state_dict = state_dict  # type: ignore[method-assign]
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
-
-
-def _shards_in(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Placement]]:
-    """The key in `saved["state"]`, and the placement, of each shard that has state there."""
-    keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
-    for param, key in zip(parameters_of(optimizer), keys, strict=False):
-        if (placement := placement_of(param)) and key in saved.get("state", ()):
-            yield key, placement
-
-
-def _lies_as(value: object, placement: Placement) -> bool:
-    return isinstance(value, Tensor) and value.shape == placement.shard_shape()
-
-
-def _check_step(optimizer: Optimizer, *_: object) -> None:
-    for param in parameters_of(optimizer) if _retired else ():
-        if param in _retired:
-            problem = (
-                f"the optimizer holds {_retired[param]} as it was before parallelize, and would "
-                "never train its shards. Build the optimizer afterwards."
-            )
-            raise ValueError(explain("step", problem))
-    check_elementwise(optimizer)
 
 
 def _initialisers() -> dict[Any, Any]:

@@ -16,8 +16,10 @@ from weakref import WeakValueDictionary
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._process_set import ProcessSet
+from hvd.torch import _patches
 from hvd.torch._placement import placement_of, replicas_of
 from hvd.torch._sharding.slices import gather_into, is_cut, own_slice, own_span
 from hvd.torch._sharding.tensors import unmarked
@@ -35,6 +37,9 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SGD,
 )
+_GATHER = "shard_state.parameters"
+_COPIED_ON = "_hvd_copied_on"  # on a copy until its first step: the rank whose slices it holds
+_SAVE_HOOKS = "_optimizer_state_dict_pre_hooks"
 _HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 _sharded: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
@@ -88,7 +93,7 @@ def _steps_elementwise(kind: Any) -> bool:
 
 def sharding_of(optimizer: Optimizer) -> "Sharding | None":
     # An optimizer shares its hooks with its DistributedOptimizer, as it does its state.
-    hooks = getattr(optimizer, "_optimizer_state_dict_pre_hooks", {}).values()
+    hooks = getattr(optimizer, _SAVE_HOOKS, {}).values()
     return next((hook for hook in hooks if isinstance(hook, Sharding)), None)
 
 
@@ -132,8 +137,14 @@ class Sharding:
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
         self.shows_slices = False
+        _keep_in_copies()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _keep_in_copies()
 
     def __call__(self, optimizer: Optimizer) -> None:
+        _check_holder(optimizer)
         if not self.shows_slices and self.slices_in(optimizer):
             problem = (
                 "this rank holds only its slice of the state. Call consolidate_state_dict() on "
@@ -175,6 +186,8 @@ class Sharding:
 
     def consolidate(self, optimizer: Optimizer) -> None:
         """Make the state whole on every rank, until the next step."""
+        with _collectives.failing("allgather", "shard_state.state", self.process_set):
+            _check_holder(optimizer)
         for param, key in self.slices_in(optimizer):
             state, owners = optimizer.state[param], self.owners(param)
             assert owners is not None
@@ -191,6 +204,9 @@ class Sharding:
         return Optimizer.profile_hook_step(lambda _: self._step(optimizer, plain_step))(optimizer)
 
     def _step(self, optimizer: Optimizer, plain_step: Callable[[], Any]) -> Any:
+        with _collectives.failing("allgather", _GATHER, self.process_set):
+            _check_holder(optimizer)
+        vars(optimizer).pop(_COPIED_ON, None)
         slices: dict[Tensor, Tensor] = {}
         by_owners: dict[ProcessSet, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for param in parameters_of(optimizer):
@@ -205,8 +221,41 @@ class Sharding:
         with _swapped(optimizer, slices):
             result = plain_step()
         for owners, pairs in by_owners.items():
-            gather_into(pairs, "shard_state.parameters", owners)
+            gather_into(pairs, _GATHER, owners)
         return result
+
+
+@functools.cache
+def _keep_in_copies() -> None:
+    """torch leaves hooks out of a copy or a pickle, whose slices would then pass for the whole."""
+
+    def with_sharding(get_state: Callable[..., Any], optimizer: Optimizer) -> Any:
+        state = get_state(optimizer)
+        if sharding := sharding_of(optimizer):
+            state = state | {_SAVE_HOOKS: OrderedDict(sharding=sharding)}
+            if _runtime.is_initialized() and _has_slices(optimizer):
+                state[_COPIED_ON] = getattr(optimizer, _COPIED_ON, _runtime.rank())
+        return state
+
+    _patches.wrap(Optimizer, "__getstate__", with_sharding)
+
+
+def _has_slices(optimizer: Optimizer) -> bool:
+    return any(
+        isinstance(value, Tensor) and value.ndim == 1 and value.shape != param.shape
+        for param in parameters_of(optimizer)
+        for value in optimizer.state.get(param, {}).values()
+    )
+
+
+def _check_holder(optimizer: Optimizer) -> None:
+    holder = getattr(optimizer, _COPIED_ON, None)
+    if holder is not None and _has_slices(optimizer) and holder != _runtime.rank():
+        problem = (
+            f"this is a copy of rank {holder}'s optimizer, and holds that rank's slice of the "
+            "state. Call consolidate_state_dict() on every rank before saving or copying it."
+        )
+        raise ValueError(explain("shard_state", problem))
 
 
 def _cut(state: dict[str, Any], param: Tensor, owners: ProcessSet) -> None:

@@ -79,6 +79,13 @@ def check_own(name: str, saved: list[int] | None, placement: Placement, mend: st
         raise ValueError(explain("load_state_dict", problem))
 
 
+def new_parameter(new: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+    """`nn.Parameter.__new__`, which by itself refuses a ShardParameter for its `detach`."""
+    if isinstance(data, Shard):
+        return _marked_like(data, new(cls, Tensor.detach(data), requires_grad))
+    return new(cls, data, requires_grad)
+
+
 def filling_the_whole(fill: Callable[..., Any]) -> Callable[..., Any]:
     """An in-place initialiser that gives a shard its part of what it would give the full tensor.
 

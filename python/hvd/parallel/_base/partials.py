@@ -95,7 +95,7 @@ def _recomputed(function: Any, group: Group, label: str, *args: Any) -> tuple[An
 def _role(node: Any, output: int) -> _Role | None:
     """None if the walk has yet to find out."""
     leaf, marks = getattr(node, "variable", None), node.metadata
-    if isinstance(leaf, nn.Parameter):
+    if leaf is not None and isinstance(leaf, nn.Parameter):  # the second test alone is slow
         return _Role.PART if placement_of(leaf) else _Role.WHOLE
     if _SHARED in marks or (_SHARED, output) in marks or primitives.joins_parts(node):
         return _Role.WHOLE

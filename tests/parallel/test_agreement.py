@@ -126,6 +126,21 @@ def test_dropout_gives_one_output_from_unrelated_masks(on_ranks, seeds, width):
     on_ranks(2, run)
 
 
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_members_that_gather_their_batches_go_on_drawing_their_own(on_ranks, reentrant):
+    def run():
+        torch.manual_seed(0)
+        model = nn.Sequential(Column((4, 6), 2), Row((6, 4), 2))
+        own = torch.Generator().manual_seed(hvd.rank())
+        torch.manual_seed(hvd.rank())
+        for _ in range(3):
+            close(batch := torch.randn(2, 4), torch.randn(2, 4, generator=own), atol=0)
+            x = hvd.allgather(batch).requires_grad_()
+            (model(x) if reentrant is None else checkpoint(model, x, reentrant)).sum().backward()
+
+    on_ranks(2, run)
+
+
 def test_a_programs_own_collective_makes_a_split_activation_whole(on_ranks):
     def run():
         torch.manual_seed(0)

@@ -68,7 +68,7 @@ class _FirstUse:
 def _blanked(buffer: Tensor) -> Tensor:
     if buffer.is_floating_point() or buffer.is_complex():
         return buffer.fill_(math.nan)
-    buffer.untyped_storage().fill_(_BLANK)
+    buffer.untyped_storage().fill_(_BLANK)  # type: ignore[attr-defined]
     return buffer
 
 

@@ -15,7 +15,6 @@ from hvd.parallel._base import (
     div_shares,
     initial,
     locate,
-    primitives,
     whole_number,
 )
 from hvd.parallel._layer import ParallelLayer
@@ -65,15 +64,14 @@ class ParallelEmbedding(ParallelLayer):
             self.weight.detach()[self._options["padding_idx"]] = 0
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        group = self.placement.group
-        with checking(group, "allreduce", grouped=True):
+        with checking(self.placement.group, "allreduce", grouped=True):
             check_ids(self._label(), "the ids", input, self.num_embeddings)
             self._note(input)
             owned, rows = locate(input.long(), self.placement.ranges[0])
             found = functional.embedding(rows, self.weight, **self._options)
             partial = found.new_zeros((*input.shape, self.embedding_dim))
             partial[owned] = found
-        return primitives.reduce(partial, group, self._exchange)
+        return self._reduce(partial)
 
     def extra_repr(self) -> str:
         return (

@@ -9,7 +9,14 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
-from hvd.parallel._base import Origin, ShardedModule, agreement, guard_activations
+from hvd.parallel._base import (
+    Origin,
+    ShardedModule,
+    agreement,
+    giving_back,
+    guard_activations,
+    primitives,
+)
 from hvd.torch._sharding import Placement
 
 L = TypeVar("L", bound="ParallelLayer")
@@ -18,7 +25,7 @@ _materialised: Any = WeakIdKeyDictionary()  # what has replaced each weight on t
 
 
 class ParallelLayer(ShardedModule):
-    weight: nn.Parameter
+    weight: torch.Tensor
     name: str | None
     placement: Placement
     _origin: Origin | None = None  # of a weight that the members have yet to compare
@@ -37,6 +44,14 @@ class ParallelLayer(ShardedModule):
             label = self.name or f"{type(self).__name__}{self.placement.shape}"
             done = functools.partial(setattr, self, "_origin", None)
             agreement.note_weight(group, label, self.weight, self._origin, done)
+
+    def _reduce(self, partial: torch.Tensor) -> torch.Tensor:
+        group = self.placement.group
+        return giving_back(primitives.reduce(partial, group, self._exchange), group)
+
+    def _gather(self, part: torch.Tensor) -> torch.Tensor:
+        whole = primitives.gather(part, self.placement, self._exchange)
+        return giving_back(whole, self.placement.group)
 
     def _exchange(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return agreement.exchange(*args, training=self.training, **kwargs)

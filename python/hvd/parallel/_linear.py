@@ -137,7 +137,7 @@ class ColumnParallelLinear(ParallelLinear):
             return as_split(own) if self.training and group.size > 1 else own
         with checking(group, "allgather", grouped=True):
             own = self._own_features(input)
-        return primitives.gather(as_plain(own), self.placement, self._exchange)
+        return self._gather(as_plain(own))
 
     def _own_features(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input, self.in_features)
@@ -190,7 +190,7 @@ class RowParallelLinear(ParallelLinear):
                 self._note(own)
                 own = primitives.split(own, self.placement)
             partial = functional.linear(own, matrix)
-        output = primitives.reduce(partial, group, self._exchange)
+        output = self._reduce(partial)
         # In place, which under autocast also keeps the output's dtype.
         return output if bias is None else output.add_(bias)
 

@@ -13,7 +13,7 @@ from hvd.parallel._base.checks import (
 from hvd.parallel._base.groups import building, chosen_group, named_group
 from hvd.parallel._base.module import ShardedModule, unmarked_metadata
 from hvd.parallel._base.partials import mark_shared, summing_parts
-from hvd.parallel._base.randomness import as_plain, as_split, guard_activations
+from hvd.parallel._base.randomness import as_plain, as_split, giving_back, guard_activations
 from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet, mod_shares
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "collective",
     "copy_common",
     "div_shares",
+    "giving_back",
     "guard_activations",
     "initial",
     "locate",

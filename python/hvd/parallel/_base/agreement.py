@@ -97,7 +97,7 @@ def exchange(
 ) -> Tensor:
     """A `grouped` sum or gather of `tensor` alone, which raises unless the members' notes agree.
 
-    In `training`, they also leave it with the first member's random state.
+    In `training`, they also leave it having borrowed the first member's random state.
     """
     notes = _notes.pop(group.ranks, None) or _Notes()
     generators = randomness.generators_for(tensor.device) if training else []
@@ -135,8 +135,6 @@ def _reconcile(group: Group, notes: _Notes, generators: list[torch.Generator]) -
     own = notes.inputs, notes.weights, [generator.get_state().numpy() for generator in generators]
     everyones = _collectives.allgather_object(own, "hvd.parallel.notes", group.process_set)
     inputs, weights, states = zip(*everyones, strict=True)
-    for generator, state in zip(generators, states[0], strict=False):
-        generator.set_state(torch.from_numpy(state))
     for label in dict.fromkeys(label for theirs in weights for label in theirs):
         _check_weights(group, label, [theirs.get(label) for theirs in weights])
     for done in notes.on_agreement.values():
@@ -145,6 +143,7 @@ def _reconcile(group: Group, notes: _Notes, generators: list[torch.Generator]) -
         for key, first in inputs[0].items():
             if key in theirs and _differ(first, theirs[key]):
                 raise _disagreement(group, rank, first.shape, *key)
+    randomness.borrow(group, generators, list(map(torch.from_numpy, states[0])))
 
 
 def _disagreement(

@@ -3,6 +3,9 @@
 The members of a group keep torch's generators in step. An operation on a split activation draws
 from a stream of this rank's own, which depends on nothing but the generator's state. So whatever
 restores that state, as activation checkpointing and a resumed run do, repeats the masks.
+
+A member with another seed only borrows the first one's state, until its backward pass. So the data
+that it draws between steps stays its own.
 """
 
 import functools
@@ -17,6 +20,7 @@ from torch.utils import checkpoint
 
 from hvd import _runtime
 from hvd.torch._patches import as_base_class, count_as_plain, instances_in, replace_everywhere
+from hvd.torch._sharding import Group
 
 _DRAWING: Final = frozenset(
     {"dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "native_dropout"}
@@ -28,6 +32,8 @@ _DRAWING: Final = frozenset(
 _UNMARKED: Final = frozenset({"grad", "empty_like", "new_empty"})
 
 _is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)  # since torch 2.3
+
+_set_aside: dict[tuple[int, ...], dict[torch.Generator, Tensor]] = {}  # by the group's ranks
 
 
 class SplitActivation(Tensor):
@@ -95,6 +101,27 @@ def generators_for(device: torch.device) -> list[torch.Generator]:
 def digest(generator: torch.Generator, start: int) -> int:
     """32 bits of its state, which differ for each `start`."""
     return zlib.crc32(generator.get_state().numpy().data, start)
+
+
+def borrow(group: Group, generators: list[torch.Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        if not torch.equal(own := generator.get_state(), state):
+            _set_aside.setdefault(group.ranks, {})[generator] = own
+            generator.set_state(state)
+
+
+def giving_back(output: Tensor, group: Group) -> Tensor:
+    """A layer's `output`, whose backward pass undoes any `borrow` that led to it."""
+    if group.ranks in _set_aside and (output.grad_fn or not torch.is_grad_enabled()):
+        own = _set_aside.pop(group.ranks)
+
+        def give_back(_: object) -> None:
+            while own:
+                torch.Generator.set_state(*own.popitem())
+
+        if output.grad_fn:
+            output.grad_fn.register_prehook(give_back)
+    return output
 
 
 @contextmanager

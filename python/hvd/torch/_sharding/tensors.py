@@ -48,7 +48,7 @@ class Shard(Tensor):
 
 
 class ShardParameter(nn.Parameter, Shard):
-    __deepcopy__, __reduce_ex__ = Shard.__deepcopy__, Shard.__reduce_ex__  # type: ignore[assignment]
+    __deepcopy__, __reduce_ex__ = Shard.__deepcopy__, Shard.__reduce_ex__
 
 
 def mark(tensor: T, placement: Placement) -> T:

@@ -9,8 +9,14 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._common import explain
-from hvd.parallel._base import Origin, ShardedModule, agreement, guard_activations
-from hvd.parallel._clip import guard_clipping
+from hvd.parallel._base import (
+    Origin,
+    ShardedModule,
+    agreement,
+    giving_back,
+    guard_activations,
+    primitives,
+)
 from hvd.torch._sharding import Placement
 
 L = TypeVar("L", bound="ParallelLayer")
@@ -19,7 +25,7 @@ _materialised: Any = WeakIdKeyDictionary()  # what has replaced each weight on t
 
 
 class ParallelLayer(ShardedModule):
-    weight: nn.Parameter
+    weight: torch.Tensor
     name: str | None
     placement: Placement
     _origin: Origin | None = None  # of a weight that the members have yet to compare
@@ -39,13 +45,21 @@ class ParallelLayer(ShardedModule):
             done = functools.partial(setattr, self, "_origin", None)
             agreement.note_weight(group, label, self.weight, self._origin, done)
 
+    def _reduce(self, partial: torch.Tensor) -> torch.Tensor:
+        group = self.placement.group
+        return giving_back(primitives.reduce(partial, group, self._exchange), group)
+
+    def _gather(self, part: torch.Tensor) -> torch.Tensor:
+        whole = primitives.gather(part, self.placement, self._exchange)
+        return giving_back(whole, self.placement.group)
+
     def _exchange(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return agreement.exchange(*args, training=self.training, **kwargs)
 
     def _place_all(self) -> None:
         _guard_adapters()
         if self._placements:
-            _guard_torch()
+            guard_activations()
         super()._place_all()
 
     def _loaded(self, name: str, is_own: bool) -> None:
@@ -62,12 +76,6 @@ class ParallelLayer(ShardedModule):
             if self.weight is not before:  # torch would leave tied weights untied
                 self.weight = _materialised.setdefault(before, self.weight)
         return self
-
-
-@functools.cache
-def _guard_torch() -> None:
-    guard_activations()
-    guard_clipping()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from hvd.parallel._base import (
     initial,
     mark_shared,
     primitives,
-    sum_partial_gradients,
+    summing_parts,
     whole_number,
 )
 from hvd.parallel._layer import ParallelLayer
@@ -137,7 +137,7 @@ class ColumnParallelLinear(ParallelLinear):
             return as_split(own) if self.training and group.size > 1 else own
         with checking(group, "allgather", grouped=True):
             own = self._own_features(input)
-        return primitives.gather(as_plain(own), self.placement, self._exchange)
+        return self._gather(as_plain(own))
 
     def _own_features(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input, self.in_features)
@@ -185,12 +185,12 @@ class RowParallelLinear(ParallelLinear):
             self._check(own, matrix.shape[1] if self.input_is_parallel else self.in_features)
             if self.input_is_parallel:
                 self._note()
-                sum_partial_gradients(own, group, self._label())
+                own = summing_parts(own, group, self._label())
             else:
                 self._note(own)
                 own = primitives.split(own, self.placement)
             partial = functional.linear(own, matrix)
-        output = primitives.reduce(partial, group, self._exchange)
+        output = self._reduce(partial)
         # In place, which under autocast also keeps the output's dtype.
         return output if bias is None else output.add_(bias)
 

@@ -48,7 +48,7 @@ class Shard(Tensor):
 
 
 class ShardParameter(nn.Parameter, Shard):
-    __deepcopy__, __reduce_ex__ = Shard.__deepcopy__, Shard.__reduce_ex__  # type: ignore[assignment]
+    __deepcopy__, __reduce_ex__ = Shard.__deepcopy__, Shard.__reduce_ex__
 
 
 def mark(tensor: T, placement: Placement) -> T:
@@ -77,6 +77,13 @@ def check_own(name: str, saved: list[int] | None, placement: Placement, mend: st
             f"of {own[1]}. {mend}"
         )
         raise ValueError(explain("load_state_dict", problem))
+
+
+def new_parameter(new: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+    """`nn.Parameter.__new__`, which by itself refuses a ShardParameter for its `detach`."""
+    if isinstance(data, Shard):
+        return _marked_like(data, new(cls, Tensor.detach(data), requires_grad))
+    return new(cls, data, requires_grad)
 
 
 def filling_the_whole(fill: Callable[..., Any]) -> Callable[..., Any]:

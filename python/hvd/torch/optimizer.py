@@ -30,10 +30,9 @@ from hvd.torch._sharding import (
     Sharding,
     base_class,
     has_step_hooks,
-    parameters_of,
-    placement_of,
     shard,
     sharding_of,
+    share_overflow,
 )
 
 __all__ = ["DistributedOptimizer"]
@@ -300,10 +299,7 @@ class _Distributed(Optimizer):
         flags = unscale()
         # Only gradients that are the same on all ranks give all the same flags.
         if adasum:
-            _share_flags(flags, [self.process_set])
-        else:
-            placements = filter(None, map(placement_of, parameters_of(self)))
-            _share_flags(flags, dict.fromkeys(p.group.process_set for p in placements))
+            share_overflow(flags, self.process_set)
         return flags
 
 
@@ -318,15 +314,6 @@ _OURS = {
     "_warned",
     "step",
 }
-
-
-def _share_flags(flags: dict[Any, torch.Tensor], among: Iterable[ProcessSet]) -> None:
-    """Raise all of `flags` if a member of one of the sets has raised any."""
-    for process_set in among:
-        own = float(any(flags.values()))
-        found = _collectives.allreduce(own, name="found_inf", op=ops.Max, process_set=process_set)
-        for flag in flags.values():
-            flag.fill_(found)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from hvd.torch._placement import (
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
 from hvd.torch._sharding.guards import guard_shards
-from hvd.torch._sharding.optimizers import retire
+from hvd.torch._sharding.optimizers import retire, share_overflow
 from hvd.torch._sharding.routes import Route, routes
 from hvd.torch._sharding.state import (
     Sharding,
@@ -59,6 +59,7 @@ __all__ = [
     "shard",
     "sharded_optimizers",
     "sharding_of",
+    "share_overflow",
     "slices",
     "sources",
     "unmarked",

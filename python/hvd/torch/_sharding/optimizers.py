@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd import _collectives
 from hvd._common import explain, ops
+from hvd._process_set import ProcessSet
 from hvd.torch._patches import GradScaler, wrap
 from hvd.torch._placement import Placement, placement_of
 from hvd.torch._sharding.state import check_elementwise, parameters_of
@@ -28,6 +29,14 @@ def guard_optimizers() -> None:
 def retire(param: Tensor, name: str) -> None:
     """Note that the model no longer uses `param`, though one that shared its layer still may."""
     _retired[param], param.grad = name, None
+
+
+def share_overflow(flags: Mapping[Any, Tensor], among: ProcessSet) -> None:
+    """Raise all of a GradScaler's `flags` if any member has raised one."""
+    own = float(any(flags.values()))
+    found = _collectives.allreduce(own, name="found_inf", op=ops.Max, process_set=among)
+    for flag in flags.values():
+        flag.fill_(found)
 
 
 def _check_step(optimizer: Optimizer, *_: object) -> None:
@@ -81,8 +90,5 @@ def _overflow_together(unscale: Callable[..., Any], scaler: Any, optimizer: Any,
     flags = unscale(scaler, optimizer, *args)
     params = parameters_of(optimizer) if hasattr(optimizer, "param_groups") else ()
     for group in dict.fromkeys(each.group for each in map(placement_of, params) if each):
-        own, members = float(any(flags.values())), group.process_set
-        found = _collectives.allreduce(own, name="found_inf", op=ops.Max, process_set=members)
-        for flag in flags.values():
-            flag.fill_(found)
+        share_overflow(flags, group.process_set)
     return flags

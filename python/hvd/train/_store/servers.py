@@ -104,7 +104,7 @@ class AllreduceParameterServer(_OptimizingServer):
         present = _collectives.allreduce(
             1, name=f"{_NAME}.present", op=ops.Sum, process_set=self.process_set
         )
-        if present < self.process_set.size():  # a rank that has joined cannot be compared
+        if present != self.process_set.size():  # a rank that has joined cannot be compared
             return
         names = {param: f"parameter {index}" for index, param in enumerate(params)}
         held = {

@@ -116,3 +116,21 @@ def test_a_plain_optimizer_is_refused_if_ranks_part_and_the_best_model_is_kept(o
             hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=["kernel"])
 
     on(setup, 2, run)
+
+
+@pytest.mark.parametrize("setup", ["keras3-torch"])
+def test_a_script_may_average_the_weights_instead_of_the_gradients(on, setup):
+    def run():
+        def average(epoch, logs):
+            model.set_weights([hvd.allreduce(weight) for weight in model.get_weights()])
+
+        model = oracle.build_model()
+        model.compile(keras.optimizers.SGD(), "mse")
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            keras.callbacks.LambdaCallback(on_epoch_end=average),
+        ]
+        oracle.fit(model, oracle.own, range(2), epochs=2, callbacks=callbacks)
+        oracle.assert_replicated(model.get_weights(), model.get_weights())
+
+    on(setup, 2, run)

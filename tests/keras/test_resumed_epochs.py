@@ -1,6 +1,8 @@
 """An epoch that is interrupted and resumed trains on each batch once."""
 
+import os
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -148,3 +150,75 @@ def test_an_epoch_with_no_batch_left_logs_what_it_had_measured(on, setup):
         assert model.history.history["loss"] == [-1 / STEPS]
 
     on(setup, 1, run)
+
+
+@pytest.mark.parametrize("setup", ["keras3-torch"])
+def test_a_schedule_stays_within_an_epoch_that_starts_over(on, setup):
+    def run():
+        model = counting_model()
+        schedule = hvd.callbacks.LearningRateScheduleCallback
+        callbacks = [
+            hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(model, batch=3)),
+            schedule(8.0, lambda epoch: epoch, staircase=False, steps_per_epoch=STEPS),
+        ]
+        model.fit(**arrays(0), shuffle=False, verbose=0, callbacks=callbacks)
+        assert model.get_weights()[0].ravel().tolist() == [4, 5, 6, 7, 7, 7, 7, 7]
+
+    on(setup, 1, run)
+
+
+def test_unequal_epochs_lose_no_pending_pass_and_commit_together(on, setup):
+    def run():
+        model, elastic = counting_model(passes=2), hvd.elastic
+        state = elastic.KerasState(model, batch=0)
+        callbacks = [
+            elastic.CommitStateCallback(state),
+            elastic.UpdateBatchStateCallback(state),
+            hvd.callbacks.MetricAverageCallback(),
+        ]
+        # Rank 0 leaves a pass behind after each epoch but the last.
+        for starts in [(7, 4), (7, 5), (7, 7)]:
+            model.fit(**arrays(starts[hvd.rank()]), shuffle=False, verbose=0, callbacks=callbacks)
+        assert model.get_weights()[0].ravel().tolist() == [0, 0, 0, 0, 0.5, 1, 1, 3]
+
+    on(setup, 2, run)
+
+
+def test_a_sync_and_a_commit_keep_every_ranks_pending_passes(on, setup, tmp_path):
+    def job(batches):
+        from hvd.elastic import _journal
+
+        _journal._taken.clear()
+        model = counting_model(passes=3)
+
+        def learn(state, index):
+            model.train_on_batch(INPUTS[[2 * index + hvd.rank()]], TARGETS[:1])
+            state.commit()
+
+        state = hvd.elastic.KerasState(model)
+        for index in batches:
+            hvd.elastic.run(learn)(state, index)
+        return model.get_weights()[0].ravel().tolist()
+
+    def run():
+        for variables in {}, {"HVD_COMMIT_DIR": str(tmp_path), "HVD_RESUME": "1"}:
+            with mock.patch.dict(os.environ, variables):
+                assert not variables or job([0, 1]) == [0] * STEPS
+                assert job([2] if variables else [0, 1, 2]) == [0.5] * 6 + [0, 0]
+
+    on(setup, 2, run)
+
+
+@pytest.mark.parametrize("setup", ["keras3-torch"])
+def test_a_file_from_the_end_of_a_resumed_epoch_serves_all_ranks(on, setup, tmp_path):
+    def run():
+        model, path = counting_model(passes=3), str(tmp_path / "model.weights.h5")
+        resumed(model, [3], arrays(0), lambda state: arrays(0))
+        if hvd.rank() == 0:
+            model.save_weights(path)
+        hvd.allreduce(0.0)
+        model.load_weights(path)
+        model.train_on_batch(INPUTS[:1], TARGETS[:1])
+        assert model.get_weights()[0].ravel().tolist() == [2] + [1] * 7
+
+    on(setup, 2, run)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hvd import _runtime
+from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._gradients import identity
 from hvd._keras import extras, slots, values
@@ -49,24 +49,38 @@ class KerasState(VariablesState):
             "others": list(map(self._read_optimizer, self._other_optimizers())),
         }
 
-    def _write(self, snapshot: dict[str, Any], kept: Sequence[Any] = ()) -> None:
-        """The weights in `kept`, and their slots, stay as they are."""
+    def _write(self, snapshot: dict[str, Any], is_own: bool = True) -> None:
+        """From another rank's snapshot, local weights and their slots stay as they are."""
         weights, layers = self._weights(), extras.layers_of(self.model)
+        kept = [] if is_own else self._local_weights()
         self._assign("the model", weights, snapshot["model"], slots.with_slots([], kept))
-        self._write_optimizer(self.optimizer, snapshot, kept)
+        pairs = [(self.optimizer, snapshot)]
         if "extras" in snapshot:  # which commits of 0.1.0 lack, with the further optimizers
             others = self._other_optimizers()
             self._check_count("the model", "preprocessing layers", layers, snapshot["extras"])
             self._check_count("the model", "further optimizers", others, snapshot["others"])
             extras.write(self.model, layers, snapshot["extras"], kept)
-            for optimizer, saved in zip(others, snapshot["others"], strict=True):
-                self._write_optimizer(optimizer, saved, kept)
+            pairs += zip(others, snapshot["others"], strict=True)
+        for optimizer, saved in pairs:
+            self._write_optimizer(optimizer, saved, kept)
+            passes, pending = slots.pending_passes(optimizer), saved.get("passes")
+            # A rank that has taken as many passes as rank 0 has the sums of its own batches.
+            if passes and pending and (is_own or passes.save()["taken"] != pending["taken"]):
+                passes.restore(pending)
 
     def _adopt_snapshot(self) -> None:
-        local = self._local_weights()
-        self._write(self._snapshot, local)
-        if local:
-            self._snapshot = self._read()
+        self._write(self._snapshot, is_own=False)
+        self._snapshot = self._read()
+
+    def _export(self) -> dict[str, Any]:
+        """A commit is one rank's, so it gets the average of all ranks' pending passes."""
+        optimizers = [self.optimizer, *self._other_optimizers()]
+        parts = [self._snapshot, *self._snapshot["others"]]
+        for passes, saved in zip(map(slots.pending_passes, optimizers), parts, strict=True):
+            if passes and len(set(_collectives.allgather_object(saved["passes"]["taken"]))) == 1:
+                passes.share()
+                saved["passes"] = passes.save()
+        return super()._export()
 
     def _import(self, contents: dict[str, Any]) -> None:
         if names := contents["variables"].get("local"):
@@ -118,8 +132,6 @@ class KerasState(VariablesState):
         for name, variable in slots.unlisted(optimizer).items():
             if name in unlisted:
                 values.write(keras_of(self.model), [variable], [unlisted[name]])
-        if saved.get("passes") and (passes := slots.pending_passes(optimizer)):
-            passes.restore(saved["passes"])
 
     def _stepped_by(self, optimizer: Any) -> list[Any]:
         if optimizer is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hvd._gradients import identity
 from hvd._keras.versions import innermost
-from hvd._keras.wrappers import Distributed
+from hvd._keras.wrappers import wrapper_in
 
 
 def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
@@ -56,22 +56,12 @@ def unreduced(optimizers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
 
 def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:
     """The distributed ones, which may be inside a LossScaleOptimizer."""
-    return [
-        o for outer in optimizers for o in (outer, innermost(outer)) if isinstance(o, Distributed)
-    ]
+    return [wrapper for wrapper in map(wrapper_in, optimizers) if wrapper is not None]
 
 
 def pending_passes(optimizer: Any) -> Any:
     """The backward passes that await its step, if it accumulates them."""
-    return next(
-        (getattr(wrapper, "_hvd_passes", None) for wrapper in wrappers_in([optimizer])), None
-    )
-
-
-def is_accumulating(optimizers: Sequence[Any]) -> bool:
-    """Whether one of them has passes that await a step."""
-    several = (w for w in wrappers_in(optimizers) if w._hvd_plan.backward_passes_per_step > 1)
-    return any(int(wrapper._agg_helper.counter) for wrapper in several)
+    return getattr(wrapper_in(optimizer), "_hvd_passes", None)
 
 
 def with_slots(optimizers: Sequence[Any], weights: Sequence[Any]) -> set[int]:

@@ -35,6 +35,10 @@ class Callback(_keras.callbacks.Callback):  # type: ignore[name-defined]
         params = getattr(self, "params", None)
         return [peer for peer in _in_use if isinstance(peer, kind) and peer.params is params]
 
+    def _steps(self) -> int | None:
+        """Those of an epoch, if they are known."""
+        return (getattr(self, "params", None) or {}).get("steps")
+
     def _implements_train_batch_hooks(self) -> bool:
         return self._overrides("on_batch_", "on_train_batch_")
 
@@ -53,7 +57,8 @@ class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's weights and optimizer state, except for `local_variables`.
 
     It does so before training, so that the first step counts, and again after the first batch, for
-    whatever that has built. It raises if the ranks train apart for want of a distributed optimizer.
+    whatever that has built. It raises if nothing reduces the gradients, and the ranks end an epoch
+    apart.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -62,8 +67,9 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.device = device
         self.broadcast_done = False
         self._local_variables: list[Any] = []
-        self._watches = False  # whether the ranks have yet to show that they train alike
-        self._initial: bytes | None = None
+        self._watches = False  # whether it is yet to be seen that anything reduces the gradients
+        self._initial: bytes | None = None  # the digest before the first step
+        self._drifts = False  # they are not reduced, though the script may average the weights
         if local_variables is not None:
             is_list = isinstance(local_variables, list | tuple)
             for variable in local_variables if is_list else [local_variables]:
@@ -81,12 +87,14 @@ class BroadcastGlobalVariablesCallback(Callback):
         if not self.broadcast_done:
             broadcast_model(model, self.root_rank, self._local_variables)
         may_reduce = has_distributed_optimizer(model) or overrides_train_step(model)
-        self._watches = size() > 1 and not may_reduce
+        self._watches, self._drifts = size() > 1 and not may_reduce, False
         self._initial = self._digest() if self._watches and model.built else None
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._watches and self._initial is not None:
-            self._check_ranks_alike()
+            digests = _collectives.allgather_object(self._digest())
+            self._drifts = len(set(digests)) > 1
+            self._watches = set(digests) == {self._initial}
         if not self.broadcast_done:
             broadcast_model(self.model, self.root_rank, self._local_variables)
             self.broadcast_done = True
@@ -94,18 +102,22 @@ class BroadcastGlobalVariablesCallback(Callback):
             self._initial = self._digest()
             self._watches = self._initial is not None
 
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._check_ranks_alike()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._check_ranks_alike()
+
     def _check_ranks_alike(self) -> None:
-        """The first step that changes the weights shows whether the script reduces by itself."""
-        digests = _collectives.allgather_object(own := self._digest())
-        if len(set(digests)) > 1:
-            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        """Once all callbacks have ended the epoch."""
+        digests = _collectives.allgather_object(self._digest()) if self._drifts else []
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             problem = (
-                f"the model's optimizer is not distributed, and ranks 0 and {other} train apart. "
-                "Wrap it in DistributedOptimizer, or load the model with hvd's load_model. If they "
-                "should, replace this callback with hvd.broadcast_global_variables(0, model)."
+                f"the model's optimizer is not distributed, and ranks 0 and {others[0]} train "
+                "apart. Wrap it in DistributedOptimizer, or load the model with hvd's load_model. "
+                "If they should, drop this callback, and build the model from one seed."
             )
             raise ValueError(explain("BroadcastGlobalVariablesCallback", problem))
-        self._watches = own == self._initial
 
     def _digest(self) -> bytes | None:
         """Of the weights that all ranks should train alike; None if there are none."""

@@ -15,14 +15,15 @@ from hvd._keras import (
     values,
 )
 from hvd._keras.api.callbacks import Callback
+from hvd._keras.api.metrics import MetricAverageCallback
 from hvd.elastic import State
 
 
 class CommitStateCallback(Callback):
     """Commits `state` after every `batches_per_commit` batches, and at the end of each epoch.
 
-    The callbacks that update the state may come before or after it. With
-    `backward_passes_per_step`, a commit that is due waits for the optimizer's step.
+    The callbacks that update the state may come before or after it. A commit that is due waits for
+    the optimizer's step, and for the epoch's end once a rank has run out of batches.
     """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -42,24 +43,27 @@ class CommitStateCallback(Callback):
         if any(counter._is_idle for counter in counters):
             return
         self._batches += 1
-        if self._batches >= self.batches_per_commit and not self._is_between_steps():
+        if self._batches >= self.batches_per_commit and self._can_commit():
             self._batches = 0
             for counter in counters:
                 counter._count_batch(batch, logs)
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for averager in self._peers(MetricAverageCallback):
+            averager._end_training()
         for batch_counter in self._peers(UpdateBatchStateCallback):
             batch_counter.state.batch = 0
         for epoch_counter in self._peers(UpdateEpochStateCallback):
             epoch_counter._count_epoch(epoch)
         self.state.commit()
 
-    def _is_between_steps(self) -> bool:
-        """Then each rank has sums of its own, and a commit holds only one rank's."""
-        if self.model is None or values.in_v1_graph(keras_of(self.model)):
+    def _can_commit(self) -> bool:
+        wrappers = slots.wrappers_in(optimizers_of(self.model)) if self.model is not None else []
+        if any(wrapper._hvd_passes and int(wrapper._agg_helper.counter) for wrapper in wrappers):
             return False
-        return slots.is_accumulating(optimizers_of(self.model))
+        epochs = [averager._epoch for averager in self._peers(MetricAverageCallback)]
+        return not any(epoch and epoch.is_over_for_some() for epoch in epochs)
 
 
 class UpdateBatchStateCallback(Callback):
@@ -77,10 +81,6 @@ class UpdateBatchStateCallback(Callback):
         self._first: bytes | None = None
         self._is_idle = False
         self._held: Any = None  # data that an idle step has looked at, and must not use up
-
-    @property
-    def _left_out(self) -> int:
-        return self._plan.left_out
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         batches.stop_intercepting(self.model)
@@ -102,7 +102,9 @@ class UpdateBatchStateCallback(Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.batch = 0
         if self._is_idle and self._resumed and logs is not None:  # no batch was left to measure
-            logs.update(self._resumed.logs)
+            logs |= {
+                name: value for name, value in self._resumed.logs.items() if not logs.get(name)
+            }
 
     def _step(self, batch: int, step: Any, data: Any) -> Any:
         """Stands for the model's `train_function`, at an epoch's start."""
@@ -122,13 +124,15 @@ class UpdateBatchStateCallback(Callback):
             batches.discard(data, count)
         elif batch == 0:
             self._held = data
+        for passes in filter(None, map(slots.pending_passes, optimizers_of(self.model))):
+            passes._epoch_start -= count  # or the epoch would seem to have run out of data
         return dict(self._resumed.logs)
 
     def _count_batch(self, batch: int, logs: Any) -> None:
-        steps = self._steps()
-        done = self._left_out + (min(batch + 1, steps) if steps else batch + 1)
+        steps, left_out = self._steps(), self._plan.left_out
+        done = left_out + (min(batch + 1, steps) if steps else batch + 1)
         numbers = {name: value for name, value in (logs or {}).items() if isinstance(value, float)}
-        whole = steps and self._left_out + steps
+        whole = steps and left_out + steps
         self.state.batch = BatchIndex.at(
             Progress(done, whole, _runtime.size(), self._first, numbers)
         )
@@ -136,9 +140,6 @@ class UpdateBatchStateCallback(Callback):
     def _follow_rank_0(self, plan: Resumption) -> None:
         """The state is rank 0's, and other ranks have other data."""
         self._plan = _collectives.broadcast_object(plan)
-
-    def _steps(self) -> int | None:
-        return (getattr(self, "params", None) or {}).get("steps")
 
 
 class UpdateEpochStateCallback(Callback):

@@ -40,8 +40,7 @@ class MetricAverageCallback(Callback):
         if self.model is not None and _runtime.size() > 1:
             broadcasts = self._peers(BroadcastGlobalVariablesCallback)
             local = [variable for peer in broadcasts for variable in peer._local_variables]
-            steps = (getattr(self, "params", None) or {}).get("steps")
-            self._epoch = UnevenEpoch(self.model, steps, bool(broadcasts), local)
+            self._epoch = UnevenEpoch(self.model, self._steps(), bool(broadcasts), local)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._end_training()

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
-from hvd._keras import innermost, is_keras_3, keras_of, slots
+from hvd._keras import Resumption, innermost, is_keras_3, keras_of, slots
 from hvd._keras.api.callbacks import Callback
 from hvd._keras.api.elastic import UpdateBatchStateCallback
 
@@ -74,11 +74,14 @@ class LearningRateScheduleCallback(Callback):
         if not self.start_epoch <= epoch < (math.inf if self.end_epoch is None else self.end_epoch):
             return
         if not self.staircase:
-            # A script that resumes may leave out the batches that are done.
-            left_out = max((c._left_out for c in self._peers(UpdateBatchStateCallback)), default=0)
+            plans = (counter._plan for counter in self._peers(UpdateBatchStateCallback))
+            left_out, idle, _ = next(plans, Resumption())
             if batch == 0 and self._fit_steps and self.steps_per_epoch == self._inferred_steps:
                 self.steps_per_epoch = self._inferred_steps = self._fit_steps + left_out
-            self._set_rate(epoch + (left_out + batch) / (self.steps_per_epoch or math.inf))
+            if batch >= idle:
+                steps = self.steps_per_epoch or math.inf
+                # Not beyond the epoch's end, in case the script has left out nothing after all.
+                self._set_rate(epoch + max(batch, min(left_out + batch, steps - 1)) / steps)
         elif batch == 0:
             self._set_rate(epoch)
 

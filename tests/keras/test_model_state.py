@@ -136,6 +136,21 @@ def test_local_variables_keep_their_slots(on, setup):
     on(setup, 2, run)
 
 
+@pytest.mark.parametrize("setup", ["keras3-torch", "keras2"])
+def test_a_local_layer_keeps_its_statistics(on, setup):
+    def run():
+        norm = keras.layers.BatchNormalization(momentum=0.5)
+        model = keras.Sequential([keras.Input((1,)), norm, keras.layers.Dense(1)])
+        optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(), local_layers=[norm])
+        model.compile(optimizer, "mse", run_eagerly=True)
+        inputs = np.full((1 + hvd.rank(), 1), 4.0 + 4 * hvd.rank())
+        model.fit(inputs, inputs, 1, verbose=0, callbacks=[hvd.callbacks.MetricAverageCallback()])
+        hvd.elastic.KerasState(model).sync()
+        return norm.moving_mean.numpy().item()
+
+    assert on(setup, 2, run) == [2, 6]
+
+
 def test_a_state_has_every_optimizer_and_all_that_it_counts(on, setup):
     def run():
         def built():

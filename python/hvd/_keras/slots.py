@@ -1,5 +1,6 @@
 """What an optimizer keeps, and for which weights."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,9 +50,14 @@ def unlisted(optimizer: Any) -> dict[str, Any]:
 
 
 def unreduced(optimizers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
-    """Those of `weights` that one of `optimizers` trains on this rank's gradients alone."""
-    marks = [wrapper._agg_helper.local.among(weights) for wrapper in wrappers_in(optimizers)]
-    return [weight for weight, *is_local in zip(weights, *marks, strict=True) if any(is_local)]
+    """Those of `weights` that learn from this rank's data alone, by gradients or otherwise."""
+    local: list[Any] = []
+    for wrapper in wrappers_in(optimizers):
+        local += itertools.compress(weights, wrapper._agg_helper.local.among(weights))
+        layers = (layer for layer in wrapper._hvd_plan.local_layers if layer.trainable_weights)
+        local += (weight for layer in layers for weight in layer.weights)
+    ids = set(map(id, local))
+    return [weight for weight in weights if id(weight) in ids]
 
 
 def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:

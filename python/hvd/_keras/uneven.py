@@ -58,11 +58,11 @@ class UnevenEpoch:
             return
         # Not the last rank to join: among equals, that depends on timing.
         root = counts.index(max(counts))
+        for wrapper in self._wrappers:
+            _catch_up(wrapper, root, counts)
         weights = extras.variables_among(self._model.weights)
         local = [*self._local_variables, *slots.unreduced(optimizers_of(self._model), weights)]
         broadcast_model(self._model, root, local)
-        for wrapper in self._wrappers:
-            _catch_up(wrapper, root, counts)
 
     def _iterations(self) -> int:
         inner = map(innermost, optimizers_of(self._model))

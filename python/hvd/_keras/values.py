@@ -25,4 +25,4 @@ def write(keras: Any, variables: Sequence[Any], values: Sequence[Any]) -> None:
 
 
 def in_v1_graph(keras: Any) -> bool:
-    return backend_of(keras).global_variables() is not None
+    return bool(backend_of(keras).is_v1_graph())

@@ -1,11 +1,12 @@
 """What an optimizer keeps, and for which weights."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from hvd._gradients import identity
 from hvd._keras.versions import innermost
-from hvd._keras.wrappers import Distributed
+from hvd._keras.wrappers import wrapper_in
 
 
 def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
@@ -49,29 +50,24 @@ def unlisted(optimizer: Any) -> dict[str, Any]:
 
 
 def unreduced(optimizers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
-    """Those of `weights` that one of `optimizers` trains on this rank's gradients alone."""
-    marks = [wrapper._agg_helper.local.among(weights) for wrapper in wrappers_in(optimizers)]
-    return [weight for weight, *is_local in zip(weights, *marks, strict=True) if any(is_local)]
+    """Those of `weights` that learn from this rank's data alone, by gradients or otherwise."""
+    local: list[Any] = []
+    for wrapper in wrappers_in(optimizers):
+        local += itertools.compress(weights, wrapper._agg_helper.local.among(weights))
+        layers = (layer for layer in wrapper._hvd_plan.local_layers if layer.trainable_weights)
+        local += (weight for layer in layers for weight in layer.weights)
+    ids = set(map(id, local))
+    return [weight for weight in weights if id(weight) in ids]
 
 
 def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:
     """The distributed ones, which may be inside a LossScaleOptimizer."""
-    return [
-        o for outer in optimizers for o in (outer, innermost(outer)) if isinstance(o, Distributed)
-    ]
+    return [wrapper for wrapper in map(wrapper_in, optimizers) if wrapper is not None]
 
 
 def pending_passes(optimizer: Any) -> Any:
     """The backward passes that await its step, if it accumulates them."""
-    return next(
-        (getattr(wrapper, "_hvd_passes", None) for wrapper in wrappers_in([optimizer])), None
-    )
-
-
-def is_accumulating(optimizers: Sequence[Any]) -> bool:
-    """Whether one of them has passes that await a step."""
-    several = (w for w in wrappers_in(optimizers) if w._hvd_plan.backward_passes_per_step > 1)
-    return any(int(wrapper._agg_helper.counter) for wrapper in several)
+    return getattr(wrapper_in(optimizer), "_hvd_passes", None)
 
 
 def with_slots(optimizers: Sequence[Any], weights: Sequence[Any]) -> set[int]:

@@ -114,6 +114,8 @@ def test_passes_saved_at_any_other_time_are_the_ranks_own(on, setup, tmp_path):
         oracle.assert_replicated(by_batches(model, 3, 6), expected, 0)
 
         model.load_weights(paths[1 - hvd.rank()])
+        with pytest.raises(Exception, match="drop_pending_passes"):  # in a step already traced
+            by_batches(model, 3, 6)
         with pytest.raises(ValueError, match=f"only those of rank {1 - hvd.rank()} of 2"):
             fit(model, 3, 6)
         model.optimizer.inner_optimizer.drop_pending_passes()
@@ -122,14 +124,45 @@ def test_passes_saved_at_any_other_time_are_the_ranks_own(on, setup, tmp_path):
     on(setup, 2, run)
 
 
-@pytest.mark.parametrize("setup", ["keras3", "keras2"])
-def test_a_tensorflow_checkpoint_has_the_pending_passes(on, setup, tmp_path):
+def test_a_loop_of_the_programs_own_resumes_from_the_root_alone(on, setup, tmp_path):
+    def run():
+        import hvd as thin
+
+        def resumed(path):
+            model = compiled(accumulating())
+            model.optimizer.build(model.trainable_variables)
+            if hvd.rank() == 0:
+                model.load_weights(path)
+            state = [*model.weights, *model.optimizer.variables]
+            values = thin.broadcast_object([variable.numpy() for variable in state])
+            for variable, value in zip(state, values, strict=True):
+                variable.assign(value)
+            return model
+
+        shared, own = (str(tmp_path / f"{name}{hvd.rank()}.weights.h5") for name in "ab")
+        model = compiled(accumulating())
+        fit(model, 0, 3)
+        model.save_weights(shared)
+        expected = by_batches(model, 3, 5)
+        model.save_weights(own)
+        oracle.assert_replicated(by_batches(resumed(shared), 3, 5), expected)
+        with pytest.raises(ValueError, match="only those of rank 0 of 2"):
+            by_batches(resumed(own), 5, 6)
+
+    on(setup, 2, run)
+
+
+@pytest.mark.parametrize(
+    ("setup", "is_async"), [("keras3", False), ("keras2", False), ("keras2", True)]
+)
+def test_a_tensorflow_checkpoint_has_the_pending_passes(on, setup, is_async, tmp_path):
     def run():
         first, second = (compiled(accumulating()) for _ in range(2))
         fit(first, 0, 3)
-        path = tf.train.Checkpoint(model=first, optimizer=first.optimizer).write(
-            str(tmp_path / str(hvd.rank()))
-        )
+        checkpoint = tf.train.Checkpoint(model=first, optimizer=first.optimizer)
+        options = tf.train.CheckpointOptions(enable_async=is_async)
+        checkpoint.write(path := str(tmp_path / str(hvd.rank())), options)
+        checkpoint.sync()
         second.optimizer.build(second.trainable_variables)
         checkpoint = tf.train.Checkpoint(model=second, optimizer=second.optimizer)
         checkpoint.read(path).expect_partial().assert_existing_objects_matched()

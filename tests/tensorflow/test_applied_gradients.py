@@ -109,9 +109,57 @@ def test_a_tape_that_covers_only_some_variables(on, setup, traced):
         apply = tf.function(apply, autograph=False) if traced else apply
         for x in ROWS[:, hvd.rank()]:
             apply([(clipped(x, weights[0]), weights[0]), (gradient(x, weights[1]), weights[1])])
-        oracle.assert_replicated(weights, descend(ROWS, 0.01) * 2)
+        # Keras 2 leaves the other one local, as in Horovod.
+        rest = ROWS[:, hvd.rank()] if setup == "keras2" else ROWS
+        oracle.assert_close(weights, descend(ROWS, 0.01) + descend(rest, 0.01))
 
     on(setup, 3, run)
+
+
+def test_local_variables_that_horovod_is_not_told_of(on, traced):
+    def run():
+        def together(optimizer, pairs):
+            optimizer.apply_gradients(pairs)
+
+        def in_two_calls(optimizer, pairs):
+            optimizer.apply_gradients(pairs[:1])
+            optimizer.apply_gradients(pairs[1:])
+
+        rank = hvd.rank()
+        cases = [
+            (hvd.allreduce, together, 0.0),
+            (lambda g: tf.reduce_mean(hvd.allgather([g]), axis=0), together, 10.0),
+            (hvd.allreduce, in_two_calls, 10.0),
+        ]
+        for reduce, apply, gap in cases:
+            shared, kernel, bias = (tf.Variable([start]) for start in (0.0, gap * rank, 0.0))
+            optimizer = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(1.0))
+
+            def step(reduce, apply, optimizer, variables):
+                own = tf.constant([1.0 + rank])
+                apply(optimizer, list(zip([reduce(own), own, own], variables, strict=True)))
+
+            call = tf.function(step, autograph=False) if traced else step
+            call(reduce, apply, optimizer, [shared, kernel, bias])
+            expected = [[-1.5], [gap * rank - 1 - rank], [-1.0 - rank]]
+            oracle.assert_close([shared, kernel, bias], np.array(expected))
+
+    on("keras2", 2, run)
+
+
+def test_one_rank_makes_its_slots_with_zeros(on):
+    def run():
+        for passes in (1, 2):
+            weight, adam = tf.Variable(tf.ones(3)), keras.optimizers.Adam()
+            optimizer = hvd.DistributedOptimizer(adam, backward_passes_per_step=passes)
+            if hvd.rank() == 0:
+                optimizer.apply_gradients([(tf.zeros(3), weight)])
+            assert hvd.allgather_object(len(optimizer.variables)) == [3, 1]
+        # A tape's zeros are a gradient like any other.
+        weights = train(summing(), lambda x, w: gradient(x * hvd.rank(), w), traced=False)
+        oracle.assert_replicated(weights, descend(ROWS[:, 1], 0.01))
+
+    on("keras2", 2, run)
 
 
 def test_legacy_and_v1_optimizers(on, traced):

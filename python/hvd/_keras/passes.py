@@ -27,6 +27,8 @@ class PendingPasses:
         self._restored: Saved | None = None  # until a pass says which variables it is for
         self._restored_at: int | None = None
         self._shared_at: int | None = None
+        self._others_owner: list[int] | None = None  # of passes that another rank cannot use
+        self._has_met = False
         self._epoch_steps: int | None = None  # if all ranks' epochs are known to end together
         self._epoch_start = 0
         self._is_in_step = True
@@ -36,17 +38,11 @@ class PendingPasses:
 
     def before_pass(self, variables: Sequence[Any] = ()) -> None:
         self._variables |= {id(identity(variable)): variable for variable in variables}
-        if self._restored is None or not self._variables:
-            return
-        saved, known = self._restored, list(self._variables.values())
-        if saved["owner"] not in (None, _place()):
-            raise self._refusal("only those of rank {} of {}".format(*saved["owner"]))
-        sums = [_decoded(text) for text in saved["sums"]] or [None] * len(known)
-        if len(sums) != len(known) or not all(map(_fits, sums, known)):
-            raise self._refusal("they are for other variables")
-        self._accumulator.resume(saved["taken"], known, sums)
-        self._restored, self._restored_at = None, saved["taken"]
-        self._shared_at = saved["taken"] if saved["owner"] is None else None
+        if not self._has_met:  # one rank may have restored its passes alone
+            self.broadcast()
+        if owner := self._foreign_owner() or self._others_owner:
+            raise self._refusal("only those of rank {} of {}".format(*owner))
+        self._resume()
 
     def save(self) -> Saved:
         if self._restored is not None:
@@ -64,27 +60,41 @@ class PendingPasses:
         """Passes that are of no use here are refused only at the next: many load to evaluate."""
         if saved["passes"] != self._plan.backward_passes_per_step:
             return  # the program has chosen other steps
-        self._restored = saved
-        if saved["owner"] in (None, _place()):
-            self.before_pass()  # now, since a traced step runs no Python
+        self._restored, self._others_owner = saved, None
+        if not self._foreign_owner():
+            self._resume()  # now, since a traced step runs no Python
+        elif self._variables:
+            self._accumulator.block()
 
     def drop(self) -> None:
-        self._restored = self._restored_at = self._shared_at = None
+        self._restored = self._restored_at = self._shared_at = self._others_owner = None
         self._accumulator.resume(0, [], [])
 
-    def broadcast(self, root_rank: int) -> None:
-        """If the root has just restored its passes, so do the ranks that have not."""
+    def broadcast(self, root_rank: int = 0) -> None:
+        """If some ranks have just restored passes, all do, or else all refuse their next pass."""
+        self._has_met = True
+        if not self._plan.reduces():
+            return
         is_fresh = self._restored is not None or self._restored_at == self._accumulator.passes_taken
-        fresh = _collectives.allgather_object(is_fresh)
-        if fresh[root_rank] and not all(fresh):
-            own = self.save() if _runtime.rank() == root_rank else None
-            saved: Any = _collectives.broadcast_object(own, root_rank)
-            if not is_fresh:
+        ranks = self._gather((_runtime.rank(), is_fresh, self._taken()))
+        fresh = {rank: taken for rank, has_restored, taken in ranks if has_restored}
+        if not fresh:
+            return
+        source = root_rank if root_rank in fresh else min(fresh)
+        behind = [rank for rank, _, taken in ranks if rank not in fresh and taken != fresh[source]]
+        if behind:
+            saved = self._first(self.save() if _runtime.rank() == source else None)
+            if _runtime.rank() in behind:
                 self.restore(saved)
+        self._others_owner = self._first(self._foreign_owner())
+        if self._others_owner:
+            self._restored = self.save()
+            self._accumulator.block()
 
     def begin_fit(self, steps: int | None, epochs: int | None) -> None:
         # After unequal epochs, another rank may be waiting in a step, and not here.
         if self._is_in_step and self._plan.reduces():
+            self.broadcast()
             expected = [(steps, epochs)] * len(self._plan.process_set.ranks or ())
             self._is_in_step = self._gather((steps, epochs)) == expected and steps is not None
             self._epoch_steps = steps if self._is_in_step else None
@@ -120,8 +130,28 @@ class PendingPasses:
         self._accumulator.resume(taken, variables, sums)
         self._shared_at = taken
 
+    def _resume(self) -> None:
+        if self._restored is None or not self._variables:
+            return
+        saved, known = self._restored, list(self._variables.values())
+        sums = [_decoded(text) for text in saved["sums"]] or [None] * len(known)
+        if len(sums) != len(known) or not all(map(_fits, sums, known)):
+            raise self._refusal("they are for other variables")
+        self._accumulator.resume(saved["taken"], known, sums)
+        self._restored, self._restored_at = None, saved["taken"]
+        self._shared_at = saved["taken"] if saved["owner"] is None else None
+
+    def _foreign_owner(self) -> list[int] | None:
+        """The rank and size of the process whose own passes these are, if it is not this one."""
+        owner: list[int] | None = self._restored["owner"] if self._restored else None
+        return None if owner == _place() else owner
+
     def _gather(self, value: Any) -> list[Any]:
         return _collectives.gather_objects(value, "passes", self._plan.process_set, joinable=True)
+
+    def _first(self, value: Any) -> Any:
+        """The first of the ranks' values that is not None."""
+        return next(filter(None, self._gather(value)), None)
 
     def _taken(self) -> int:
         taken: int = self._restored["taken"] if self._restored else self._accumulator.passes_taken

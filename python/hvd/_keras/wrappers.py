@@ -52,14 +52,14 @@ class Distributed:
         if self._hvd_passes is not None:
             self._hvd_passes.drop()
 
-    def _before_pass(self, variables: Sequence[Any]) -> None:
+    def _before_pass(self, variables: Sequence[Any], *, is_alone: bool = False) -> None:
         if self._hvd_fresh_state is not None:
             fresh_state = vars(self).pop("_hvd_fresh_state")
             if not _can_step(innermost(self), variables):  # its state is another model's
                 for name in [name for name in vars(self) if not is_wrappers_own(name)]:
                     del vars(self)[name]
                 vars(self).update(fresh_state())
-        if self._hvd_passes is not None:
+        if self._hvd_passes is not None and not is_alone:
             self._hvd_passes.before_pass(variables)
         clips = getattr(innermost(self), "global_clipnorm", None)
         is_mixed = clips and len(set(self._agg_helper.local.among(variables))) > 1
@@ -176,7 +176,7 @@ class ReducesWhenComputing(Distributed):
 
     def _received(self, grads_and_vars: Iterable[Any]) -> list[tuple[Any, Any]]:
         pairs = list(grads_and_vars)
-        self._before_pass([variable for _, variable in pairs])
+        self._before_pass([v for _, v in pairs], is_alone=self._agg_helper.only_builds(pairs))
         received: list[tuple[Any, Any]] = self._agg_helper.received(pairs)
         return received
 

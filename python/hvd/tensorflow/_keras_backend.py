@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,11 @@ class CheckpointEntry(tf.train.experimental.PythonState):
 
     def deserialize(self, string_value: bytes) -> None:
         self._owner.restore(json.loads(string_value))
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """An asynchronous checkpoint takes a copy now, and writes it later."""
+        saved = self._owner.save()
+        object_map.setdefault(self, CheckpointEntry(None))._owner = SimpleNamespace(save=saved.copy)
 
 
 def collective(keras: Any, kind: str, value: Any, **arguments: Any) -> Any:

@@ -71,6 +71,9 @@ class Accumulator:
         pairs = zip(variables, sums, strict=True)
         self._sums = {id(v): torch.tensor(x).to(v.value) for v, x in pairs if x is not None}
 
+    def block(self) -> None:
+        """Each pass runs the Python that refuses it."""
+
     def step(
         self,
         gradients: Sequence[Any],

@@ -6,6 +6,7 @@ collectives it has.
 """
 
 import enum
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -71,6 +72,16 @@ def note_by_hand(results: Iterable[Any], process_set: ProcessSet) -> None:
 def cover(variable: Any, process_set: ProcessSet, *, is_local: bool) -> None:
     """A tape or an optimizer has reduced a gradient of `variable`, or left it local."""
     identity(variable)._hvd_cover = _Cover(process_set, is_local, weakref.ref(_current_function()))
+
+
+def was_left_local(variable: Any) -> bool:
+    """By the latest `cover`."""
+    return hasattr(identity(variable), "_hvd_cover") and identity(variable)._hvd_cover.is_local
+
+
+def has_had_a_gradient(variable: Any) -> bool:
+    """Whether any tape has been asked for one."""
+    return hasattr(variable, "_hvd_is_source")
 
 
 def origins(
@@ -162,3 +173,17 @@ def _current_function() -> Any:
     while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
     return graph
+
+
+def _noting_sources(gradient: Any) -> Any:
+    @functools.wraps(gradient)
+    def noting(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        for source in tf.nest.flatten(sources):
+            if isinstance(source, tf.Variable):
+                source._hvd_is_source = True
+        return gradient(tape, target, sources, *args, **kwargs)
+
+    return noting
+
+
+tf.GradientTape.gradient = _noting_sources(tf.GradientTape.gradient)

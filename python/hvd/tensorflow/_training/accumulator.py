@@ -12,6 +12,11 @@ from hvd.tensorflow._training.applied import AppliedGradients, unless
 from hvd.tensorflow._training.reducer import Reducer
 from hvd.tensorflow._training.scratch import Scratch
 
+_BLOCKED = (
+    "DistributedOptimizer: the loaded backward passes that await a step are only one rank's. Have "
+    "each rank load its own file, or call the optimizer's drop_pending_passes() on every rank."
+)
+
 
 class Accumulator:
     """Keras 3's optimizers call `step`. Others call `computed`, `received` and `apply` in turn."""
@@ -24,7 +29,7 @@ class Accumulator:
         self.variables: Sequence[Any] = ()  # those of the latest pass
         self.sums_are_reduced = False
         self._sums: dict[int, tuple[Any, Scratch]] = {}  # holds the variables, so their ids last
-        self._computes = False
+        self._computes = self._has_applied = False
 
     @property
     def counter(self) -> Any:
@@ -53,6 +58,11 @@ class Accumulator:
                 if value is not None:
                     self._sum_of(variable).write(tf.cast(value, variable.dtype))
 
+    def block(self) -> None:
+        """Until `resume`, fail each pass. A step that has been traced runs no Python that could."""
+        with tf.init_scope():
+            self._all_passes.write(-1)
+
     def computed(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Add a pass. Returns the sums: reduced after a step's last pass, and local before."""
         self._computes = True
@@ -67,44 +77,53 @@ class Accumulator:
         """The (gradient, variable) pairs to apply. Raw gradients fare as in `computed`."""
         pairs = list(pairs)
         gradients, variables = [_as_tensor(*pair) for pair in pairs], [v for _, v in pairs]
-        origins = self._applied.origins(gradients, variables, as_in_horovod=True)
-        group = [origin is not Origin.SETTLED for origin in origins]
-        if not any(group):
+        origins = self._applied.origins_in_horovod(gradients, variables)
+        settled = [origin is Origin.SETTLED for origin in origins]
+        if all(settled) or self.only_builds(pairs):
             return pairs
-
-        def reduce(sums: Sequence[Any]) -> list[Any]:
-            return self._applied.reduce_once(sums, variables, origins)
-
-        if self._plan.backward_passes_per_step == 1:
-            return list(zip(reduce(gradients), variables, strict=True))
         gradients = [self._reducer.densified(gradient) for gradient in gradients]
-        with tf.control_dependencies([g for g in gradients if tf.is_tensor(g)]):
-            is_between_steps = tf.equal(self._passes.read(), 0)
-        if self._computes:  # which has counted this pass
-            results = unless(~is_between_steps, gradients, lambda: reduce(gradients))
-            return list(zip(results, variables, strict=True))
+
+        def reduce(sums: Sequence[Any] = gradients) -> list[Any]:
+            return self._reducer.reduce(sums, variables, settled)
 
         def are_reduced() -> Any:
-            if not self._plan.reduces():
-                return tf.constant(Origin.COVERED in origins)
-            return self._applied.are_reduced(gradients, variables, origins, group, Origin.RAW)
+            return self._applied.verdict_in_horovod(gradients, variables, origins)
 
-        # As in Horovod, reduced gradients are applied at once.
-        with kernels.outside_name_scopes():
-            verdict = tf.cond(
-                is_between_steps, are_reduced, lambda: tf.constant(False), name="horovod_first_pass"
-            )
-        results = unless(verdict, gradients, lambda: self._add(gradients, variables, reduce))
+        def between_steps(otherwise: bool) -> Any:
+            is_due = self._is_between_steps(gradients)
+            with kernels.outside_name_scopes():
+                branches = are_reduced, lambda: tf.constant(otherwise)
+                return tf.cond(is_due, *branches, name="horovod_between_steps")
+
+        if self._plan.backward_passes_per_step == 1:
+            results = unless(are_reduced(), gradients, reduce)
+        elif self._computes:  # which has counted this pass
+            results = unless(between_steps(otherwise=True), gradients, reduce)
+        else:  # as in Horovod, reduced gradients are applied at once
+            verdict = between_steps(otherwise=False)
+            results = unless(verdict, gradients, lambda: self._add(gradients, variables, reduce))
         return list(zip(results, variables, strict=True))
+
+    def only_builds(self, pairs: Sequence[tuple[Any, Any]]) -> bool:
+        """Whether these are the zeros by which a program, often on one rank, makes the slots."""
+        if self._has_applied or not tf.executing_eagerly():
+            return False
+        given = [(_as_tensor(g, variable), variable) for g, variable in pairs if g is not None]
+        return bool(given) and all(
+            isinstance(gradient, tf.Tensor)
+            and not provenance.has_had_a_gradient(variable)
+            and not gradient.numpy().any()
+            for gradient, variable in given
+        )
 
     def apply(
         self, gradients: Sequence[Any], update: Callable[[], Any], skip: Callable[[], Any]
     ) -> Any:
         """Call `update` if `gradients` come from a step's last pass; else `skip`."""
+        self._has_applied = True
         if self._plan.backward_passes_per_step == 1:
             return update()
-        with tf.control_dependencies([g for g in gradients if tf.is_tensor(g)]):
-            is_due = tf.equal(self._passes.read(), 0)
+        is_due = self._is_between_steps(gradients)
         return tf.group(tf.cond(is_due, lambda: after(update()), lambda: after(skip())))
 
     def step(
@@ -116,7 +135,7 @@ class Accumulator:
     ) -> None:
         """Add a pass. After a step's last, call `update` with the reduced sums; else `skip`."""
         gradients = [_as_tensor(*pair) for pair in zip(gradients, variables, strict=True)]
-        origins = self._applied.origins(gradients, variables, as_in_horovod=False)
+        origins = self._applied.origins(gradients, variables)
         self.sums_are_reduced = set(origins) == {Origin.SETTLED}
         results = self._add(
             gradients, variables, lambda sums: self._applied.reduce_once(sums, variables, origins)
@@ -130,6 +149,10 @@ class Accumulator:
     @cached_property
     def _all_passes(self) -> Scratch:
         return Scratch([], tf.int64)
+
+    def _is_between_steps(self, gradients: Sequence[Any]) -> Any:
+        with tf.control_dependencies([g for g in gradients if tf.is_tensor(g)]):
+            return tf.equal(self._passes.read(), 0)
 
     def _sum_of(self, variable: Any) -> Scratch:
         key = id(identity(variable))
@@ -164,10 +187,9 @@ class Accumulator:
 
         with tf.control_dependencies(list(totals.values())), kernels.outside_name_scopes():
             count = (self._passes.read() + 1) % passes
-            writes = [
-                self._passes.write(count),
-                self._all_passes.write(self._all_passes.read() + 1),
-            ]
+            taken = self._all_passes.read()
+            with tf.control_dependencies([tf.Assert(taken >= 0, [_BLOCKED])]):
+                writes = [self._passes.write(count), self._all_passes.write(taken + 1)]
             with tf.control_dependencies(writes):
                 results = tf.cond(tf.equal(count, 0), finish, carry_on, name="horovod_passes")
         return [results.get(i) for i in range(len(variables))]

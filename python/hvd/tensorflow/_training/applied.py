@@ -19,34 +19,58 @@ class AppliedGradients:
         self._reducer, self._plan = reducer, reducer.plan
         self._since = provenance.now()
         self._comparisons: dict[Origin, Comparison] = collections.defaultdict(self._comparison)
+        self._has_had_reduced = False
 
-    def origins(
-        self, gradients: Sequence[Any], variables: Sequence[Any], *, as_in_horovod: bool
-    ) -> list[Origin]:
-        """Horovod applies what it is handed, so its scripts may have reduced that in any way."""
-        local = self._reducer.local.among(variables)
-        arguments = gradients, variables, local, self._plan.process_set, self._since
-        found = provenance.origins(*arguments, any_set=as_in_horovod)
-        if self._plan.op == ops.Sum and {Origin.ELSEWHERE, Origin.RAW} <= set(found):
-            # Another function's tape has covered only some, which need a verdict of their own.
-            found = [Origin.COVERED if o is Origin.ELSEWHERE else o for o in found]
-        if as_in_horovod:
-            found = [Origin.BY_HAND if o in (Origin.RAW, Origin.ELSEWHERE) else o for o in found]
-        # A graph has no gradient for these in any step, and needs no exchange for them alone.
-        present = {o for o, gradient in zip(found, gradients, strict=True) if gradient is not None}
-        is_settled = present == {Origin.SETTLED} and not tf.executing_eagerly()
+    def origins(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Origin]:
+        """For Keras 3, whose optimizers are meant to get raw gradients."""
+        found = self._origins(gradients, variables, any_set=False)
+        if self._plan.op == ops.Sum:
+            found = _with_covers_apart(found)
+        # A graph has no gradient for the others in any step, and needs no exchange for them alone.
+        is_settled = _present(found, gradients) == {Origin.SETTLED} and not tf.executing_eagerly()
         return [Origin.SETTLED] * len(found) if is_settled else found
+
+    def origins_in_horovod(
+        self, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> list[Origin]:
+        """Horovod applies what it is handed, so its scripts may have reduced that in any way.
+
+        One that reduces only some gradients means the others to stay local.
+        """
+        found = self._origins(gradients, variables, any_set=True)
+        present = _present(found, gradients)
+        has_reduced = any(
+            origin is Origin.SETTLED
+            and gradient is not None
+            and not provenance.was_left_local(variable)
+            for origin, gradient, variable in zip(found, gradients, variables, strict=True)
+        )
+        self._has_had_reduced |= has_reduced
+        if present == {Origin.SETTLED} or (has_reduced and Origin.COVERED not in present):
+            return [Origin.SETTLED] * len(found)
+        known = Origin.SETTLED, Origin.COVERED
+        return [o if o in known else Origin.BY_HAND for o in _with_covers_apart(found)]
+
+    def verdict_in_horovod(
+        self, gradients: Sequence[Any], variables: Sequence[Any], origins: Sequence[Origin]
+    ) -> Any:
+        """Whether to apply all as they are. Those that a tape has covered speak for the rest."""
+        if not self._plan.reduces():
+            return tf.constant(Origin.COVERED in origins)
+        kind = Origin.COVERED if Origin.COVERED in origins else Origin.BY_HAND
+        return self._are_reduced(gradients, variables, origins, [o is kind for o in origins], kind)
 
     def reduce_once(
         self, gradients: Sequence[Any], variables: Sequence[Any], origins: Sequence[Origin]
     ) -> list[Any]:
+        """For `origins`, with a verdict for each kind."""
         results = [self._reducer.densified(gradient) for gradient in gradients]
         if not self._plan.reduces():
             return results
         for origin in (Origin.COVERED, Origin.BY_HAND):
             if origin in origins:
                 group = [each is origin for each in origins]
-                verdict = self.are_reduced(results, variables, origins, group, origin)
+                verdict = self._are_reduced(results, variables, origins, group, origin)
                 results = self._reduce_unless(verdict, results, variables, group)
         group = [each in (Origin.ELSEWHERE, Origin.RAW) for each in origins]
         if not any(group):
@@ -56,10 +80,17 @@ class AppliedGradients:
             return self._reducer.reduce(results, variables, [not each for each in group])
         # Whether or not there is anything elsewhere, the graph must have the same collectives.
         compared = results if Origin.ELSEWHERE in origins else [kernels.query("rank")] * len(group)
-        verdict = self.are_reduced(compared, variables, origins, group, Origin.ELSEWHERE)
+        verdict = self._are_reduced(compared, variables, origins, group, Origin.ELSEWHERE)
         return self._reduce_unless(verdict, results, variables, group)
 
-    def are_reduced(
+    def _origins(
+        self, gradients: Sequence[Any], variables: Sequence[Any], *, any_set: bool
+    ) -> list[Origin]:
+        local = self._reducer.local.among(variables)
+        arguments = gradients, variables, local, self._plan.process_set, self._since
+        return provenance.origins(*arguments, any_set=any_set)
+
+    def _are_reduced(
         self,
         gradients: Sequence[Any],
         variables: Sequence[Any],
@@ -72,10 +103,11 @@ class AppliedGradients:
         shared = [i for i, is_member in enumerate(group) if is_member and not local[i]]
         if not shared:
             return tf.constant(Origin.RAW not in origins)
+        is_beside_reduced = Origin.SETTLED in origins and Origin.RAW not in origins
         return self._comparisons[kind].are_reduced(
             [gradients[i] for i in shared],
             [variables[i] for i in shared],
-            beside_reduced=Origin.SETTLED in origins and Origin.RAW not in origins,
+            beside_reduced=is_beside_reduced or self._has_had_reduced,
         )
 
     def _comparison(self) -> Comparison:
@@ -102,3 +134,14 @@ def unless(condition: Any, gradients: list[Any], replace: Callable[[], list[Any]
         branches = lambda: present(gradients), lambda: present(replace())
         chosen = tf.cond(condition, *branches, name="horovod_unless")
     return [chosen.get(i) for i in range(len(gradients))]
+
+
+def _present(origins: Sequence[Origin], gradients: Sequence[Any]) -> set[Origin]:
+    return {o for o, gradient in zip(origins, gradients, strict=True) if gradient is not None}
+
+
+def _with_covers_apart(origins: list[Origin]) -> list[Origin]:
+    """If another function's tape has covered only some, they need a verdict of their own."""
+    if Origin.RAW not in origins:
+        return origins
+    return [Origin.COVERED if origin is Origin.ELSEWHERE else origin for origin in origins]

@@ -1,5 +1,6 @@
 """Tells from their values whether gradients have been reduced, where their origin does not say."""
 
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,8 @@ from hvd.tensorflow._ops import kernels
 from hvd.tensorflow._training.scratch import Scratch
 
 _ADVICE = " These stand for the gradients that are being applied, one column for each variable."
+# Below this many elements, starting TensorFlow's eager ops takes longer than a slower hash.
+_SMALL = 1 << 15
 
 
 class Comparison:
@@ -24,8 +27,8 @@ class Comparison:
     ) -> Any:
         """A scalar that all ranks share: whether these gradients have the same bits on all.
 
-        Beside reduced ones, a gradient may differ if its variable does too: the program then keeps
-        that variable local.
+        Beside reduced ones, gradients may differ if one of their variables does too: the program
+        then keeps those local.
         """
         fingerprints = self._gathered(gradients)
         alike = _alike(fingerprints)
@@ -34,7 +37,7 @@ class Comparison:
         with kernels.outside_name_scopes():
             verdict = tf.cond(
                 any_reduced & ~all_alike,
-                lambda: tf.reduce_all(alike | ~_alike(self._gathered(variables))),
+                lambda: tf.reduce_any(~alike & ~_alike(self._gathered(variables))),
                 lambda: all_alike,
                 name="horovod_replicas",
             )
@@ -49,7 +52,7 @@ class Comparison:
 
     def _gathered(self, tensors: Sequence[Any]) -> Any:
         """A row of fingerprints for each rank that has not joined."""
-        own = tf.concat([_fingerprint(tensor) for tensor in tensors], 0)[tf.newaxis]
+        own = tf.convert_to_tensor([list(map(_fingerprint, tensors))], tf.int64)
         with kernels.outside_name_scopes():
             arguments = "Allgather", [own], "horovod_fingerprints", self._process_set
             return kernels.collective(*arguments, joinable=True, advice=_ADVICE)[0]
@@ -60,9 +63,17 @@ def _alike(fingerprints: Any) -> Any:
 
 
 def _fingerprint(tensor: Any) -> Any:
-    """One int64, in a vector. That of None is 0."""
+    """An int or an int64 scalar. That of None is 0."""
     if tensor is None:
-        return tf.zeros([1], tf.int64)
+        return 0
     if isinstance(tensor, tf.IndexedSlices):
-        return _fingerprint(tensor.values) + _fingerprint(tensor.indices)
-    return tf.bitcast(tf.fingerprint(tf.expand_dims(tensor, 0)), tf.int64)
+        return _fingerprint(tensor.values) ^ _fingerprint(tensor.indices)
+    tensor = tf.convert_to_tensor(tensor)
+    if not tf.executing_eagerly():
+        return _farmhash(tensor)
+    is_small = tensor.shape.num_elements() < _SMALL
+    return 1 + zlib.crc32(tensor.numpy().tobytes()) if is_small else int(_farmhash(tensor))
+
+
+def _farmhash(tensor: Any) -> Any:
+    return tf.bitcast(tf.reshape(tf.fingerprint(tf.expand_dims(tensor, 0)), [8]), tf.int64)

@@ -1,7 +1,6 @@
 """TensorFlow 1 programs against one process on the joined batch."""
 
 import contextlib
-import gc
 
 import numpy as np
 import pytest
@@ -148,7 +147,6 @@ def test_adasum_combines_the_changes(on, passes):
 
 def test_the_thin_api(on):
     def run():
-        gc.collect()  # the broadcast would cover earlier tests' optimizers
         with program(hvd.rank()) as (_, loss, steps), tf.compat.v1.Session() as session:
             op = thin.DistributedOptimizer(momentum()).minimize(loss)
             session.run(tf.compat.v1.global_variables_initializer())

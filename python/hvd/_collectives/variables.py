@@ -1,5 +1,6 @@
 """Broadcasting all of a program's state at once."""
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -74,6 +75,7 @@ def broadcast_global_variables(root_rank: int = 0, variables: object = None) -> 
 def _default_variables(operation: str) -> list[object]:
     frameworks: list[Variables] = _frameworks.load_in_use("variables")
     named = [*_registered, *(v for framework in frameworks for v in framework.global_variables())]
+    gc.collect()  # or a dropped optimizer may linger, and on only some ranks
     optimizers = list(_optimizers.values())
     if not named and not optimizers:
         problem = (

@@ -103,6 +103,10 @@ class PendingPasses:
         self.before_pass()
         self._epoch_start = self._taken()
 
+    def skip(self, steps: int) -> None:
+        """Count steps that the epoch took before it was resumed."""
+        self._epoch_start -= steps
+
     def end_epoch(self) -> None:
         if self._epoch_steps is None:
             return

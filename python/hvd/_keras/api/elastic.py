@@ -125,7 +125,7 @@ class UpdateBatchStateCallback(Callback):
         elif batch == 0:
             self._held = data
         for passes in filter(None, map(slots.pending_passes, optimizers_of(self.model))):
-            passes._epoch_start -= count  # or the epoch would seem to have run out of data
+            passes.skip(count)
         return dict(self._resumed.logs)
 
     def _count_batch(self, batch: int, logs: Any) -> None:

@@ -18,7 +18,7 @@ MAGIC = b"\x89HVDCMT\n"
 def as_documented(step, number, resumes=0, form=1):
     rest = pickle.dumps({"attributes": {}, "values": {"step": step}})
     if form > 1:
-        label = json.dumps({"finished": False, "calls": []}).encode()
+        label = json.dumps({"finished": False, "call": []}).encode()
         numbers = struct.pack("<QQQ", number, resumes, 8 + len(label) + len(rest))
         rest = struct.pack("<II", zlib.crc32(numbers + label), len(label)) + label + rest
     start, rest = (
@@ -37,7 +37,7 @@ def store(*commits):
 @contextlib.contextmanager
 def new_job():
     """Within this, a rank of a shared job is as one that has just been launched."""
-    with mock.patch.object(_journal, "_taken", set()):
+    with mock.patch.object(_journal, "_taken", set()), mock.patch("sys.argv", ["script.py"]):
         try:
             yield
         finally:

@@ -69,6 +69,50 @@ def test_a_snapshot_may_be_written_in_place(on_ranks, tmp_path, kind, base):
     assert twice(on_ranks, tmp_path, script) == [6, 6]
 
 
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_buffer_that_save_has_never_changed_resumes_too(on_ranks, tmp_path, library):
+    def script(drawn):
+        frozen = library.ones(2) * drawn
+
+        class Projection(State):
+            def __init__(self):
+                super().__init__()
+                self.live, self.saved = frozen, {"weights": frozen * 1}
+
+            def save(self):
+                self.saved["weights"][:] = self.live
+
+            def restore(self):
+                self.live[:] = self.saved["weights"]
+
+            def sync(self):
+                self.live[:] = hvd.broadcast_object(self.live)
+
+        hvd.elastic.run(lambda state: state.commit())(Projection())
+        return frozen.tolist()
+
+    for drawn in (3, 5):
+        found = on_ranks(2, as_new_job, script, drawn, env={"HVD_COMMIT_DIR": tmp_path})
+        assert found == [[3, 3]] * 2
+
+
+def test_a_snapshot_outside_the_state_is_refused(on_ranks, tmp_path):
+    def script():
+        class Elsewhere(State):
+            def save(self):
+                elsewhere[:] = self.live
+
+            def sync(self):
+                pass
+
+        state, elsewhere = Elsewhere(), np.zeros(1)
+        state.live = np.zeros(1)
+        with pytest.raises(TypeError, match=r"save\(\) changed no attribute"):
+            hvd.elastic.run(lambda state: (state.live.fill(1), state.commit()))(state)
+
+    on_ranks(2, as_new_job, script, env={"HVD_COMMIT_DIR": tmp_path})
+
+
 def test_a_state_may_be_made_of_states(on_ranks, tmp_path):
     def script():
         class Both(ObjectState):

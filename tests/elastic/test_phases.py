@@ -9,7 +9,7 @@ import pytest
 
 import hvd
 from hvd.elastic import ObjectState
-from tests.elastic.stored import as_new_job
+from tests.elastic.stored import as_new_job, new_job
 
 
 class Killed(Exception):
@@ -78,7 +78,7 @@ def test_a_restart_may_skip_a_finished_phase(on_ranks, tmp_path, script, again, 
     assert on_ranks(2, job, again, None, env=env) == [expected] * 2
 
 
-def test_horovodrun_gives_a_new_phase_no_finished_state(horovodrun):
+def test_a_restart_gives_a_new_phase_only_a_state_that_it_shares(horovodrun):
     script = """
         import os, signal
         import hvd
@@ -90,16 +90,19 @@ def test_horovodrun_gives_a_new_phase_no_finished_state(horovodrun):
             state.step += 1
             state.commit()
 
+        shared = hvd.elastic.ObjectState(step=10)
         for phase in "ab":
             if not os.path.exists(phase):
                 train(hvd.elastic.ObjectState(step=0))
+                train(shared)
                 open(phase, "w").close()
                 if phase == "a":
                     os.kill(os.getpid(), signal.SIGKILL)
     """
     result = horovodrun("--min-np", 1, "--blacklist-cooldown-range", 1, 1, script=script)
     assert result.returncode == 0
-    assert re.findall(r". from \d", result.stdout) == ["a from 0", "b from 0"]
+    starts = ["a from 0", "a from 10", "b from 0", "b from 11"]
+    assert re.findall(r". from \d+", result.stdout) == starts
 
 
 def test_one_state_may_pass_through_several_functions(on_ranks, tmp_path):
@@ -157,7 +160,22 @@ def test_an_edited_script_resumes_only_unfinished_work(launch):
     assert [result.stdout for result in results] == ["0\n", "1\n", ""]
     assert "train in script.py has no commit in" in results[0].stderr
     assert "train in script.py resumes from commit 1 in" in results[1].stderr
-    assert "that job has finished, and this script is not the same" in results[2].stderr
+    assert "that job has finished, and had another script" in results[2].stderr
+
+
+def test_another_command_line_gets_no_phase_of_a_finished_job(on_ranks, tmp_path):
+    def job(data):
+        found = []
+        with new_job(), mock.patch("sys.argv", ["train.py", data]):
+            try:
+                for name in "ab":
+                    found.append(train(ObjectState(done=""), name, None))
+            except ValueError as error:
+                found.append("command line" in str(error))
+        return found
+
+    for data, found in ("cats", ["", ""]), ("dogs", [True]), ("cats", ["aaa", "bbb"]):
+        assert on_ranks(2, job, data, env={"HVD_COMMIT_DIR": tmp_path}) == [found] * 2
 
 
 def test_a_start_that_never_trained_does_not_override_a_corrected_script(on_ranks, tmp_path):

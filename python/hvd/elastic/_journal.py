@@ -39,7 +39,7 @@ _Failure = tuple[int, Exception]  # what is wrong with a copy, and on which rank
 
 
 class Journal:
-    """The commit log of one state. Its methods are collective, but for `note` and `finish`.
+    """The commit log of one state. Its methods are collective, but for `finish`.
 
     A pickled state names this module, this class and `State._journal`, so they keep their names.
     """
@@ -50,7 +50,6 @@ class Journal:
         self._keepers = Keepers()
         self._index = 0
         self._label = Label(Version(0, 0))
-        self._functions: set[str] = set()  # that this process has passed the state to
         # Hosts may differ in their environment.
         self.is_kept = any(_collectives.allgather_object(bool(self._keepers), _NAME))
 
@@ -72,26 +71,16 @@ class Journal:
             if not is_told:
                 raise ValueError(_explain_unclear(unclear, call, folder)) from None
             self._index = unclear.index
-        label, data = labels.get(self._index), None
+        label, data, version = labels.get(self._index), None, Version(0, 0)
         if label and (label.version.number or self._index in own):
             data = self._fetch(self._index in own, failures.get(self._index, []))
-            stored = encoding.label_of(data)
-            version = stored.version._replace(resumes=stored.version.resumes + 1)
-            self._label = Label(version, calls=stored.calls)
+            number, resumes = encoding.label_of(data).version
+            version = Version(number, resumes + 1)
+        self._label = Label(version, call=call)
         _taken.add(self._index)
-        self.note(call)
         if folder and self._index not in own and _runtime.rank() == 0:
-            _announce(call, folder, label if data else None, self._label.version.number)
+            _announce(call, folder, label if data else None, version.number)
         return None if data is None else encoding.state_in(data)
-
-    def knows(self, function: str) -> bool:
-        return function in self._functions
-
-    def note(self, call: Call) -> None:
-        """Let `call` find the coming commits."""
-        self._functions.add(call.function)
-        others = [each for each in self._label.calls if each.function != call.function]
-        self._label = self._label._replace(calls=(*others, call))
 
     def record(
         self,
@@ -107,7 +96,7 @@ class Journal:
         with _collectives.explaining("commit"):
             _collectives.barrier()  # or a commit might claim work that some rank never finished
         number, resumes = self._label.version
-        self._label = Label(Version(number + is_progress, resumes), calls=self._label.calls)
+        self._label = Label(Version(number + is_progress, resumes), call=self._label.call)
         with _collectives.failing("barrier", None, global_process_set):
             if self._keepers:
                 data = encoding.pack(self._label, lambda file: dump(contents, file))

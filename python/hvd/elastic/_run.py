@@ -49,8 +49,8 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
             raise TypeError(explain("elastic.run", problem))
         call = functools.partial(_translating_errors, func, state, *args, **kwargs)
         inputs = args, kwargs, state._inputs()
-        describe = functools.partial(_calls.describe, func, inputs, sys._getframe().f_back)
-        begin = functools.partial(_begin, state, _calls.name_of(func), describe)
+        describe = functools.partial(_calls.describe, func, state._origin, inputs)
+        begin = functools.partial(_begin, state, describe)
         state._runs += 1
         State._running.append(state)
         try:
@@ -79,7 +79,7 @@ def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         raise
 
 
-def _begin(state: State, function: str, describe: Callable[[], Call]) -> None:
+def _begin(state: State, describe: Callable[[], Call]) -> None:
     """Give all ranks the same state, and make it the one to fall back on."""
     if state._journal is None and _runtime.is_initialized():
         commit_log = Journal()
@@ -92,8 +92,6 @@ def _begin(state: State, function: str, describe: Callable[[], Call]) -> None:
         state.sync()
         state._keep(is_progress=False)
     else:
-        if state._journal and state._is_kept() and not state._journal.knows(function):
-            state._journal.note(describe())
         state.sync()
         state._outside = state._look_outside()
 

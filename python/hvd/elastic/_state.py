@@ -13,7 +13,7 @@ import cloudpickle
 from hvd import _collectives, _runtime
 from hvd._bootstrap import Message
 from hvd._common import explain
-from hvd.elastic import _launcher
+from hvd.elastic import _digests, _launcher
 from hvd.elastic._contents import Fingerprint
 from hvd.elastic._journal import Journal
 from hvd.exceptions import HostsUpdatedInterrupt
@@ -40,6 +40,7 @@ class State:
     _finders: ClassVar[list[Callable[["State"], Parts]]] = []
     _running: ClassVar[list["State"]] = []  # those that are within `run`
 
+    _origin = ""  # where it was built, by which the next job knows it
     _outside: Parts | None = None  # what the finders found at the last look
     _members: frozenset[str] = frozenset()  # the attributes with states that `save` uses
 
@@ -48,6 +49,7 @@ class State:
         bcast_object: Callable[[Any], Any] = _collectives.broadcast_object,
         get_rank: Callable[[], int] = _runtime.rank,
     ) -> None:
+        self._origin = _digests.of_place()
         self._bcast_object = bcast_object
         self._rank = get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -59,6 +61,9 @@ class State:
         # Only `run` opens it. An earlier commit would replace the one that `run` resumes from.
         self._journal: Journal | None = None
         self._snapshot_names: set[str] = set()
+        # What `save` uses and leaves as it is; None once training has changed it. A buffer into
+        # which `save` has only ever written the same values is among the others.
+        self._constants: dict[str, Fingerprint | None] = {}
 
     def save(self) -> None:
         """Remember the current values, in memory."""
@@ -154,22 +159,25 @@ class State:
 
     def _save_and_watch(self) -> None:
         """Call `save`, and learn in which attributes it keeps its snapshot."""
-        own = vars(self)
-        own["_assigned"] = assigned = set[str]()
-        own["_before"] = before = dict[str, Fingerprint]()
+        own, assigned, before = vars(self), set[str](), dict[str, Fingerprint]()
         # Only a subclass's `save` writes where we cannot know, and only a kept commit needs to.
         is_ours = type(self).save.__module__.startswith("hvd.")
-        if is_ours or (self._journal is not None and not self._journal.is_kept):
-            del own["_before"]
+        if not is_ours and (self._journal is None or self._journal.is_kept):
+            own["_before"] = before
+        own["_assigned"] = assigned
         try:
             self.save()
         finally:
             del own["_assigned"]
             own.pop("_before", None)
         compared = before.keys() & own.keys() - assigned
-        changed = {name for name in compared if not before[name].matches(own[name])}
+        changed = {name for name in compared if before[name] != Fingerprint(own[name])}
         self._snapshot_names |= assigned | changed
-        own["_members"] = frozenset(name for name in compared - changed if _states_in(own[name]))
+        self._members = frozenset(name for name in compared - changed if _states_in(own[name]))
+        self._constants = {
+            name: before[name] if self._constants.get(name, before[name]) == before[name] else None
+            for name in compared - changed
+        }
 
     def _inputs(self) -> object:
         """The values that the script has given it, as far as they are known."""
@@ -186,7 +194,8 @@ class State:
 
     def _export_whole(self, is_progress: bool) -> dict[str, Any]:
         """`_export`, unless a job that resumed from it would lack something."""
-        if is_progress and not self._snapshot_names and not self._members:
+        is_untrained = self._constants and all(self._constants.values())
+        if is_progress and not (self._snapshot_names or self._members or is_untrained):
             problem = (
                 f"{type(self).__qualname__}.save() changed no attribute, so there is nothing to "
                 "resume from. Keep its snapshot in one, as in 'self.saved = self.table.copy()'."
@@ -211,7 +220,11 @@ class State:
             name: [member._as_member() for member in _states_in(vars(self)[name])]
             for name in sorted(self._members)
         }
-        return {"attributes": {name: vars(self)[name] for name in names}, "members": members}
+        return {
+            "attributes": {name: vars(self)[name] for name in names},
+            "members": members,
+            "constants": {name: c.read_arrays() for name, c in self._constants.items() if c},
+        }
 
     def _as_member(self) -> bytes:
         """Its part in the commit of a state that holds it."""
@@ -227,6 +240,9 @@ class State:
         """Make what `_export` returned the last thing saved."""
         vars(self).update(contents["attributes"])
         self._snapshot_names |= contents["attributes"].keys()
+        if self._rank() == 0:  # `sync` knows which of them the ranks share
+            for name, arrays in contents.get("constants", {}).items():
+                Fingerprint(vars(self).get(name)).write_arrays(arrays)
         for name, stored in contents.get("members", {}).items():
             for member, data in zip(_states_in(getattr(self, name)), stored, strict=True):
                 member._import(member._unpickle(io.BytesIO(data)))

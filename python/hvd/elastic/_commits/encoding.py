@@ -29,13 +29,14 @@ class Version(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of `run`, as a script that starts again will repeat it."""
+    """The call of `run` that first got a state, as a script that starts again will repeat it."""
 
-    function: str
-    place: str  # a digest of the lines, and the rounds of the loops, that led to it
-    inputs: str  # a digest of its plain arguments, and of the state's plain values
-    source: str  # a digest of the files that led to it
-    size: int  # of the job, on which the inputs may depend
+    function: str = ""
+    origin: str = ""  # a digest of the place where the state was built
+    place: str = ""  # of the call's
+    inputs: str = ""  # of its plain arguments, and the state's plain values
+    script: str = ""  # of the files that led to it, and the command line
+    size: int = 0  # of the job, on which the inputs may depend
 
 
 class Label(NamedTuple):
@@ -43,7 +44,7 @@ class Label(NamedTuple):
 
     version: Version
     is_finished: bool = False  # the function has returned since
-    calls: tuple[Call, ...] = ()  # the first of each function that got the state; none in format 1
+    call: Call = Call()  # empty in format 1
 
 
 class Damaged(ValueError):
@@ -51,7 +52,7 @@ class Damaged(ValueError):
 
 
 def pack(label: Label, write_state: Callable[[BinaryIO], object]) -> memoryview:
-    text = json.dumps({"finished": label.is_finished, "calls": label.calls}).encode()
+    text = json.dumps({"finished": label.is_finished, "call": label.call}).encode()
     stream = io.BytesIO()
     stream.write(bytes(_LABEL_START) + text)
     write_state(stream)
@@ -96,8 +97,7 @@ def label_of(data: Bytes) -> Label:
     if form == 1:
         return Label(Version(number, resumes))
     fields = json.loads(bytes(data[_LABEL_START : _state_start(data)]))
-    calls = tuple(Call(*call) for call in fields["calls"])
-    return Label(Version(number, resumes), fields["finished"], calls)
+    return Label(Version(number, resumes), fields["finished"], Call(*fields["call"]))
 
 
 def state_in(data: Bytes) -> BinaryIO:

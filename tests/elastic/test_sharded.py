@@ -114,6 +114,16 @@ def test_a_commit_that_would_lack_shards_is_refused(on_ranks, tmp_path, build, m
         assert message in found
 
 
+def test_sync_gives_no_rank_a_copy_of_anothers_shard(on_ranks):
+    def script():
+        model = split_layers()
+        state = TorchState(model, average=[p.detach().clone() for p in model.parameters()])
+        with pytest.raises(ValueError, match=r"a shard of a tensor of shape \(5, 2\)"):
+            state.sync()
+
+    on_ranks(2, script)
+
+
 def test_a_script_with_an_empty_state_keeps_its_shards_itself(on_ranks, tmp_path):
     def script():
         _, step = step_tables()

@@ -23,6 +23,11 @@ from hvd.torch._sharding import (
 
 _NAME = "elastic.shards"
 
+_COPIES_MEND = (
+    "Keep an average or a copy of a split model in a module, as copy.deepcopy(model) and torch's "
+    "AveragedModel do."
+)
+
 _numbers: Any = WeakIdKeyDictionary()
 _counter = itertools.count()
 
@@ -75,10 +80,20 @@ def check_no_copies(tensors: Iterable[torch.Tensor], placements: Sequence[Placem
     if any(each != sums for each in everyones):
         problem = (
             "a value of the state has tensors that are shaped as shards and differ between the "
-            "ranks, and a commit would hold only one rank's. Keep an average or a copy of a split "
-            "model in a module, as copy.deepcopy(model) and torch's AveragedModel do."
+            f"ranks, and a commit would hold only one rank's. {_COPIES_MEND}"
         )
         raise ValueError(explain("commit", problem))
+
+
+def check_none_split(tensors: Iterable[torch.Tensor]) -> None:
+    """For values that are about to be broadcast."""
+    for placement in filter(None, map(placement_of, tensors)):
+        if placement.group.size > 1:
+            problem = (
+                f"a value of the state has a shard of a tensor of shape {placement.shape}, and "
+                f"every rank would get rank 0's. {_COPIES_MEND}"
+            )
+            raise ValueError(explain("sync", problem))
 
 
 def outside(values: Sequence[object]) -> dict[int, tuple[str, object]]:

@@ -10,7 +10,7 @@ import torch
 
 from hvd import _collectives
 from hvd.elastic import ObjectState, State
-from hvd.torch._sharding import sharding_of
+from hvd.torch._sharding import all_shards, sharding_of
 from hvd.torch.elastic import _shards
 from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
@@ -141,6 +141,11 @@ class TorchState(ObjectState):
         super().restore()
 
     def sync(self) -> None:
+        with _collectives.all_or_none("sync"):
+            if all_shards():
+                others = [h for h in self._handlers.values() if type(h) is _StateDictHandler]
+                values = self._saved_state, [handler.value.state_dict() for handler in others]
+                _shards.check_none_split(self._references().tensors_in(values, cloudpickle))
         for handler in self._handlers.values():
             handler.sync()
         super().sync()

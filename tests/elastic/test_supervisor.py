@@ -2,12 +2,15 @@
 
 import os
 import re
+import signal
 import time
 from pathlib import Path
 
 import pytest
 
 import horovod
+from hvd.elastic._commits import Folder, encoding
+from tests.launch.watching import read_until
 
 FAIL = """
     import os, sys
@@ -35,6 +38,37 @@ def test_a_job_that_gives_up_hands_over_its_commit(horovodrun, tmp_path):
     assert Path(folder).parent == tmp_path
     result = horovodrun(*flags, script=FAIL.format(""), env={"HVD_COMMIT_DIR": folder})
     assert (result.returncode, result.stdout.count("at 7 1")) == (0, 2)
+
+
+def test_commits_outlast_the_kill_that_follows_a_signal_which_the_ranks_catch(horovodrun):
+    script = """
+        import os, signal, time
+        import hvd
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            while True:
+                state.commit()
+                print("committed")
+                while not os.path.exists("go"):
+                    time.sleep(0.02)
+                os.remove("go")
+
+        train(hvd.elastic.ObjectState(step=0))
+    """
+    process = horovodrun.start("--min-np", 1, script=script)
+    read_until(process, "committed")
+    process.terminate()
+    advice = next(line for line in process.stderr if "told to stop" in line)
+    folder = Folder(Path(advice.partition("HVD_COMMIT_DIR=")[2].strip()))
+    assert encoding.label_of(folder.read(0)).version.number == 1
+    Path("go").touch()
+    read_until(process, "committed")
+    process.kill()
+    assert horovodrun.finish(process).returncode == -signal.SIGKILL
+    assert encoding.label_of(folder.read(0)).version.number == 2
 
 
 @pytest.mark.parametrize(

@@ -121,11 +121,11 @@ class _Calls:
         self._results: dict[int, bytearray] = {}
         self._failures: dict[int, bytearray] = {}  # tracebacks, in order of arrival
 
-    def attempt(self, job: _spec.JobSpec) -> monitor.Outcome:
+    def attempt(self, job: _spec.JobSpec, **options: Any) -> monitor.Outcome:
         self._results, self._failures = {}, {}
         with _job.serving(job, self._answer) as secret:
             job = replace(job, variables={**job.variables, RUN_VARIABLE: secret})
-            return monitor.run(job, self._mpi, owns_process=False)
+            return monitor.run(job, self._mpi, owns_process=False, **options)
 
     def results(self, outcome: monitor.Outcome, size: int) -> list[Any]:
         if outcome.signal is not None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 from hvd._bootstrap import Bytes
@@ -31,6 +32,12 @@ class CommitStore:
         parent = os.environ.get("HVD_SHM_DIR") or _LASTING_FOLDER
         self._spares = os.path.abspath(os.path.join(parent, _commits.new_name()))
         self._spare_hosts: dict[str, None] = {}
+        self._heir: Folder | None = None  # that has been handed the commits
+        self._turn = threading.Lock()  # ranks may commit meanwhile
+
+    @property
+    def is_in_users_folder(self) -> bool:
+        return self._folder is not None
 
     @property
     def progress(self) -> int:
@@ -52,7 +59,8 @@ class CommitStore:
     def keep(self, state: int, data: Bytes) -> None:
         last = self._commits.get(state)
         if last is None or encoding.label_of(data) > encoding.label_of(last):
-            self._commits[state] = data
+            with self._turn:
+                self._commits[state] = data
 
     def recall(self, state: int) -> Bytes:
         """The state's last commit; no bytes if it has none.
@@ -76,12 +84,21 @@ class CommitStore:
         return {_commits.SPARE_VARIABLE: json.dumps([self._spares, local])}
 
     def hand_over(self) -> str:
-        """Write out the commits of a job that cannot go on. Returns how to resume, if one can."""
-        if not self.progress:
-            return ""
+        """Write out the commits of a job that cannot go on. Returns how to resume, once."""
+        with self._turn:
+            return self._write_out() if self.progress else ""
+
+    def remove_spares(self, job: JobSpec, mpi: Installation) -> None:
+        command = ["rm", "-rf", self._spares]
+        if kept := host_probes.unreached(
+            list(self._spare_hosts), command, job, mpi, _SWEEP_SECONDS
+        ):
+            say(f"{', '.join(kept)} cannot be reached, and may still hold {self._spares}.")
+
+    def _write_out(self) -> str:
         try:
             parent = os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir()
-            folder = self._folder or Folder(Path(parent, _commits.new_name()))
+            folder = self._heir or self._folder or Folder(Path(parent, _commits.new_name()))
             for state, data in self._commits.items():
                 folder.write(state, data)
         except OSError as error:
@@ -90,11 +107,7 @@ class CommitStore:
                 self._spare_hosts.clear()  # so that the only copies left are not removed
                 problem += f" To resume on {hosts}, use {_commits.VARIABLE}={self._spares}"
             return problem
+        if self._heir is not None:
+            return ""
+        self._heir = folder
         return f" To resume from the last commit, run again with {_commits.VARIABLE}={folder.path}"
-
-    def remove_spares(self, job: JobSpec, mpi: Installation) -> None:
-        command = ["rm", "-rf", self._spares]
-        if kept := host_probes.unreached(
-            list(self._spare_hosts), command, job, mpi, _SWEEP_SECONDS
-        ):
-            say(f"{', '.join(kept)} cannot be reached, and may still hold {self._spares}.")

@@ -36,10 +36,13 @@ def run(
     job: JobSpec,
     elasticity: Elasticity,
     mpi: Installation,
-    attempt: Callable[[JobSpec], Outcome],
+    attempt: Callable[..., Outcome],
     owns_process: bool,
 ) -> Outcome:
-    """Supervise `job`, whose size and hosts are replaced. `attempt` runs one MPI job to its end."""
+    """Supervise `job`, whose size and hosts are replaced.
+
+    `attempt(job, on_ending=...)` runs one MPI job to its end, as `monitor.run` does.
+    """
     store = CommitStore()
     with contextlib.ExitStack() as cleanup:
         if owns_process:
@@ -56,10 +59,15 @@ def run(
             outcome = _Supervisor(job, elasticity, mpi, pool, store).run(attempt)
         except signals.Interrupted as interruption:
             outcome = Outcome(128 + interruption.number, signal=interruption.number)
-        # Ctrl-C says that the work is unwanted. Other signals come from a scheduler or a shutdown.
-        if outcome.signal not in (None, signal.SIGINT) and (advice := store.hand_over()):
-            say(f"the job was told to stop.{advice}")
+        if outcome.signal is not None:
+            _hand_over(store, outcome.signal)
         return outcome
+
+
+def _hand_over(store: CommitStore, number: int) -> None:
+    # Ctrl-C says that the work is unwanted. Other signals come from a scheduler or a shutdown.
+    if number != signal.SIGINT and (advice := store.hand_over()):
+        say(f"the job was told to stop.{advice}")
 
 
 class _Supervisor:
@@ -89,8 +97,9 @@ class _Supervisor:
         self._placement: Sequence[Host] = []
         self._reports: dict[int, Message] = {}
         self._is_resizing = False
+        self._ending_signal: int | None = None
 
-    def run(self, attempt: Callable[[JobSpec], Outcome]) -> Outcome:
+    def run(self, attempt: Callable[..., Outcome]) -> Outcome:
         outcome = Outcome()
         try:
             while True:
@@ -98,7 +107,8 @@ class _Supervisor:
                 self._placement, self._reports, self._is_resizing = job.placement, {}, False
                 with _job.serving(job, self._answer) as secret:
                     variables = {ELASTIC_VARIABLE: secret, **self._store.variables_for(job)}
-                    outcome = attempt(replace(job, variables={**job.variables, **variables}))
+                    informed = replace(job, variables={**job.variables, **variables})
+                    outcome = attempt(informed, on_ending=self._on_ending)
                 if outcome.signal is not None:
                     return outcome
                 if self._is_resizing:
@@ -112,9 +122,17 @@ class _Supervisor:
         except _GivingUp as reason:
             return Outcome(outcome.status or 1, f"{reason}{self._store.hand_over()}")
 
+    def _on_ending(self, number: int) -> None:
+        """Ranks may catch the signal and go on, until a scheduler kills them and us."""
+        if not self._store.is_in_users_folder:
+            self._ending_signal = number
+            _hand_over(self._store, number)
+
     def _answer(self, message: Message, subject: int, body: bytearray) -> Bytes:
         if message is Message.KEEP:
             self._store.keep(subject, body)
+            if self._ending_signal is not None:
+                _hand_over(self._store, self._ending_signal)
         elif message is Message.RECALL:
             if body == HOLDINGS:
                 return pickle.dumps(self._store.holdings())

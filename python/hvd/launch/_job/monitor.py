@@ -1,7 +1,6 @@
-"""Running a job to its end: relaying output and signals, and ending it when a rank fails."""
+"""Running a job to its end: listening to its ranks, and judging how it fares."""
 
 import contextlib
-import math
 import os
 import select
 import shlex
@@ -10,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -18,20 +18,18 @@ from hvd.launch import _messages, _rank
 from hvd.launch._job import output, signals, standard_input
 from hvd.launch._job.carriers import CARRIERS
 from hvd.launch._job.heartbeats import HeartbeatMonitor
-from hvd.launch._job.pause import Pause
 from hvd.launch._job.processes import Tree
+from hvd.launch._job.steering import STOP_SECONDS, Steering
 from hvd.launch._messages import say
-from hvd.launch._mpi import Family, Installation, mpiexec
+from hvd.launch._mpi import Installation, mpiexec
 from hvd.launch._rank import GRACE_SECONDS, Event, Frame
 from hvd.launch._spec import JobSpec
 
-# After a failure, the time for other ranks to print their own errors; then, once they have been
-# asked to stop, the time until they are killed.
+# After a failure, the time for other ranks to print their own errors.
 _ERROR_SECONDS = 1.0
-_STOP_SECONDS = 5.0
 # After the user's signal, the wait for a reader of our output that takes nothing, such as a pager.
 _READER_SECONDS = 2.0
-# Shorter than a scheduler's, since the last commit is written out only once the ranks have ended.
+# Shorter than a scheduler's, which leaves time to remove the spare commits.
 _ELASTIC_GRACE_SECONDS = 10.0
 
 
@@ -57,14 +55,16 @@ def run(
     mpi: Installation,
     owns_process: bool,
     source: standard_input.Source | None = None,
+    on_ending: Callable[[int], None] = lambda _: None,
 ) -> Outcome:
     """Run `job`, with `source` as rank 0's input. If anything is raised, nothing is left running.
 
-    Signals go to the ranks. After one that ends the job, the caller must die of `Outcome.signal`.
+    Signals go to the ranks. One that ends the job then goes to `on_ending`, while they may still
+    run. Afterwards the caller must die of `Outcome.signal`.
     """
     job = mpiexec.as_placed(job, mpi)
     with tempfile.TemporaryDirectory(prefix="horovodrun-") as scratch:
-        return _Monitor(job, mpi, Path(scratch), owns_process, source).run()
+        return _Monitor(job, mpi, Path(scratch), owns_process, source).run(on_ending)
 
 
 class _Monitor:
@@ -84,17 +84,11 @@ class _Monitor:
         self._scratch = scratch
         self._owns_process = owns_process
         self._outcome = Outcome()
-        self._carriers = CARRIERS[mpi.library.family]
-        self._is_hydra = mpi.library.family is not Family.OPEN_MPI
-        self._unsent: list[int] = []  # signals for ranks that cannot take them yet
-        self._signalled_at = self._remind_at = math.inf
-        self._stop_at = self._abort_at = self._kill_at = math.inf
-        self._has_waiting_ranks = False
         self._waits_for_reader = True
+        carriers = CARRIERS[mpi.library.family]
         is_ours = not mpiexec.diverts_output(job)
         relays_input = is_ours and not standard_input.is_diverted(job)
         self._heartbeats = HeartbeatMonitor(job, is_heard=is_ours)
-        self._pause = Pause(self._heartbeats, lambda: self._carry(signal.SIGTSTP))
         tag = mpiexec.output_tag(job, mpi)
         self._output = output.Output(job, tag, is_ours, self._on_report, self._write)
         ranks = _rank.Orders(
@@ -105,7 +99,7 @@ class _Monitor:
             silence_seconds=job.silence_seconds,
             relays_output=is_ours,
             relays_input=relays_input,
-            carriers=list(self._carriers.items()),
+            carriers=list(carriers.items()),
         ).command_line()
         if source is not None and job.is_restart:
             source.rewind()
@@ -114,21 +108,22 @@ class _Monitor:
             call.env,
             share_stdin=source is not None and source.is_ours,
             pipe_stdin=relays_input,
-            death_signal=self._carriers[signal.SIGKILL],
+            death_signal=carriers[signal.SIGKILL],
         )
+        self._steering = Steering(job, mpi.library.family, self._tree, self._heartbeats)
         piece_bytes = standard_input.piece_bytes(job, mpi.library.family)
         self._input = standard_input.Pump(source, self._tree.root, piece_bytes)
 
-    def run(self) -> Outcome:
+    def run(self, on_ending: Callable[[int], None]) -> Outcome:
         launcher = self._tree.root
         relay = signals.handled(self._on_signal, signals.for_job(self._owns_process))
         with launcher, contextlib.closing(self._input), relay:
             try:
-                self._watch()
+                self._watch(on_ending)
             except BaseException:
-                self._send(signal.SIGTERM)
+                self._steering.send(signal.SIGTERM)
                 with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                    launcher.communicate(timeout=_STOP_SECONDS)
+                    launcher.communicate(timeout=STOP_SECONDS)
                 self._tree.kill()
                 raise
             # Open MPI's launcher may exit with 0 when it has lost one of its daemons.
@@ -141,10 +136,11 @@ class _Monitor:
         self._outcome.has_lost_output = not self._output.is_complete
         return self._outcome
 
-    def _watch(self) -> None:
+    def _watch(self, on_ending: Callable[[int], None]) -> None:
         launcher = self._tree.root
         assert launcher.stdout and launcher.stderr
         pipes = {launcher.stdout.fileno(): Event.STDOUT, launcher.stderr.fileno(): Event.STDERR}
+        has_told = False
         while True:
             running = launcher.poll() is None
             ready = self._listen(dict.fromkeys(pipes, select.POLLIN), running)
@@ -159,8 +155,12 @@ class _Monitor:
                     del pipes[pipe]
             self._output.show_overdue()
             if running:
-                self._pass_on_signals()
-                self._keep_deadlines()
+                if self._outcome.status == 0:
+                    self._check_heartbeats()
+                self._steering.advance()
+                if self._outcome.signal is not None and not has_told:
+                    has_told = True
+                    on_ending(self._outcome.signal)
         self._output.end()
 
     def _listen(self, pipes: dict[int, int], running: bool) -> list[int]:
@@ -188,35 +188,10 @@ class _Monitor:
 
     def _keep_waiting(self, seconds: float) -> bool:
         if seconds > output.LINE_WAIT_SECONDS:
-            self._pause.advance(is_listening=False)
+            self._steering.pause.advance(is_listening=False)
         if self._outcome.signal is not None and seconds > _READER_SECONDS:
             self._waits_for_reader = False
         return self._waits_for_reader
-
-    def _pass_on_signals(self) -> None:
-        while self._unsent and self._heartbeats.have_all_started:
-            self._carry(self._unsent.pop(0))
-        if self._has_waiting_ranks and not self._heartbeats.running:
-            self._has_waiting_ranks = False
-            if self._hosts_in_the_way():
-                self._abort_within(0)
-            else:
-                self._carry(signal.SIGUSR1)
-        self._pause.advance(is_listening=True)
-
-    def _keep_deadlines(self) -> None:
-        if self._outcome.status == 0:
-            self._check_heartbeats()
-        now = self._pause.clock()
-        if now >= self._remind_at:
-            self._remind_at = math.inf
-            say(f"the ranks were signalled {GRACE_SECONDS:g} s ago. A second signal kills them.")
-        if now >= min(self._stop_at, self._abort_at):
-            self._send(self._carriers[signal.SIGKILL] if now >= self._abort_at else signal.SIGTERM)
-            self._stop_at = self._abort_at = math.inf
-            self._kill_at = min(self._kill_at, now + _STOP_SECONDS)
-        if now >= self._kill_at:
-            self._tree.kill()
 
     def _check_heartbeats(self) -> None:
         if late := self._heartbeats.late_hosts():
@@ -256,13 +231,13 @@ class _Monitor:
         elif report.event is Event.IN_INIT:
             self._heartbeats.note_in_init(report.rank)
         elif report.event is Event.TOGGLED:
-            self._pause.note_toggled(report.rank)
+            self._steering.pause.note_toggled(report.rank)
         elif report.event is Event.TAKEN:
             self._input.note_taken(int(report.body))
         elif report.event is Event.WAITING:
-            self._has_waiting_ranks = True
+            self._steering.note_waiting_rank()
             if self._outcome.signal is None:  # then the others have had none
-                self._stop_at = min(self._stop_at, self._pause.clock() + _ERROR_SECONDS)
+                self._steering.stop_within(_ERROR_SECONDS)
         else:
             self._on_end(report)
 
@@ -275,54 +250,22 @@ class _Monitor:
             self._outcome.failures.append(failure)
             self._fail(failure.status, failure.cause, _ERROR_SECONDS)
         elif report.event is Event.INTERRUPTED:  # the others may now be waiting for it
-            self._abort_within(_ELASTIC_GRACE_SECONDS if self._job.first_size else GRACE_SECONDS)
+            grace = _ELASTIC_GRACE_SECONDS if self._job.first_size else GRACE_SECONDS
+            self._steering.abort_within(grace)
 
     def _fail(self, status: int, cause: str, delay: float) -> None:
         if self._outcome.status == 0:
             self._outcome.status, self._outcome.cause = status, cause
-            self._stop_at = self._pause.clock() + delay
+            self._steering.stop_within(delay)
             self._tree.note_members()
 
-    def _abort_within(self, seconds: float) -> None:
-        self._abort_at = min(self._abort_at, self._pause.clock() + seconds)
-        self._remind_at = math.inf
-
-    def _send(self, number: int) -> None:
-        self._tree.note_members()
-        self._tree.root.send_signal(number)
-
-    def _carry(self, number: int) -> None:
-        if not (hosts := self._hosts_in_the_way()):
-            self._tree.root.send_signal(self._carriers[number])
-        elif self._heartbeats.running:
-            say(f"the ranks on {hosts[0]} have finished, so mpiexec cannot signal the others.")
-
-    def _hosts_in_the_way(self) -> list[str]:
-        """MPICH's mpiexec fails the job if it is to signal a host that has finished."""
-        return (
-            self._heartbeats.finished_hosts() if self._is_hydra and not self._job.is_local else []
-        )
-
     def _on_signal(self, number: int, _: object) -> None:
-        if number in (signal.SIGTSTP, signal.SIGCONT):
-            self._pause.want(number == signal.SIGTSTP)
-        elif number in _rank.USER_SIGNALS:
-            self._unsent.append(number)
-        elif self._outcome.signal is None:
-            self._end_by(number)
-        elif self._pause.clock() - self._signalled_at > signals.ECHO_SECONDS:
-            self._abort_within(0)
-
-    def _end_by(self, number: int) -> None:
-        self._outcome.status = self._outcome.status or 128 + number
-        self._outcome.signal = number
-        self._signalled_at = self._pause.clock()
-        self._remind_at = self._signalled_at + GRACE_SECONDS
-        passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        has_started = self._heartbeats.have_all_started
-        self._send(self._carriers[passed_on] if has_started else passed_on)
-        if number in (signal.SIGHUP, signal.SIGPIPE) or not has_started:
-            self._abort_within(GRACE_SECONDS)  # nobody may be left to send a second
+        self._steering.on_signal(number)
+        if (ending := self._steering.ending_signal) is not None:
+            self._outcome.status, self._outcome.signal = (
+                self._outcome.status or 128 + ending,
+                ending,
+            )
 
 
 def _failure_in(report: Frame) -> Failure:

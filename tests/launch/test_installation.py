@@ -54,11 +54,14 @@ def test_the_launcher_beside_the_library_comes_first():
     assert find_launcher(debian, {"PATH": "elsewhere"}).launcher == own
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_init_refuses_to_train_alone_under_another_launcher(launch, variable):
+@pytest.mark.parametrize(
+    ("variable", "mend"),
+    [("OMPI_COMM_WORLD_SIZE", "horovodrun"), ("SLURM_STEP_NUM_TASKS", "srun --mpi=pmix")],
+)
+def test_init_refuses_to_train_alone_under_another_launcher(launch, variable, mend):
     result = launch(None, "import hvd; hvd.init(); print('training')", env={variable: 2})
     assert (result.returncode, result.stdout) == (1, "")
-    assert re.search(f"started 2 ranks .{variable}.* horovodrun", result.stderr)
+    assert re.search(f"started 2 ranks .{variable}.* {mend}", result.stderr)
 
 
 def test_exactly_one_mpi_is_in_use():

@@ -1,6 +1,9 @@
 """States, the sampler and `run`, in jobs that no launcher supervises."""
 
 import random
+import runpy
+import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from horovod.torch.elastic import ElasticSampler, TorchState
 from horovod.torch.elastic import state as handlers
+from tests.elastic.stored import new_job
 
 
 def test_sync_gives_out_what_rank_0_last_saved(on_ranks):
@@ -159,7 +163,7 @@ def test_assigning_a_model_saves_it():
         assert (state.model, model.weight.item()) == (model, before)
 
 
-def test_own_states_and_handlers_are_resumed(launch, tmp_path):
+def test_own_states_and_handlers_are_resumed(on_ranks, tmp_path):
     """Each run of the script adds to three states, whose objects stay the script's own."""
     script = """
         import enum
@@ -206,12 +210,18 @@ def test_own_states_and_handlers_are_resumed(launch, tmp_path):
         change(state, lambda: seen.add(len(seen)))
         other = hvd.elastic.ObjectState(next=lambda: 0)
         change(other, lambda: setattr(other, "next", lambda n=other.next(): n + 1))
-        if hvd.rank() == 0:
-            print(rows, seen, other.next(), state.phase is Phase.WARM)
+        found = rows.tolist(), seen, other.next(), state.phase is Phase.WARM
     """
+    (file := tmp_path / "script.py").write_text(textwrap.dedent(script))
+
+    def job():
+        registry = handlers.get_handler_registry()
+        with new_job(), mock.patch("hvd.torch.elastic.state._registry", registry):
+            return runpy.run_path(file, run_name="__main__")["found"]
+
     env = {"HVD_COMMIT_DIR": tmp_path / "commits"}
-    outputs = [launch(size, script, env=env).stdout for size in (None, 2)]
-    assert outputs == ["[1. 1.] {0} 1 True\n", "[2. 2.] {0, 1} 2 True\n"]
+    assert on_ranks(1, job, env=env) == [([1, 1], {0}, 1, True)]
+    assert on_ranks(2, job, env=env)[0] == ([2, 2], {0, 1}, 2, True)
 
 
 def test_a_commit_that_cannot_be_stored_fails_on_every_rank(on_ranks, tmp_path):

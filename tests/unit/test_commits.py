@@ -16,7 +16,7 @@ from hvd.launch._elastic import host_probes
 from hvd.launch._elastic.commit_store import CommitStore
 from tests.elastic.stored import as_documented, store
 
-LABEL = Label(Version(7, 2), True, (Call("train in a.py", "1", "2", "3", 4),))
+LABEL = Label(Version(7, 2), True, Call("train in a.py", "1", "2", "3", "4", 5))
 PACKED = bytes(encoding.pack(LABEL, lambda file: file.write(b"the state")))
 
 

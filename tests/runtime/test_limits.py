@@ -1,6 +1,7 @@
 """At a limit or in a shortage, all ranks refuse together and go on."""
 
 import os
+import re
 import resource
 import weakref
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import pytest
 
 import hvd
 from hvd import _collectives, _core, _runtime
+from hvd._runtime import process_sets
 from hvd._runtime.resources import spare_cores
 from hvd.exceptions import RankError, ShutdownError
 
@@ -126,8 +128,6 @@ def test_values_that_must_agree_travel_only_if_their_pickles_differ(on_ranks):
 
 def test_shared_memory_never_has_a_name(on_ranks, tmp_path):
     def body():
-        from hvd._runtime import process_sets
-
         def exchange(value):
             assert not os.listdir(tmp_path)
             return process_sets._exchange(value)
@@ -141,18 +141,48 @@ def test_shared_memory_never_has_a_name(on_ranks, tmp_path):
     assert on_ranks(3, body, env={"HVD_SHM_DIR": tmp_path}) == [1, 1, 1]
 
 
-def test_a_rank_that_cannot_be_handed_the_memory_sends_its_set_through_mpi(on_ranks):
+@pytest.mark.parametrize("shares_folder", [True, False])
+def test_a_rank_in_a_container_needs_only_the_folder(on_ranks, tmp_path, shares_folder):
+    folder, private, bystander = tmp_path / "shm", tmp_path / "private", tmp_path / "bystander"
+    folder.mkdir()
+    private.mkdir()
+    bystander.touch()
+
     def body():
-        if hvd.rank() == 2:
-            _runtime.require_world("test")._memory.close()
-        _runtime.ensure_sets([(0, 1), (0, 2)])
+        plain_open = os.open
+
+        def open_in_container(path, *arguments, **options):
+            if re.match(r"/proc/\d", str(path)):
+                path = bystander  # other processes have those ids here
+            elif not shares_folder:
+                path = str(path).replace(str(folder), str(private))
+            return plain_open(path, *arguments, **options)
+
+        with pytest.MonkeyPatch.context() as patch:
+            if hvd.rank() == 2:
+                patch.setattr(os, "open", open_in_container)
+            _runtime.ensure_sets([(0, 1), (0, 2)])
         sent = []
         for among in filter(hvd.ProcessSet.included, map(_runtime.find_set, [(0, 1), (0, 2)])):
             assert (hvd.allreduce(np.ones(9999), op=hvd.Sum, process_set=among) == 2).all()
             sent.append(among._engine.counters["data_bytes"] > 0)
         return sent
 
-    assert on_ranks(3, body) == [[False, True], [False], [True]]
+    over_mpi = not shares_folder
+    sent = on_ranks(3, body, env={"HVD_SHM_DIR": folder})
+    assert sent == [[False, over_mpi], [False], [over_mpi]]
+    assert (os.listdir(folder), bystander.read_bytes()) == ([], b"")
+
+
+def test_every_set_of_a_large_layout_has_shared_memory(on_ranks):
+    def body():
+        world = _runtime.require_world("test")
+        for added in world.add_sets([(0, 1)] * 20, process_sets._exchange):
+            among = added.bind(hvd.ProcessSet([0, 1]))
+            assert (hvd.allreduce(np.ones(9999), op=hvd.Sum, process_set=among) == 2).all()
+            assert added.engine.counters["data_bytes"] == 0
+
+    on_ranks(2, body)
 
 
 def test_shutdown_frees_what_was_never_synchronized(on_ranks):
@@ -205,9 +235,11 @@ def test_spare_cores_are_counted_within_the_ranks_masks(masks, spare):
 
 def test_without_a_progress_thread_calls_run_when_they_are_awaited(launch):
     source = """
-        import hvd
+        import threading, hvd
         from tests.runtime.test_limits import room_on_rank_1
         hvd.init()
+        for _ in range(4):  # they take the stacks that libc keeps of threads that have ended
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
         with room_on_rank_1(1 << 20):  # less than a thread's stack
             handles = [hvd.allreduce_async(i, op=hvd.Sum) for i in range(3)]
             assert [hvd.synchronize(handle) for handle in handles] == [0, 2, 4]

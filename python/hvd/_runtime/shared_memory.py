@@ -1,156 +1,123 @@
 """The memory that a process set's members on one host share.
 
-It is a file with no name, so it goes with its last process, however that one ends. The lowest of
-those members makes it, and passes the descriptor to the others over a Unix socket.
+The lowest of them makes a file with no name, which goes with its last process however that one
+ends, and the others open it through /proc. Containers close /proc to each other, so there it has a
+name until all have opened it. Either way the kernel keeps other users out.
 """
 
-import contextlib
+import errno
 import os
-import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from hvd import _core
 from hvd._common import Settings
 
 Allgather = Callable[[Any], list[Any]]
 Ranks = tuple[int, ...]
-_Identity = tuple[int, int]  # of a file: its device and inode
 
 
+class _File(NamedTuple):
+    path: str  # absolute, or within the folder, which containers may mount in different places
+    device: int
+    inode: int
+
+
+@dataclass
 class HostMemory:
-    """`tokens` has a random text from each rank, which names its socket."""
-
-    def __init__(
-        self,
-        core: _core.World,
-        settings: Settings,
-        rank: int,
-        hosts: Sequence[int],
-        tokens: Sequence[str],
-    ) -> None:
-        self._core, self._settings, self._rank = core, settings, rank
-        self._hosts, self._tokens = hosts, tokens
-        self._has_warned = False
-        self._inbox = _new_socket()
-        with contextlib.suppress(OSError):  # whoever sends to it will report that
-            self._inbox.bind(self._address(rank))
-
-    def close(self) -> None:
-        self._inbox.close()
+    core: _core.World
+    settings: Settings
+    rank: int
+    hosts: Sequence[int]
+    has_warned: bool = False
 
     def attach(
         self, sets: Sequence[Ranks], allgather: Allgather
     ) -> list[tuple[list[int], _core.SharedMemory | None]]:
-        """Map this host's memory for each set. Collective over `allgather`, in two exchanges.
+        """Map this host's memory for each set. Collective over `allgather`.
 
         Returns each member's host, and the memory if this rank has neighbours. If any member cannot
-        have its memory, every member counts as a host of its own. That is also the fate of sets
-        beyond the ten descriptors that a rank's socket may hold.
+        have its memory, every member counts as a host of its own. Cost: two exchanges, and two more
+        if files need names.
         """
-        if self._settings.algorithm == "ring":
+        if self.settings.algorithm == "ring":
             return [(list(ranks), None) for ranks in sets]
-        memories, problems = self._try_to_map(sets, allgather)
-        reports = dict(allgather((self._rank, problems)))
-        attached: list[tuple[list[int], _core.SharedMemory | None]] = []
-        for index, ranks in enumerate(sets):
-            lacking = next((rank for rank in ranks if index in reports[rank]), None)
-            if lacking is None:
-                attached.append(([self._hosts[rank] for rank in ranks], memories.get(index)))
-                continue
-            if self._rank == min(reports):
-                self._warn_once(lacking, reports[lacking][index])
-            attached.append((list(ranks), None))
-        return attached
+        memories, lacking = self._share(dict(enumerate(sets)), allgather, named=False)
+        if lacking:
+            more, lacking = self._share({i: sets[i] for i in lacking}, allgather, named=True)
+            memories |= more
+        return [
+            (list(ranks) if i in lacking else [self.hosts[rank] for rank in ranks], memories.get(i))
+            for i, ranks in enumerate(sets)
+        ]
 
-    def _try_to_map(
-        self, sets: Sequence[Ranks], allgather: Allgather
-    ) -> tuple[dict[int, _core.SharedMemory], dict[int, str]]:
-        """This rank's memory, and what kept it from having some, each by the set's index."""
-        shared = {i: near for i, ranks in enumerate(sets) if len(near := self._near(ranks)) > 1}
-        made: dict[int, _Identity] = {}
-        memories: dict[int, _core.SharedMemory] = {}
-        problems: dict[int, str] = {}
-        folder = self._settings.shared_memory_dir
+    def _share(
+        self, sets: dict[int, Ranks], allgather: Allgather, *, named: bool
+    ) -> tuple[dict[int, _core.SharedMemory], set[int]]:
+        """This rank's memory for the sets whose members all have theirs, and the other sets."""
+        shared = {i: near for i, ranks in sets.items() if len(near := self._near(ranks)) > 1}
+        folder = self.settings.shared_memory_dir
+        made, memories, problems = {}, {}, {}
         with ExitStack() as closing:
-            files = {}
-            for index, (first, *others) in shared.items():
-                if first == self._rank:
-                    with _noting(problems, index, folder):
-                        file = closing.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
-                        with _noting(problems, index, "passing it over a Unix socket"):
-                            self._send(file, others)
-                            made[index] = _identity(file)
-                            files[made[index]] = file
-            made_by = dict(allgather((self._rank, made)))
-            files |= {_identity(file): file for file in self._receive(closing)}
             for index, near in shared.items():
-                # Anyone may write to the socket, so a file is known by what its maker has said.
-                identity = made_by[near[0]].get(index)
-                if identity not in files:
-                    problems.setdefault(index, f"none came from rank {near[0]}")
-                    continue
-                part = _core.shared_bytes_per_rank(len(sets[index]), self._settings.segment_bytes)
-                with _noting(problems, index, folder):
-                    memories[index] = _map(files[identity], part, near.index(self._rank), len(near))
-        return memories, problems
+                try:
+                    if near[0] == self.rank:
+                        made[index] = _make(folder, closing, named=named)
+                except OSError as error:
+                    problems[index] = error.strerror
+            made_by = dict(allgather((self.rank, made)))
+            for index, near in shared.items():
+                part = _core.shared_bytes_per_rank(len(sets[index]), self.settings.segment_bytes)
+                try:
+                    if file := made_by[near[0]].get(index):
+                        memories[index] = _map(folder, file, part, near.index(self.rank), len(near))
+                except OSError as error:
+                    problems[index] = error.strerror
+            reports = dict(allgather((self.rank, problems)))
+        failures = [(rank, i, why) for rank, own in reports.items() for i, why in own.items()]
+        if failures and named and self.rank == min(reports):
+            rank, _, why = failures[0]
+            self._warn_once(rank, f"{folder}: {why}")
+        lacking = {index for _, index, _ in failures}
+        return {i: memory for i, memory in memories.items() if i not in lacking}, lacking
 
     def _near(self, ranks: Ranks) -> list[int]:
         """The members on this rank's host, if it is a member itself."""
-        host = self._hosts[self._rank]
-        return [rank for rank in ranks if self._hosts[rank] == host] if self._rank in ranks else []
-
-    def _address(self, rank: int) -> str:
-        return f"\0hvd-{self._tokens[rank]}"  # abstract, so it is no file either
-
-    def _send(self, file: int, ranks: Sequence[int]) -> None:
-        for rank in ranks:
-            with _new_socket() as sender:  # one for all would run out of buffer on a large host
-                sender.connect(self._address(rank))
-                socket.send_fds(sender, [b"."], [file])
-
-    def _receive(self, closing: ExitStack) -> list[int]:
-        files = []
-        with contextlib.suppress(OSError):  # as when the socket is empty
-            while True:
-                for file in socket.recv_fds(self._inbox, 1, 1)[1]:
-                    closing.callback(os.close, file)
-                    files.append(file)
-        return files
+        host = self.hosts[self.rank]
+        return [rank for rank in ranks if self.hosts[rank] == host] if self.rank in ranks else []
 
     def _warn_once(self, rank: int, problem: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            self._core.warn(
+        if not self.has_warned:
+            self.has_warned = True
+            self.core.warn(
                 f"rank {rank} has no shared memory ({problem}), so data within a host goes through "
                 "MPI, which is slower. Enlarge /dev/shm (docker run --shm-size), or set "
-                "HVD_SHM_DIR to a tmpfs with room."
+                "HVD_SHM_DIR to a tmpfs that has room and that the host's ranks share."
             )
 
 
-def _new_socket() -> socket.socket:
-    made = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    made.setblocking(False)
-    return made
+def _make(folder: str, closing: ExitStack, *, named: bool) -> _File:
+    make: Any = tempfile.NamedTemporaryFile if named else tempfile.TemporaryFile
+    file = closing.enter_context(make(prefix="hvd-", dir=folder))
+    path = os.path.basename(file.name) if named else f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    status = os.fstat(file.fileno())
+    return _File(path, status.st_dev, status.st_ino)
 
 
-@contextlib.contextmanager
-def _noting(problems: dict[int, str], index: int, subject: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problems[index] = f"{subject}: {error.strerror}"
-
-
-def _identity(file: int) -> _Identity:
-    status = os.fstat(file)
-    return status.st_dev, status.st_ino
-
-
-def _map(file: int, part: int, index: int, count: int) -> _core.SharedMemory:
-    # Reserving turns a shortage into an error now rather than a SIGBUS later. Each rank reserves
-    # its own part, which places those pages on its NUMA node.
-    os.posix_fallocate(file, index * part, part)
-    return _core.SharedMemory(file, count * part)
+def _map(folder: str, file: _File, part: int, index: int, count: int) -> _core.SharedMemory:
+    with ExitStack() as closing:
+        # In another container that path may lead to any file, which O_PATH leaves untouched.
+        found = os.open(os.path.join(folder, file.path), os.O_PATH)
+        closing.callback(os.close, found)
+        status = os.fstat(found)
+        if (status.st_dev, status.st_ino) != (file.device, file.inode):
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+        descriptor = os.open(f"/proc/self/fd/{found}", os.O_RDWR)
+        closing.callback(os.close, descriptor)
+        # Reserving turns a shortage into an error now rather than a SIGBUS later. Each rank
+        # reserves its own part, which places those pages on its NUMA node.
+        os.posix_fallocate(descriptor, index * part, part)
+        return _core.SharedMemory(descriptor, count * part)

@@ -65,7 +65,7 @@ class World:
         self._freed_ids: deque[int] = deque()
         # Unlike ids these are never reused, so stale messages match nothing.
         self._next_context_id = 0
-        self._memory = HostMemory(self.core, settings, self.rank, self.hosts, tokens)
+        self._memory = HostMemory(self.core, settings, self.rank, self.hosts)
 
     @cached_property
     def host_sizes(self) -> Counter[int]:
@@ -93,7 +93,7 @@ class World:
         """Start an engine for each set, whose ranks ascend. Another set may have the same ones.
 
         Collective over `allgather`, which spans at least the members. Ids agree between ranks for
-        as long as it always spans the world. Cost: three exchanges, however many sets there are.
+        as long as it always spans the world. Cost: a few exchanges, however many sets there are.
         """
         first_id = self._agree_on(sets, allgather)
         self._next_context_id = first_id + len(sets)
@@ -155,7 +155,6 @@ class World:
             registered.unbind()
         self.sets.clear()
         self._by_ranks.clear()
-        self._memory.close()
         self.core.stop()
 
     def try_release(self) -> bool:

@@ -12,6 +12,7 @@ def test_a_listed_rank_that_is_late_is_reported_and_may_come_after_all(on_ranks)
 
         world = MPI.COMM_WORLD
         hvd.shutdown()
+        world.Set_errhandler(MPI.ERRORS_ARE_FATAL)  # as some programs do
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "0.3")
             patch.setenv("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "0.3")
@@ -21,6 +22,8 @@ def test_a_listed_rank_that_is_late_is_reported_and_may_come_after_all(on_ranks)
         world.Barrier()
         assert not world.Iprobe()  # which the program's own receives would have taken
         hvd.init(comm=[2, 1, 0])
+        assert world.Get_errhandler() == MPI.ERRORS_ARE_FATAL
+        world.Set_errhandler(MPI.ERRORS_RETURN)
         ranks = hvd.allgather_object(world.rank)
         hvd.shutdown()
         return ranks
@@ -65,12 +68,14 @@ def test_torchrun_is_refused(launch):
     assert "2 ranks (WORLD_SIZE), but hvd cannot form a job under torchrun" in result.stderr
 
 
-def test_open_mpis_launcher_is_named_under_mpich(launch):
+def test_mpich_names_open_mpis_launcher_and_runs_under_its_own_within_pmix(launch):
     if "HYDRA build" not in mpi.run([mpi.python_on(1)[0], "--version"]).stdout:
         pytest.skip("it needs MPICH")
     env = {"PMIX_NAMESPACE": "job", "PMIX_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2}
     result = launch(None, "import hvd; hvd.init()", env=env)
     assert "init: Open MPI's mpirun started this process" in result.stderr
+    outer_step = {"PMIX_NAMESPACE": "job", "PMIX_RANK": 0}
+    assert launch(2, "import hvd; hvd.init(); hvd.barrier()", env=outer_step).returncode == 0
 
 
 def test_without_threads_mpi_still_lets_them_take_turns_and_errors_are_raised(launch):

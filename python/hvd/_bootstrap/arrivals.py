@@ -35,13 +35,18 @@ def create_group(mpi: Any, ranks: list[int], settings: Settings) -> Any:
             return bool(mpi.Lookup_name(f"{meeting}-{member}"))
         return False
 
-    with contextlib.ExitStack() as published:
-        if launchers.is_under_mpiexec():  # srun has no name service to count on
+    with contextlib.ExitStack() as undo:
+        if len(ranks) > 1 and launchers.is_under_mpiexec():  # srun may have no name service
+            for comm in world, mpi.COMM_SELF:  # a name that is not yet there is an error to MPI
+                handler = comm.Get_errhandler()
+                undo.callback(handler.Free)
+                undo.callback(comm.Set_errhandler, handler)
+                comm.Set_errhandler(mpi.ERRORS_RETURN)
             children = range(len(ranks))[2 * index + 1 : 2 * index + 3]
             late = f"some rank of comm={ranks}"
             _wait(lambda: all(map(has_arrived, children)), world.rank, late, settings)
             mpi.Publish_name(f"{meeting}-{index}", meeting)
-            published.callback(mpi.Unpublish_name, f"{meeting}-{index}", meeting)
+            undo.callback(mpi.Unpublish_name, f"{meeting}-{index}", meeting)
             _wait(lambda: has_arrived(0), world.rank, late, settings)
         with reported(settings):
             return world.Create_group(world.group.Incl(ranks))

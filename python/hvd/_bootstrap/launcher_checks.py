@@ -24,18 +24,23 @@ def refuse_child() -> None:
         )
 
 
-def refuse_foreign_launcher(mpi: Any) -> None:
-    """Before MPI starts: MPICH aborts under a PMIx launcher, unless it was built for one."""
-    build = mpi.Get_library_version().lower()
-    if "PMIX_NAMESPACE" in os.environ and build.startswith("mpich version") and "pmix" not in build:
-        if launchers.OPEN_MPI.size in os.environ:
-            launcher, mend = "Open MPI's mpirun", f"{_USE_ITS_OWN} Or `pip uninstall mpich`."
-        else:
-            launcher, mend = "a PMIx launcher", f"Give srun --mpi=pmi2. Or: {_USE_ITS_OWN}"
-        raise RuntimeError(
-            f"init: {launcher} started this process (PMIX_NAMESPACE is set), but the library that "
-            f"mpi4py loads is MPICH, built without PMIx. {mend}"
-        )
+def keep_mpich_from_pmix(mpi: Any) -> None:
+    """Before MPI starts: from 4.3, an MPICH built without PMIx aborts at the sight of it."""
+    build, (_, version) = mpi.Get_library_version().lower(), mpi.get_vendor()
+    aborts = build.startswith("mpich version") and version >= (4, 3) and "pmix" not in build
+    if not aborts or "PMIX_NAMESPACE" not in os.environ:
+        return
+    if launchers.HYDRA.local_rank in os.environ:  # its own mpiexec, within a step of srun's
+        os.environ.setdefault("MPIR_CVAR_PMI_VERSION", "1")
+        return
+    if launchers.OPEN_MPI.size in os.environ:
+        launcher, mend = "Open MPI's mpirun", f"{_USE_ITS_OWN} Or `pip uninstall mpich`."
+    else:
+        launcher, mend = "a PMIx launcher", f"Give srun --mpi=pmi2. Or: {_USE_ITS_OWN}"
+    raise RuntimeError(
+        f"init: {launcher} started this process (PMIX_NAMESPACE is set), but the library that "
+        f"mpi4py loads is MPICH, built without PMIx. {mend}"
+    )
 
 
 def refuse_lone_rank(library: str | None, failure: Exception | None = None) -> None:

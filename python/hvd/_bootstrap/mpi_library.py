@@ -31,7 +31,7 @@ def load(settings: Settings, before_finalize: Callable[[], None]) -> Any:
     if MPI.Is_finalized():
         raise RuntimeError("init: MPI has been finalised. Leave MPI.Finalize() to the very end.")
     if not MPI.Is_initialized():
-        launcher_checks.refuse_foreign_launcher(MPI)
+        launcher_checks.keep_mpich_from_pmix(MPI)
         launcher_checks.refuse_child()
         # The caller and the progress thread take turns at MPI, so no lower level will do.
         takes_turns = settings.single_threaded_mpi or mpi4py.rc.thread_level != "multiple"

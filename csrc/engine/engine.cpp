@@ -105,8 +105,8 @@ void Engine::progress_in_background() {
   if (demands_.stopping) return;
   try {
     start_progress_thread();
-  } catch (
-      const std::system_error& error) {  // destructors call this, and the next call tries again
+  } catch (const std::system_error& error) {
+    // Not thrown on, since destructors call this. The next call tries again.
     if (std::exchange(lacked_thread_, true)) return;
     services_->health.warn(std::string("no thread could be started (") + error.what() +
                            "), so asynchronous calls advance only in synchronize. Raise the limit "

@@ -53,6 +53,24 @@ def test_a_result_that_does_not_fit_fails_only_that_call(on_ranks, hosts):
     on_ranks(2, body, hosts=hosts)
 
 
+def test_a_gather_that_does_not_fit_on_a_joined_rank_spares_those_around_it(on_ranks):
+    def body():
+        with room_on_rank_1(64 << 20):
+            if hvd.rank() == 0:
+                tensors = np.arange(3), np.zeros(2 << 30, np.uint8), np.arange(1 << 20)
+                submit = hvd.global_process_set._engine.submit  # as for sparse gradients
+                first, large, last = (
+                    submit("allgather", [tensor], None, None, joinable=True) for tensor in tensors
+                )
+                with pytest.raises(RankError, match=r"rank 1.* of memory"):
+                    large.wait()
+                assert np.array_equal(first.wait()[0], tensors[0])
+                assert np.array_equal(last.wait()[0], tensors[2])
+            hvd.join()
+
+    on_ranks(2, body, env={"HOROVOD_FUSION_THRESHOLD": 4 << 30})
+
+
 def test_an_object_that_does_not_fit_fails_only_that_call(on_ranks):
     def body():
         large = None if hvd.rank() else bytes(96 << 20)

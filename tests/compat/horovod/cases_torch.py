@@ -87,7 +87,8 @@ DIFFERENTIABLE = {
 }
 
 
-@cases(collective=DIFFERENTIABLE)
+@cases(collective=["max"], differs="Horovod gives every rank the greatest gradient")
+@cases(collective=[name for name in DIFFERENTIABLE if name != "max"])
 def gradient(collective):
     tensor = data(6, 2).requires_grad_()
     output = DIFFERENTIABLE[collective](tensor)

@@ -8,7 +8,7 @@ from hvd import _collectives
 from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import ReductionPlan
-from hvd._keras import patches, records
+from hvd._keras import patches, records, slots
 from hvd._keras.versions import (
     backend_of,
     innermost,
@@ -21,7 +21,6 @@ from hvd._keras.wrappers import (
     ReducesWhenApplying,
     ReducesWhenComputing,
     is_wrappers_own,
-    wrapper_in,
 )
 from hvd._process_set import ProcessSet, global_process_set
 
@@ -67,7 +66,7 @@ def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
         fresh, wrapped = vars(wrapped), _sharing_state(optimizer, type(wrapped))
         vars(wrapped)["_hvd_fresh_state"] = lambda: fresh
         records.resume(wrapped, records.take(optimizer))
-        earlier = getattr(wrapper_in(optimizer), "_hvd_passes", None)
+        earlier = slots.pending_passes(optimizer)
         if earlier and wrapped._hvd_passes:
             wrapped._hvd_passes.restore(earlier.save())
     _begin(wrapped)

@@ -70,6 +70,10 @@ def pending_passes(optimizer: Any) -> Any:
     return getattr(wrapper_in(optimizer), "_hvd_passes", None)
 
 
+def pending_passes_in(optimizers: Sequence[Any]) -> list[Any]:
+    return list(filter(None, map(pending_passes, optimizers)))
+
+
 def with_slots(optimizers: Sequence[Any], weights: Sequence[Any]) -> set[int]:
     """`weights` and their slots, each as the id of its `identity`."""
     slots = [slot for optimizer in optimizers for slot in slots_of(optimizer, weights)]

@@ -3,7 +3,6 @@
 from typing import Any
 
 from hvd._keras.versions import innermost, is_optimizer
-from hvd._keras.wrappers import wrapper_in
 
 
 def variables_of(optimizer: Any) -> list[Any]:
@@ -36,9 +35,3 @@ def optimizers_of(model: Any) -> list[Any]:
     """A model with its own `compile`, such as a GAN, has several."""
     candidates = [getattr(model, "optimizer", None), *(v for _, v in sorted(vars(model).items()))]
     return list({id(value): value for value in candidates if is_optimizer(value)}.values())
-
-
-def pending_passes_of(model: Any) -> list[Any]:
-    """The `PendingPasses` of each of its wrappers that has `backward_passes_per_step`."""
-    wrappers = map(wrapper_in, optimizers_of(model) if model is not None else ())
-    return [passes for wrapper in wrappers if (passes := getattr(wrapper, "_hvd_passes", None))]

@@ -124,7 +124,7 @@ class UpdateBatchStateCallback(Callback):
             batches.discard(data, count)
         elif batch == 0:
             self._held = data
-        for passes in filter(None, map(slots.pending_passes, optimizers_of(self.model))):
+        for passes in slots.pending_passes_in(optimizers_of(self.model)):
             passes.skip(count)
         return dict(self._resumed.logs)
 

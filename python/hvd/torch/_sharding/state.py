@@ -111,6 +111,11 @@ def shard(operation: str, optimizer: Optimizer, process_set: ProcessSet) -> "Sha
     return sharding
 
 
+def looks_like_slice(value: object, param: Tensor) -> bool:
+    """By its shape alone, for state whose `Sharding` may be unknown."""
+    return isinstance(value, Tensor) and value.ndim == 1 and value.shape != param.shape
+
+
 def sharded_optimizers() -> list[Optimizer]:
     return list(_sharded.values())
 
@@ -242,7 +247,7 @@ def _keep_in_copies() -> None:
 
 def _has_slices(optimizer: Optimizer) -> bool:
     return any(
-        isinstance(value, Tensor) and value.ndim == 1 and value.shape != param.shape
+        looks_like_slice(value, param)
         for param in parameters_of(optimizer)
         for value in optimizer.state.get(param, {}).values()
     )

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.torch._sharding import replicas_of
+from hvd.torch._sharding import looks_like_slice, replicas_of
 
 _INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size in bytes
 # A checksum's sums. More make the message longer, and with a prime an element that has moved to
@@ -38,10 +38,7 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Held:
         for param in group["params"]:
             held[names[param]] = None, param  # a rank without state must still meet its replicas
             for key, value in optimizer.state.get(param, {}).items():
-                # By its shape, since an unpickled optimizer does not know that it is sharded.
-                is_slice = (
-                    isinstance(value, Tensor) and value.ndim == 1 and value.shape != param.shape
-                )
+                is_slice = looks_like_slice(value, param)
                 held[f"{key} of {names[param]}"] = None if is_slice else value, param
     return held
 

@@ -4,7 +4,7 @@ import os
 import re
 import resource
 import weakref
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from hvd import _collectives, _core, _runtime
 from hvd._runtime import process_sets
 from hvd._runtime.resources import spare_cores
 from hvd.exceptions import RankError, ShutdownError
+from tests.harness.job import Job
 
 
 @contextmanager
@@ -71,14 +72,16 @@ def test_a_gather_that_does_not_fit_on_a_joined_rank_spares_those_around_it(on_r
     on_ranks(2, body, env={"HOROVOD_FUSION_THRESHOLD": 4 << 30})
 
 
-def test_an_object_that_does_not_fit_fails_only_that_call(on_ranks):
+@pytest.mark.own_job  # in a shared one, the object may fit in memory that other tests have freed
+def test_an_object_that_does_not_fit_fails_only_that_call():
     def body():
         large = None if hvd.rank() else bytes(96 << 20)
         with room_on_rank_1(16 << 20), pytest.raises((RankError, MemoryError)[hvd.rank()]):
             hvd.broadcast_object(large)
         assert hvd.broadcast_object(hvd.rank()) == 0
 
-    on_ranks(2, body)
+    with closing(Job(2)) as job:
+        job.call(body, (), [{}, {}], timeout=180)
 
 
 def test_one_rank_at_its_limit_of_process_sets_has_all_refuse(on_ranks):

@@ -55,6 +55,14 @@ bool Driver::advance(bool may_open, const Interrupt* interrupt) {
   return advanced;
 }
 
+void Driver::attend() {
+  interrupt_ = nullptr;
+  guarded([&] {
+    protocol_->attend();
+    return protocol_->advance(false);
+  });
+}
+
 SpinPolicy Driver::spin_policy() const {
   // The progress thread shares a core with the computation that it hides behind, and a yield would
   // give that a whole time slice. Sleeping lets it poll for little.

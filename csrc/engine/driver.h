@@ -35,6 +35,8 @@ class Driver final : private Waiter {
   // Protocol::advance, where a failure closes the set instead of being thrown. A transfer cannot be
   // resumed, so if `interrupt` throws during one that does not then end soon, the set is closed.
   bool advance(bool may_open, const Interrupt* interrupt);
+  // Moves on a round that another member has opened, though nothing is pending here.
+  void attend();
 
   // For the pauses between fruitless calls of `advance`.
   SpinPolicy spin_policy() const override;

@@ -154,6 +154,21 @@ void Engine::wait(const Request& request, const Interrupt& interrupt) {
   }
 }
 
+void Engine::attend() {
+  std::unique_lock lock(mutex_);
+  if (demands_.stopping || !turn_is_free() || !queue_.empty()) return;
+  {
+    const Turn turn(*this, lock);
+    driver_.attend();
+  }
+  if (!queue_.empty()) for_progress_.notify_one();  // it may have found the turn taken
+}
+
+bool Engine::is_interrupted() {
+  const std::scoped_lock lock(mutex_);
+  return turn_ == std::this_thread::get_id();
+}
+
 // Returns early when `interrupt` is due, which is called between turns, and after a round that may
 // have finished another caller's request.
 void Engine::drive(const Request& request, const Interrupt& interrupt, Backoff& backoff) {

@@ -50,6 +50,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // If `interrupt` throws, the request stays with the engine.
   void wait(const Request& request, const Interrupt& interrupt);
 
+  // With nothing pending, this rank attends no round, so it hears no summons, and others cannot tell
+  // that it is absent from their requests. A caller that waits in another set makes up for that.
+  void attend();
+  // Whether this thread's `interrupt` has come in the middle of a transfer.
+  bool is_interrupted();
+
   // Has the progress thread `wait` at once, for a caller that cannot block and will soon have
   // nothing else to do. If `interrupt` throws, that thread stops waiting.
   void wait_in_background(RequestPtr request, Interrupt interrupt);

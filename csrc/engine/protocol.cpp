@@ -37,9 +37,7 @@ bool Protocol::advance(bool may_open) {
   if (!round_.is_open()) {
     const bool opens = may_open && queue_.unsent();
     if (!opens && (queue_.empty() || !group_.butterfly().invited())) return false;
-    queue_.take_unsent(news_);
-    if (services_.timeline.recording()) services_.timeline.round_opened();
-    round_.open(news_);
+    open_round();
   }
   if (!round_.advance()) return false;
 
@@ -55,6 +53,33 @@ bool Protocol::advance(bool may_open) {
   run_tasks();
   ++finished_rounds_;
   return true;
+}
+
+void Protocol::attend() {
+  if (!round_.is_open() && group_.butterfly().invited()) open_round();
+}
+
+void Protocol::open_round() {
+  queue_.take_unsent(news_);
+  if (services_.timeline.recording()) services_.timeline.round_opened();
+  round_.open(news_);
+}
+
+std::vector<int> Protocol::absent_from(const Request& request) const {
+  const std::scoped_lock lock(matcher_mutex_);
+  return global(matcher_.absent_from(request.name));
+}
+
+std::map<std::string, std::vector<int>> Protocol::summonses() const {
+  const std::scoped_lock lock(matcher_mutex_);
+  std::map<std::string, std::vector<int>> found;
+  for (const auto& [name, ranks] : matcher_.summonses()) found[name] = global(ranks.list());
+  return found;
+}
+
+std::vector<int> Protocol::global(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = members_[rank];
+  return ranks;
 }
 
 void Protocol::accept_unanimous() {
@@ -78,13 +103,14 @@ void Protocol::accept_announcements() {
   const std::vector<EncodedAnnouncement> announcements = round_.announcements();
   if (services_.timeline.recording()) {
     for (const EncodedAnnouncement& encoded : announcements) {
-      std::vector<int> ranks = encoded.ranks.list();
-      for (int& rank : ranks) rank = members_[rank];
       if (const RequestPtr own = queue_.find(encoded.name))
-        services_.timeline.announced(*own, ranks);
+        services_.timeline.announced(*own, global(encoded.ranks.list()));
     }
   }
-  for (Match& match : matcher_.add(announcements)) {
+  std::unique_lock lock(matcher_mutex_);
+  std::vector<Match> matches = matcher_.add(announcements);
+  lock.unlock();
+  for (Match& match : matches) {
     std::optional<Failure> error = check_match(match, members_);
     const bool submitted = match.submitters.contains(group_.rank());
     if (!submitted && error) continue;

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +28,12 @@ class Protocol {
   // anything pending attends any round that another opens. With nothing pending it attends none,
   // since nothing can complete without it.
   bool advance(bool may_open);
+  // Opens this rank's side of another's round, even with nothing pending.
+  void attend();
+
+  // What the rounds so far have told, in global ranks. These two are for any thread.
+  std::vector<int> absent_from(const Request& request) const;
+  std::map<std::string, std::vector<int>> summonses() const;
 
   // Whether `advance` has anything to look out for, the unsent requests apart.
   bool listening() const { return round_.is_open() || queue_.awaits_match(); }
@@ -40,6 +48,8 @@ class Protocol {
   bool close(const Failure& reason);
 
  private:
+  void open_round();
+  std::vector<int> global(std::vector<int> ranks) const;
   void accept_unanimous();
   void accept_announcements();
   void run_tasks();
@@ -53,6 +63,7 @@ class Protocol {
   std::vector<std::unique_ptr<Communicator>> communicators_;  // one for each back end
   Round round_;
   Matcher matcher_;
+  mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
   std::uint64_t finished_rounds_ = 0;

@@ -50,6 +50,10 @@ void World::remove_engine(Engine& engine) {
   engines_.erase(engine.context_id());
 }
 
+void World::attend() {
+  for (const auto& engine : engines()) engine->attend();
+}
+
 void World::stop() {
   for (const auto& engine : engines()) {
     engine->stop("Horovod has been shut down on this rank.");

@@ -36,6 +36,9 @@ class World {
                                      std::vector<int> hosts, std::shared_ptr<SharedMemory> memory);
   void remove_engine(Engine& engine);
 
+  // Engine::attend, in every set.
+  void attend();
+
   void stop();
   // After `stop`: tells the others, which fails only the work that this rank had not finished.
   void leave();

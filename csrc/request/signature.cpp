@@ -36,7 +36,7 @@ void Signature::write(Writer& out) const {
   out.real(postscale);
   out.number(root);
   out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (error.empty() ? 0 : 4) |
-             (may_overflow ? 8 : 0) | (has_outputs() ? 16 : 0));
+             (may_overflow ? 8 : 0) | (has_outputs() ? 16 : 0) | (summons ? 32 : 0));
   if (!error.empty()) {
     out.text(error);
     out.text(error_cause);
@@ -62,10 +62,11 @@ Signature Signature::read(Reader& in) {
   signature.prescale = in.real();
   signature.postscale = in.real();
   signature.root = in.index(INT_MAX);
-  const int flags = in.index(31);
+  const int flags = in.index(63);
   signature.joinable = (flags & 1) != 0;
   signature.uneven = (flags & 2) != 0;
   signature.may_overflow = (flags & 8) != 0;
+  signature.summons = (flags & 32) != 0;
   if ((flags & 4) != 0) {
     signature.error = in.text();
     signature.error_cause = in.text();

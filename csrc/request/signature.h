@@ -62,6 +62,8 @@ struct Signature {
   bool uneven = false;    // an alltoall with explicit splits
   // A float16 average whose sum might not fit. One rank's saying so decides it for all.
   bool may_overflow = false;
+  // Its caller waits for it, and ranks that wait for that caller should submit it meanwhile.
+  bool summons = false;
   std::vector<Layout> tensors;
   // If the caller gave an allgather or alltoall its outputs, the rows of each.
   std::vector<std::size_t> output_rows{};

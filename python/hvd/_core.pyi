@@ -38,13 +38,15 @@ class _Submit(Protocol[_Result]):
         splits: list[int] | None = None,
         grouped: bool = False,
         joinable: bool = False,
+        summons: bool = False,
         error: tuple[str, str] | None = None,
     ) -> _Result:
         """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
 
         `outputs` is None for new tensors, or `inputs` itself for an allreduce or a broadcast in
         place. `grouped` tensors must share a device. A `joinable` allgather takes no rows from
-        ranks that have joined.
+        ranks that have joined. The other members can learn of a named allreduce that is a
+        `summons` before they submit it.
 
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.
@@ -59,6 +61,8 @@ class Engine:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    def summoners(self, name: str, /) -> list[int]:
+        """The global ranks that have issued this summons, if it is still pending."""
     @property
     def counters(self) -> dict[str, int]:
         """What this rank has done so far, by which tests tell the path that a call took.
@@ -106,6 +110,8 @@ class World:
         /,
     ) -> Engine: ...
     def remove_engine(self, engine: Engine, /) -> None: ...
+    def attend(self) -> None:
+        """Take part in the rounds of sets in which this rank has nothing pending."""
     def stop(self) -> None: ...
     def leave(self) -> None: ...
     def ended_cleanly(self) -> bool:
@@ -134,6 +140,16 @@ class _TensorFlow:
 
 tensorflow: _TensorFlow
 
+def while_waiting(callback: Callable[[list[int]], object], /) -> None:
+    """Have waits call this, with the global ranks that they are known to wait for.
+
+    They do so at once if their set has a summons, and otherwise 20 times a second.
+    """
+
+def torch_holder(is_tracing: Any, forward_ad: Any, dispatch: Any, /) -> Callable[[Any], object]: ...
+def before_accumulation(tap: object, gradient: object, /) -> None: ...
+def after_accumulation(tap: object, parameter: object, /) -> None: ...
+def grad_attribute(original: object, taps: dict[int, Any], /) -> object: ...
 def check_adasum(members: Sequence[int], rank: int, is_global: bool, /) -> None: ...
 def shared_bytes_per_rank(size: int, segment_bytes: int, /) -> int: ...
 def find_adapters_with(lookup: Callable[[str, object], object], /) -> None:

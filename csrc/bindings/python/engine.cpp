@@ -82,12 +82,12 @@ template <bool kBlocking>
 struct Submit {
   static constexpr std::array kParameters{"kind",   "inputs",   "outputs",   "name",
                                           "op",     "prescale", "postscale", "root",
-                                          "splits", "grouped",  "joinable",  "error"};
+                                          "splits", "grouped",  "joinable",  "summons", "error"};
 
   static py::object call(py::handle self,
                          const std::array<py::handle, kParameters.size()>& values) {
     const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
-                 joinable, error] = values;
+                 joinable, summons, error] = values;
     auto& engine = self.cast<Engine&>();
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
@@ -101,6 +101,7 @@ struct Submit {
     if (is_given(splits)) request->splits = splits.cast<std::vector<std::int64_t>>();
     request->grouped = grouped.ptr() == Py_True;
     signature.joinable = joinable.ptr() == Py_True;
+    signature.summons = summons.ptr() == Py_True;
     if (is_given(error)) {
       const auto [cause, text] = error.cast<std::pair<std::string, py::str>>();
       signature.error_cause = cause;
@@ -131,6 +132,10 @@ void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
   check_arguments(request, {members, rank, is_global});
 }
 
+std::vector<int> summoners(const Engine& engine, const py::str& name) {
+  return engine.protocol().summonses()["allreduce." + utf8(name)];
+}
+
 py::dict counters(const Engine& engine) {
   const auto [data_bytes, butterfly, direct_reads] = engine.protocol().counters();
   return py::dict("data_bytes"_a = data_bytes, "round_messages"_a = butterfly.messages,
@@ -151,11 +156,13 @@ void bind_engine(py::module_& module) {
   py::class_<Engine, std::shared_ptr<Engine>> engine(module, "Engine");
   engine.def_property_readonly("rank", &Engine::rank)
       .def_property_readonly("size", &Engine::size)
-      .def_property_readonly("counters", counters);
+      .def_property_readonly("counters", counters)
+      .def("summoners", summoners);
   FastCall<Submit<false>>::define(engine, "submit");
   FastCall<Submit<true>>::define(engine, "run");
 
   module.def("find_adapters_with", Adapter::find_with);
+  module.def("while_waiting", Work::while_waiting);
   module.def("check_adasum", check_adasum);
 }
 

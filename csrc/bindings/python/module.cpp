@@ -89,6 +89,7 @@ void bind_world(py::module_& module) {
       .def("add_engine", &World::add_engine)
       .def("remove_engine",
            [](World& self, Engine& engine) { without_gil([&] { self.remove_engine(engine); }); })
+      .def("attend", [](World& self) { without_gil([&] { self.attend(); }); })
       .def("stop",
            [](World& self) {
              if (is_forked_child()) return;
@@ -135,4 +136,5 @@ PYBIND11_MODULE(_core, module) {
   hvd::bind_world(module);
   hvd::bind_process(module);
   hvd::bind_tensorflow(module);
+  hvd::bind_torch(module);
 }

@@ -97,7 +97,7 @@ py::object Tensor::written(bool may_have_moved) const {
   if (!plain_) return adapter_->call(methods().write_back, buffer_, given_);
   if (plain_numpy_) return given_;
   if (may_have_moved && address_of(given_) != data_) follow_move();
-  adapter_->call(methods().note_write, given_);
+  adapter_->call(methods().note_writes, py::make_tuple(given_));
   return given_;
 }
 

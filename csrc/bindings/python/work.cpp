@@ -1,5 +1,8 @@
 #include "bindings/python/work.h"
 
+#include <pybind11/stl.h>
+
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <utility>
@@ -92,10 +95,10 @@ class CallbackThread {
   std::deque<py::handle> ready_;
 };
 
-void run_signal_handlers() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
+// Sooner, and a usual wait for a slower rank runs Python; later, and so does a summons in another set.
+constexpr std::chrono::milliseconds kLongWait(40);
+
+py::handle waiting_callback;  // guarded by the GIL
 
 }  // namespace
 
@@ -125,9 +128,22 @@ bool Work::done() const {
   return false;
 }
 
+void Work::while_waiting(py::object callback) {
+  std::exchange(waiting_callback, callback.release()).dec_ref();
+}
+
+void Work::between_turns() const {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  if (!waiting_callback || engine_->is_interrupted()) return;
+  const Protocol& protocol = engine_->protocol();
+  if (Clock::now() - request_->submitted >= kLongWait || !protocol.summonses().empty()) {
+    waiting_callback(protocol.absent_from(*request_));
+  }
+}
+
 void Work::await_success() const {
-  static const Interrupt interrupt = run_signal_handlers;
-  if (!request_->done) without_gil([&] { engine_->wait(*request_, interrupt); });
+  if (!request_->done) without_gil([&] { engine_->wait(*request_, [this] { between_turns(); }); });
   if (const std::optional<Failure>& error = request_->error) throw Failure(*error);
 }
 

@@ -22,6 +22,9 @@ class Work {
   // Lets go of the tensors of all work that was dropped early, and has since ended.
   static void release_dropped();
 
+  // Has waits call `callback(absent_ranks)`: at once if their set has a summons, else if they last.
+  static void while_waiting(pybind11::object callback);
+
   // If it is not, sees that it will be without a wait.
   bool done() const;
 
@@ -37,6 +40,7 @@ class Work {
 
  private:
   void await_success() const;
+  void between_turns() const;
 
   std::shared_ptr<Engine> engine_;
   RequestPtr request_;

@@ -20,6 +20,7 @@ std::vector<Match> Matcher::add(std::span<const EncodedAnnouncement> announcemen
     const auto [position, is_new] = table_.try_emplace(std::string(encoded.name));
     Entry& entry = position->second;
     if (is_new) entry = {++entries_, {position->first, {}, {}}};
+    if (signature.summons) summonses_[position->first].add(encoded.ranks);
     std::vector<Announcement>& known = entry.match.announcements;
     if (known.empty() || known[0].signature != signature) {
       known.push_back({std::move(signature), encoded.ranks});
@@ -38,7 +39,19 @@ std::vector<Match> Matcher::add(std::span<const EncodedAnnouncement> announcemen
   }
   if (!joins.empty()) take_completed_by_join(matches);
   if (join_.submitters.count() == size_) matches.push_back(std::exchange(join_, {}));
+  std::erase_if(summonses_, [&](const auto& summons) { return !table_.contains(summons.first); });
   return matches;
+}
+
+std::vector<int> Matcher::absent_from(const std::string& name) const {
+  std::vector<int> absent;
+  const auto entry = table_.find(name);
+  for (int rank = 0; entry != table_.end() && rank < size_; ++rank) {
+    if (!entry->second.match.submitters.contains(rank) && !join_.submitters.contains(rank)) {
+      absent.push_back(rank);
+    }
+  }
+  return absent;
 }
 
 bool Matcher::complete(const Match& match) const {

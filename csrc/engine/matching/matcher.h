@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -30,6 +31,11 @@ class Matcher {
   // O(announcements), but for the round in which a rank joins, which also looks through the table.
   std::vector<Match> add(std::span<const EncodedAnnouncement> announcements);
 
+  // Those that a request in the table still waits for; none for any other.
+  std::vector<int> absent_from(const std::string& name) const;
+  // The summonses in the table, each with the ranks that have issued it.
+  const std::map<std::string, RankSet>& summonses() const { return summonses_; }
+
  private:
   struct Entry {
     std::uint64_t order = 0;
@@ -41,6 +47,7 @@ class Matcher {
 
   int size_;
   std::unordered_map<std::string, Entry> table_;
+  std::map<std::string, RankSet> summonses_;
   std::uint64_t entries_ = 0;
   Match join_;
 };

@@ -1,5 +1,6 @@
 """The public forms of the collectives that do no arithmetic."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from functools import partial
@@ -150,10 +151,13 @@ def join(device: int = -1) -> int:
     """
     engine = engine_of(global_process_set, "join")
     gpu.prepare_to_join(device)
-    last: int = engine.run("join", [])[0]
+
+    def run() -> int:
+        return int(engine.run("join", [])[0])
+
     for gradients in _frameworks.loaded("gradients"):
-        gradients.after_join()
-    return last
+        run = functools.partial(gradients.around_join, run)
+    return run()
 
 
 def _listed(splits: Any) -> list[int] | None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from hvd import _collectives
-from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import LocalVariables, ReductionPlan
 from hvd._keras import loss_scaling
+from hvd.torch._optimizer import Reduction
 
 __all__ = [
     "LAYERS",
@@ -111,21 +111,13 @@ class Accumulator:
                 shared.append(i)
             elif gradients[i] is not None and plan.scale_local_gradients:
                 gradients[i] = gradients[i] / plan.process_set.size()
-        # A gradient that only some ranks have counts as zeros on the others.
-        own = torch.tensor([gradients[i] is not None for i in shared], dtype=torch.int8)
-        anywhere = _collectives.allreduce(own, op=ops.Max, process_set=plan.process_set).tolist()
-        shared = [i for i, is_present in zip(shared, anywhere, strict=True) if is_present]
-        sent = [
-            torch.zeros_like(variables[i].value) if gradients[i] is None else gradients[i]
-            for i in shared
-        ]
+        grads, values = [gradients[i] for i in shared], [variables[i].value for i in shared]
         kept = (g for g, is_local in zip(gradients, local, strict=True) if is_local)
         overflows = (not g.isfinite().all() for g in kept if g is not None)
-        if sent and loss_scaling.is_in_use() and any(overflows):
-            sent[0] = sent[0] * torch.nan  # so that all loss scales see it
-        # The backward pass is over, so there is nothing to gain from several requests.
-        arguments = plan.compression, plan.op, *plan.scale_factors(), plan.process_set
-        for i, gradient in zip(
-            shared, _collectives.grouped_allreduce(sent, None, None, *arguments), strict=True
-        ):
+        reduction = Reduction(plan.process_set, plan.op, *plan.scale_factors(), plan.compression)
+        forms = reduction.agree(grads, None)
+        if any(forms) and loss_scaling.is_in_use() and any(overflows):
+            first = forms.index(max(forms))
+            grads[first] = torch.full_like(values[first], torch.nan)  # for all loss scales to see
+        for i, gradient in zip(shared, reduction.run(grads, values, forms, None), strict=True):
             gradients[i] = gradient

@@ -1,8 +1,4 @@
-"""Where hvd reaches into torch, for want of a public hook. Each has a test that notices a change.
-
-A *guarded* tensor has its class swapped, so torch reports every operation on it from Python. This
-costs an assignment each way, and the tensor keeps its identity and its memory.
-"""
+"""Where hvd reaches into torch, for want of a public hook. Tests notice if torch changes."""
 
 import functools
 import importlib
@@ -13,24 +9,31 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
-from torch._compile import _disable_dynamo
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T")
 
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
-_callbacks: dict[int, Callable[[], None]] = {}
+# `.grad` as autograd has it. The attribute itself may wait for a reduction.
+_GRAD: Any = torch.Tensor.grad
+raw_grad: Callable[[torch.Tensor], Any] = _GRAD.__get__
+set_raw_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = _GRAD.__set__
 
 
-class _Guarded(torch.Tensor):
-    @classmethod
-    @_disable_dynamo
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for tensor in instances_in([args, list(kwargs.values())], _Guarded):
-            _callbacks[id(tensor)]()
-            release(tensor)
-        return func(*args, **kwargs)
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is looking at the program's tensors, and not running it."""
+    return getattr(TracingContext, "try_get", TracingContext.get)() is not None  # since torch 2.2
+
+
+def untraced(function: Callable[..., T], *args: object) -> T:
+    with _disable_current_modes():
+        return function(*args)
 
 
 def instances_in(value: object, kind: type[T]) -> Iterator[T]:
@@ -40,20 +43,6 @@ def instances_in(value: object, kind: type[T]) -> Iterator[T]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from instances_in(item, kind)
-
-
-def guard(tensor: torch.Tensor, callback: Callable[[], None]) -> None:
-    """Call `callback` before `tensor` is next used. Keep the tensor alive until `release`."""
-    if type(tensor) is torch.Tensor:  # a subclass has behaviour of its own to keep
-        _callbacks[id(tensor)] = callback
-        tensor.__class__ = _Guarded
-
-
-def release(tensor: torch.Tensor | None) -> None:
-    """Undo `guard`, if it is in force."""
-    if type(tensor) is _Guarded:
-        tensor.__class__ = torch.Tensor  # type: ignore[assignment]
-        del _callbacks[id(tensor)]
 
 
 class as_base_class:
@@ -81,7 +70,7 @@ def count_as_plain(*kinds: type) -> None:
             runtime.HANDLED_TYPES += kinds
 
 
-def wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     """Have a method call `replacement`, with what it was before as the first argument."""
     original = getattr(owner, name)
 
@@ -109,7 +98,7 @@ def install() -> None:
 
 
 def _unscale_reduced(unscale: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Let GradScaler see reduced gradients, so that all ranks skip the same steps.
+    """Let GradScaler see reduced gradients, even on a rank that has run no pass.
 
     The scaler checks for infinities before it calls the optimizer, and offers no hook there. So
     the one method in which it reads the gradients is wrapped. Other optimizers pass through.

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd._process_set import ProcessSet
 from hvd.torch._group import Group
+from hvd.torch._patches import raw_grad
 
 _placements: Any = WeakIdKeyDictionary()
 
@@ -71,11 +72,11 @@ def replicas_of(tensor: torch.Tensor, within: ProcessSet) -> ProcessSet | None:
 def placements_of(values: Iterable[object]) -> list[Placement | None]:
     """As `placement_of`, but it also knows a shard's gradient, and any alias of either."""
     by_memory = {}
-    with torch._C.DisableTorchFunctionSubclass():  # or it would wait for a gradient in flight
+    with torch._C.DisableTorchFunctionSubclass():
         for tensor, placement in list(_placements.items()):
             by_memory[_memory(tensor)] = placement
-            if tensor.is_leaf and tensor.grad is not None:
-                by_memory[_memory(tensor.grad)] = placement
+            if tensor.is_leaf and (grad := raw_grad(tensor)) is not None:
+                by_memory[_memory(grad)] = placement
         return [by_memory.get(_memory(value)) if by_memory else None for value in values]
 
 

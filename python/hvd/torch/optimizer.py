@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ from hvd.torch._optimizer import (
     AdasumStepper,
     Options,
     Pairing,
-    Reducer,
+    Reducers,
     bad_argument,
     has_peers,
 )
@@ -30,6 +29,7 @@ from hvd.torch._sharding import (
     Sharding,
     base_class,
     has_step_hooks,
+    parameters_of,
     shard,
     sharding_of,
     share_overflow,
@@ -54,10 +54,11 @@ def DistributedOptimizer(
 ) -> Any:
     """Return an optimizer like `optimizer`, and sharing its state, that steps in unison.
 
-    Each gradient is sent as its `backward_passes_per_step`-th pass completes it, while backward
-    goes on. A step may follow any number of passes. A missing gradient counts as zeros.
+    Gradients are sent in buckets as their `backward_passes_per_step`-th pass completes them, and
+    `.grad` shows only results. A step may follow any number of passes. A missing gradient counts
+    as zeros.
 
-    `groups`, a count or lists of parameters, holds gradients back until their group is complete.
+    `groups`, a count or lists of parameters, chooses the buckets.
     `gradient_predivide_factor` moves part of Average's division ahead of the sum. With
     `op=Adasum` each rank steps on its own gradients, and the updates are combined.
 
@@ -110,9 +111,9 @@ class _Distributed(Optimizer):
     _parameter_names = _option("names")
 
     def synchronize(self) -> None:
-        """Finish reducing the gradients. To step on them as they are, use `skip_synchronize`."""
-        self._reduce()
-        self._reducer.synchronized = True
+        """Finish reducing the gradients, once every rank has called this."""
+        if not self._follow():
+            self._reduce(exposes=True)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -128,31 +129,38 @@ class _Distributed(Optimizer):
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Step on the reduced gradients. Those of a `closure` are reduced after each call."""
-        base_step = super().step
-        if self._sharding is not None:
-            args = (None, *args) if args else ()
-            return self._step_on_slices(self._sharding, closure, lambda: base_step(*args, **kwargs))
-        if closure is not None:
+        base_step, adasum, sharding = super().step, self._follow(), self._sharding
+        loss, whole = None, True
+        if closure is not None and sharding is None:
             args = (self._reducing(closure), *args)
         elif args:
             args = (None, *args)
-        adasum = self._follow()
+        if closure is None and not adasum:
+            whole = self._reduce_for_step()
+        elif closure is not None and sharding is not None:
+            with torch.enable_grad():
+                loss = closure()
+            whole = self._reduce_for_step()
+
+        run = functools.partial(base_step, *args, **kwargs)
         if adasum:
             self._pairing.check(adasum.names.values(), self.process_set)
-            result = adasum.step(self, lambda: base_step(*args, **kwargs))
+            result = adasum.step(self, run)
         else:
-            if closure is None:
-                self._reduce_unless_done(warn=True)
-            result = base_step(*args, **kwargs)
+            result = run() if sharding is None else sharding.step(self, run)
+        for reducer in self._reducers:
+            if not whole:  # leave no gradient to be read that is right only in this rank's slice
+                reducer.drop_all()
+            reducer.end_step(self)
         self._note_step()
-        return result
+        return result if loss is None else loss
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run step hooks twice
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """As in torch. Gradients that are in flight are dropped."""
+        _optimizer.before_zero_grad(parameters_of(self), *args, **kwargs)
         self._follow()
-        self._reducer.zero()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -161,7 +169,7 @@ class _Distributed(Optimizer):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         result = super().load_state_dict(*args, **kwargs)
-        self._reducer.restart_count()
+        self._restart_count()
         # Loading makes new groups, which a scheduler built on the original must get too.
         loaded = {k: value for k, value in vars(self).items() if k in ("param_groups", "state")}
         for original in self._originals:
@@ -176,7 +184,6 @@ class _Distributed(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Change after how many passes a gradient is sent, and count them afresh."""
         self.backward_passes_per_step = passes
-        self._reducer.restart_count()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {key: value for key, value in self.__getstate__().items() if key not in _OURS}
@@ -189,11 +196,12 @@ class _Distributed(Optimizer):
         earlier = getattr(original, "_originals", [])
         self._originals: list[Optimizer] = [] if original is None else [*earlier, original]
         self._options = options
-        self._reducer = Reducer(options)
+        self._reducers = Reducers(self, options)
         self._pairing = Pairing(self)
-        weakref.finalize(self, self._reducer.close).atexit = False
+        # A program that drops the wrapper and steps the original still gets reduced gradients.
+        weakref.finalize([*self._originals, self][0], self._reducers.close).atexit = False
         self._adasum: AdasumStepper | None = None
-        self._skips = self._warned = False
+        self._skips = False
         _patches.install()
 
     def _assign(self, name: str, value: Any) -> None:
@@ -201,7 +209,7 @@ class _Distributed(Optimizer):
         changed = dataclasses.replace(self._options, **{name: value})
         changed.check(self)
         reroutes = (changed.op, changed.process_set) != (self.op, self.process_set)
-        if reroutes and self._reducer.started:
+        if reroutes and any(reducer.has_started for reducer in self._reducers):
             raise bad_argument(
                 f"{name} cannot change once gradients are sent. Assign it after step()."
             )
@@ -209,69 +217,47 @@ class _Distributed(Optimizer):
             raise bad_argument(
                 "with shard_state, process_set cannot change. Build another optimizer."
             )
-        setattr(self._options, name, getattr(changed, name))  # the gradients share this object
-        if reroutes:
-            self._reducer.close()
-            self._adasum = None
+        if name == "backward_passes_per_step":  # which the reducers can take as they are
+            self._options.backward_passes_per_step = changed.backward_passes_per_step
+            self._restart_count()
+        else:
+            self._options, self._adasum = changed, None
+            self._reducers.change(changed)
             self._follow()
+
+    def _restart_count(self) -> None:
+        for reducer in self._reducers:
+            reducer.restart_count()
 
     def _follow(self) -> AdasumStepper | None:
         """Catch up with the parameters and the job. Returns what steps, if Adasum does."""
         if self.op != ops.Adasum:
-            self._reducer.follow(self)
+            self._reducers.follow(self)
         elif _runtime.size() == 1:
             self._adasum = None
         elif self._adasum is None:
             self._adasum = AdasumStepper(self, self._options)
         return self._adasum
 
-    def _step_on_slices(
-        self, sharding: Sharding, closure: Any, base_step: Callable[[], Any]
-    ) -> Any:
-        self._follow()
-        if closure is None:
-            self._reduce_unless_done(warn=True)
-        else:
-            with torch.enable_grad():
-                loss = self._reducing(closure)()
-        result = sharding.step(self, base_step)
-        self._reducer.drop_scattered()
-        self._note_step()
-        return result if closure is None else loss
-
-    def _reduce(self) -> None:
-        self._follow()
-        self._reduce_for_step()
-
-    def _reduce_for_step(self, whole: bool = True) -> None:
-        self._reducer.reduce_for_step(whole)
+    def _reduce(self, whole: bool = True, exposes: bool = False) -> bool:
+        """Returns whether the gradients are whole, and not only this rank's slices."""
+        wholes = [reducer.synchronize(self, whole, exposes) for reducer in self._reducers]
         # Only now, since a rank that reads a gradient early waits for the others' reduction.
-        self._pairing.check(self._reducer.names, self.process_set)
+        self._pairing.check(self._reducers.names, self.process_set)
+        return all(wholes)
 
-    def _reduce_unless_done(self, *, warn: bool) -> None:
-        whole = self._sharding is None or has_step_hooks(self)
-        if self._skips:
-            if self._reducer.started:
-                self._reduce()
-        elif not self._reducer.synchronized:
-            self._reduce_for_step(whole)
-        elif warn:
-            if not self._warned:
-                self._warned = True
-                warnings.warn(
-                    "optimizer.step() called without optimizer.skip_synchronize() after "
-                    "optimizer.synchronize(), so the gradients are reduced a second time.",
-                    stacklevel=4,
-                )
-            self._reduce_for_step(whole)
+    def _reduce_for_step(self) -> bool:
+        if self._skips and not any(reducer.is_unsettled for reducer in self._reducers):
+            return True
+        sliced = self._sharding and not has_step_hooks(self) and not self._reducers.are_shared()
+        return self._reduce(whole=not sliced)
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:
-            self._reducer.synchronized = False
             loss = closure()
             if self._adasum:
                 return loss
-            self._reduce_unless_done(warn=False)
+            self._reduce_for_step()
             if _optimizer.steers_by_loss(self._base_class) and has_peers(self.process_set):
                 local = loss.detach() if isinstance(loss, torch.Tensor) else loss
                 return _collectives.allreduce(
@@ -282,7 +268,6 @@ class _Distributed(Optimizer):
         return run
 
     def _note_step(self) -> None:
-        self._reducer.synchronized = False
         for original in self._originals:
             # A scheduler warns unless it sees that its own optimizer has stepped.
             vars(original)["_opt_called"] = True
@@ -294,8 +279,8 @@ class _Distributed(Optimizer):
     ) -> dict[Any, torch.Tensor]:
         """Run a GradScaler's `unscale`, which returns flags for infinities found."""
         adasum = self._follow()
-        if not adasum:
-            self._reducer.reduce_early()
+        if not adasum and not self._skips:
+            self._reduce(exposes=True)
         flags = unscale()
         # Only gradients that are the same on all ranks give all the same flags.
         if adasum:
@@ -308,10 +293,9 @@ _OURS = {
     "_options",
     "_originals",
     "_pairing",
-    "_reducer",
+    "_reducers",
     "_sharding",
     "_skips",
-    "_warned",
     "step",
 }
 
@@ -328,8 +312,9 @@ def _blank(base: Any) -> _Distributed:
 
 
 def _restored(base: type[Optimizer], state: dict[str, Any], options: Options) -> _Distributed:
-    """A copy, which takes no part in the job until it is used: one rank may make it alone."""
     optimizer = _blank(base)
     optimizer.__setstate__(state)
     optimizer._distribute(options, None)
+    if options.op != ops.Adasum:
+        optimizer._reducers.sleep(optimizer)
     return optimizer

@@ -1,7 +1,6 @@
 """The workings of DistributedOptimizer."""
 
 from hvd.torch._optimizer.adasum import AdasumStepper
-from hvd.torch._optimizer.gradient import zero_gradient
 from hvd.torch._optimizer.options import (
     OPERATION,
     Options,
@@ -11,22 +10,27 @@ from hvd.torch._optimizer.options import (
     steers_by_loss,
 )
 from hvd.torch._optimizer.pairing import Pairing
-from hvd.torch._optimizer.reducer import Reducer, after_join, has_peers
+from hvd.torch._optimizer.reducers import Reducers, around_join, has_peers, local_gradients
+from hvd.torch._optimizer.reduction import Reduction, zero_gradient
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
+from hvd.torch._optimizer.taps import before_zero_grad
 
 __all__ = [
     "OPERATION",
     "AdasumStepper",
     "Options",
     "Pairing",
-    "Reducer",
-    "after_join",
+    "Reducers",
+    "Reduction",
+    "around_join",
     "bad_argument",
+    "before_zero_grad",
     "broadcast_state",
     "checked_names",
     "has_peers",
     "has_shards",
     "load_exactly",
+    "local_gradients",
     "steers_by_loss",
     "zero_gradient",
 ]

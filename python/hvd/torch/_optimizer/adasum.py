@@ -5,42 +5,42 @@ from typing import Any
 
 import torch
 
-from hvd.torch._optimizer.hooks import by_parameter
-from hvd.torch._optimizer.options import Options, finish
-from hvd.torch._optimizer.reducer import wire_names
+from hvd.torch._optimizer.options import Options
+from hvd.torch._optimizer.reducers import name_parameters, release, wire_names
+from hvd.torch._optimizer.taps import attached
 from hvd.torch._sharding import parameters_of
 
 
 class AdasumStepper:
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
         self._options = options
-        self.names = wire_names(optimizer, options, set())
-        for param in parameters_of(optimizer):
-            # An earlier optimizer's hooks would average the gradients that must stay local.
-            if hooks := by_parameter.get(id(param)):
-                hooks.remove()
+        self.names: dict[int, str] = {}
+        params = self._follow(optimizer)
+        # An earlier optimizer's reducer would average the gradients that must stay local.
+        release([attached[id(param)] for param in params if id(param) in attached], detach=True)
 
     def step(self, optimizer: torch.optim.Optimizer, local_step: Callable[[], Any]) -> Any:
         """Step on this rank's gradients, then replace the update by the combination of all.
 
         This holds one copy of the trainable parameters.
         """
-        options = self._options
-        self.names |= wire_names(optimizer, options, set(self.names))
-        params = {
-            self.names[id(param)]: param.detach()
-            for param in parameters_of(optimizer)
-            if param.requires_grad
-        }
-        starts = [param.clone() for param in params.values()]
+        listed = self._follow(optimizer)
+        trainable = {self.names[id(param)]: param for param in listed if param.requires_grad}
+        params = [trainable[name].detach() for name in sorted(trainable)]
+        starts = [param.clone() for param in params]
         result = local_step()
-        flights = []
-        for (name, param), start in zip(params.items(), starts, strict=True):
+        for param, start in zip(params, starts, strict=True):
             update = param - start
             param.copy_(start)  # which is where a failure leaves it
-            flights.append(options.start(start.copy_(update), name, options.process_set))
-        for flight in flights:
-            finish(flight)
-        for param, update in zip(params.values(), starts, strict=True):
+            start.copy_(update)
+        if params:
+            self._options.reduction(self._options.process_set).start(starts, min(trainable))()
+        for param, update in zip(params, starts, strict=True):
             param.add_(update)
         return result
+
+    def _follow(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        name_parameters(optimizer, self._options)
+        params = parameters_of(optimizer)
+        self.names = wire_names(params, self._options, self.names)
+        return params

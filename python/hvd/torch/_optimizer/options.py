@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from hvd import _collectives, _runtime
+from hvd import _runtime
 from hvd._common import explain, ops
-from hvd._compression import Compression
 from hvd._gradients import Groups, check_adasum, check_predivide, checked_passes
 from hvd._process_set import ProcessSet, check_process_set
-from hvd.torch._sharding import parameters_of, placement_of, slices
+from hvd.torch._optimizer.reduction import Reduction
+from hvd.torch._sharding import parameters_of, placement_of
 
-_KEEP_ELEMENTS = Compression.none, Compression.fp16, Compression.bf16
 OPERATION = "DistributedOptimizer"
 
 
@@ -73,55 +72,18 @@ class Options:
         if _runtime.size() > 1 and self.op == ops.Adasum:  # in this order, to raise before init
             check_adasum(self.process_set)
 
-    def may_scatter(self, tensor: torch.Tensor, process_set: ProcessSet) -> bool:
-        """Whether a step needs only this rank's slice of `tensor`, and can get that alone."""
-        is_sliced = self.shard_state and slices.is_cut(tensor, process_set)
-        return is_sliced and self.compression in _KEEP_ELEMENTS
+    def adds(self) -> bool:
+        return self.op in (ops.Average, ops.Sum)
 
-    def start(
-        self,
-        tensor: torch.Tensor,
-        name: str,
-        process_set: ProcessSet,
-        scale: float = 1.0,
-        scatter: bool = False,
-    ) -> "Reduction":
-        """Start to reduce the dense `tensor` in place, and to multiply it by `scale`.
+    def settings(self) -> tuple[object, ...]:
+        """Optimizers for which these are equal can share a reducer."""
+        return self.reduction(self.process_set), self.backward_passes_per_step, self.shard_state
 
-        With `scatter`, that is done only to this rank's slice.
-        """
-        sent, context = self.compression.compress(tensor)
-        if sent is tensor and _shares_memory(tensor):
-            sent = tensor.clone()
+    def reduction(self, process_set: ProcessSet, scale: float = 1.0) -> Reduction:
         factor = self.gradient_predivide_factor
-        arguments = name, self.op, 1 / factor, factor * scale, process_set
-        if scatter:
-            handle = slices.reduce_own([sent], *arguments)
-        else:
-            handle = _collectives.allreduce_async_(sent, None, *arguments)
-        return tensor, handle, self.compression, context
-
-
-_count_users = getattr(torch._C, "_storage_Use_Count", None)  # which older CPU builds lack
-
-
-def _shares_memory(tensor: torch.Tensor) -> bool:
-    """Autograd may leave in `.grad` a view of another gradient, or of what it has yet to read."""
-    if _count_users is None:
-        return True
-    storage = tensor.untyped_storage()
-    return bool(_count_users(storage._cdata) > 2)  # the tensor, and `storage`
-
-
-Reduction = tuple[torch.Tensor, int, Any, Any]  # not a class: one is made per gradient and step
-
-
-def finish(reduction: Reduction) -> None:
-    """Wait for what `Options.start` began."""
-    tensor, handle, compression, context = reduction
-    result = compression.decompress(_collectives.synchronize(handle), context)
-    if result is not tensor:
-        tensor.detach().copy_(result.detach())
+        return Reduction(
+            process_set, self.op, 1 / factor, factor * scale, self.compression, self.sparse_as_dense
+        )
 
 
 def checked_names(

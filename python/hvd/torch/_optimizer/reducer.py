@@ -1,216 +1,291 @@
-"""Reduces the gradients of one optimizer, overlapping backward."""
+"""Reduces the gradients of parameters that share a route, so that `.grad` only ever shows results.
 
+Backward sends each bucket as it completes it, and never waits. Whatever then needs the gradients
+*settles* them, in rounds that all ranks attend. In the usual step, one round finds that every rank
+has sent every bucket.
+"""
+
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import Variable
 
 from hvd import _runtime
 from hvd._common import ops
-from hvd._process_set import ProcessSet
-from hvd.torch._optimizer.agreement import Agreement
-from hvd.torch._optimizer.gradient import Gradient
-from hvd.torch._optimizer.hooks import Hooks, by_parameter
+from hvd.torch import _patches
+from hvd.torch._optimizer.agreement import (
+    ANSWERING,
+    DROPPING,
+    IN_BACKWARD,
+    JOINING,
+    READING,
+    STEPPING,
+    Agreement,
+    Standing,
+)
+from hvd.torch._optimizer.buckets import Buckets
+from hvd.torch._optimizer.gradients import Gradients
 from hvd.torch._optimizer.options import Options
-from hvd.torch._optimizer.pairing import repeat_checks
-from hvd.torch._sharding import Route, parameters_of, routes
-
-_name_uses: Counter[tuple[object, str]] = Counter()
-_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
-
-
-def wire_names(
-    optimizer: torch.optim.Optimizer, options: Options, known: set[int]
-) -> dict[int, str]:
-    """Request names for the parameters whose ids are not `known`.
-
-    Two models often use the same names, so a name's later uses in the job are numbered.
-    """
-    # By ranks, since a removed set's id passes to a set with other members.
-    scope = (
-        _runtime.require_world("DistributedOptimizer").token,
-        tuple(options.process_set.ranks or ()),
-    )
-    names = {}
-    for group_index, group in enumerate(optimizer.param_groups):
-        for index, param in enumerate(group["params"]):
-            if id(param) not in known and id(param) not in names:
-                name = options.names.setdefault(param, f"allreduce.noname.{group_index}.{index}")
-                key = scope, name
-                _name_uses[key] += 1
-                names[id(param)] = name if _name_uses[key] == 1 else f"{name}#{_name_uses[key]}"
-    return names
+from hvd.torch._optimizer.slow_path import SlowPath, dropped_unevenly
+from hvd.torch._optimizer.sums import SteppedSums
+from hvd.torch._optimizer.taps import Tap
+from hvd.torch._optimizer.versions import Versions
+from hvd.torch._patches import in_backward, raw_grad, set_raw_grad
+from hvd.torch._sharding import Route
 
 
-def has_peers(process_set: ProcessSet) -> bool:
-    """Whether this rank takes part in reductions over `process_set`."""
-    return _runtime.size() > 1 and process_set.included() is not False
+class Reducer(Gradients):
+    """A `Listener`. Without a `route` it is dormant, and the first read wakes its optimizer."""
 
+    reads_locally = False  # while hvd's own loops weigh the passes that are not yet sent
 
-def after_join() -> None:
-    """Take back what was sent before a join, which other ranks may since have used up."""
-    repeat_checks()
-    with torch.no_grad():
-        for reducer in list(_reducers):
-            for gradient in reducer.gradients:
-                gradient.localize()
-
-
-class Reducer:
-    """It holds no reference to its optimizer, whose end must remove the hooks."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.gradients: list[Gradient] = []  # by name, which is the same order on all ranks
-        self.synchronized = False  # by the program's own call, with no backward since
-        self.started = False  # whether a backward pass has completed gradients since the step
-        self.in_backward = False
-        self.sends = False  # whether this pass sends the gradients that it completes
-        self.on_use = lambda: self._run(Agreement.reduce_for_use)
-        self.world: _runtime.World | None = None
-        self._param_ids: list[int] = []
-        self._names: dict[int, str] = {}
-        self._routes: dict[int, Route] = {}
-        self._hooks: list[Hooks] = []
-        self._groups: dict[int, list[Gradient]] = {}
-        self._agreement: Agreement | None = None
-        _reducers.add(self)
+    def __init__(
+        self, taps: Sequence[Tap], names: Sequence[str], options: Options, route: Route | None
+    ) -> None:
+        super().__init__([tap.param for tap in taps], names)
+        self.taps, self.options, self.route = taps, options, route
+        self._world = route and _runtime.current_world()
+        self._reduction = options.reduction(*route or (options.process_set,))
+        self._agreement = Agreement(names[0], self._reduction.process_set)
+        self._thread, self._is_settling = threading.get_ident(), False
+        self.forget_plan()
+        self._start_afresh()
+        for index, tap in enumerate(taps):
+            tap.attach(self, index)
 
     @property
-    def names(self) -> Collection[str]:
-        """Its requests' names; none if there is no one to send to."""
-        return self._names.values() if self.world is _runtime.current_world() else ()
+    def is_current(self) -> bool:
+        return self._world is not None and self._world is _runtime.current_world()
 
-    def follow(self, optimizer: torch.optim.Optimizer) -> None:
-        """Cover the parameters that `optimizer` has now, in the job as it is now."""
-        if self.world is not _runtime.current_world():
-            self.close()
-            self.world = _runtime.current_world()
-        params = parameters_of(optimizer)
-        ids = list(map(id, params))
-        if ids == self._param_ids or not has_peers(self.options.process_set):
+    @property
+    def has_started(self) -> bool:
+        """Whether anything has happened to the gradients since the last step."""
+        return bool(self.arrived or self._buckets.sent or (self.reduced and not self._stepped))
+
+    @property
+    def is_unsettled(self) -> bool:
+        return self.guarded and not self._stepped
+
+    # What autograd and the program do
+
+    def on_pass(self) -> None:
+        self._begin()
+        self.awaits_pass = False
+        if self.held:
+            Variable._execution_engine.queue_callback(self._after_pass)
+
+    def on_further_pass(self, index: int) -> None:
+        if raw_grad(self.params[index]) is not self.reduced[index]:
             return
-        self._routes = routes(params, self.options.op, self.options.process_set)
-        self._param_ids = ids
-        names = self._names | wire_names(optimizer, self.options, set(self._names))
-        self._names = {key: names[key] for key in ids}
-        hooks = {id(p): self._hooks_on(p, optimizer) for p in params if id(p) in self._routes}
-        self._use([hooks[key] for key in sorted(hooks, key=self._names.__getitem__)])
-        self._groups = self._grouped(list(hooks.values()))
-        self._claim(self._hooks)
-        if self._agreement is None:
-            name = f"{min(self._names.values())}.agreement"
-            self._agreement = Agreement(self.gradients, name, self.options.process_set)
-        self._agreement.gradients = self.gradients
+        if index not in self.held and not self._buckets.in_flight(index):
+            self.find_held([index])
+            if index in self.held:
+                Variable._execution_engine.queue_callback(self._after_pass)
+        set_raw_grad(self.params[index], None)
+        self.arrived[index], self.guarded = None, True
 
-    def close(self) -> None:
-        """Remove the hooks that no other optimizer needs."""
-        self._use([])
-        self._param_ids, self._names, self._agreement = [], {}, None
-        self.started = self.in_backward = False
+    def on_bucket(self, number: int) -> None:
+        # Only sums can be reduced in parts, which a further pass would call for.
+        if self._may_send and self.options.adds() and self.is_current:
+            self._buckets.send(number, with_zeros=False)
 
-    def reduce_for_step(self, whole: bool = True) -> None:
-        """Unless `whole`, a gradient may be left with only this rank's slice reduced."""
-        self._run(lambda agreement: agreement.reduce_for_step(whole))
-        self.started = False
-        self._claim([hooks for hooks in self._hooks if hooks.reducer is not self])
+    @_disable_dynamo
+    def on_read(self, index: int) -> None:
+        tap = self.taps[index]
+        if self._stepped:
+            self._stepped.mark()
+            self.guarded = False
+        elif _patches.is_compiling():
+            # A graph reads `.grad` anew in each run, unless it was None when it was traced.
+            if raw_grad(tap.param) is None and tap.param.requires_grad:
+                set_raw_grad(tap.param, _patches.untraced(self.zeros, index))
+        elif not self.is_current:
+            if tap.users and _runtime.is_initialized():
+                tap.users[-1].wake()
+                _ = tap.param.grad
+        elif self.reduced or not self.reads_locally:
+            self._settle(IN_BACKWARD if in_backward() else READING + max(self.passes))
 
-    def reduce_early(self) -> None:
-        if not self.synchronized:
-            self._run(Agreement.reduce_early)
+    def on_write(self, index: int, value: Tensor | None) -> None:
+        if self._stepped and value is not None:
+            self._stepped.mark(assigned=index)
+            self.guarded = False
+        if value is not None and index in self.reduced and not self.guarded:
+            self.reduced[index] = value  # it is made from what the program has read
+            self.held.pop(index, None)
+        else:
+            self.discard([index], set_to_none=True)
 
-    def zero(self) -> None:
-        self.synchronized = self.in_backward = False
-        for gradient in self.gradients:
-            if gradient.passes or gradient.shown is not None:
-                gradient.zero()
+    def discard(self, indices: list[int], set_to_none: bool) -> None:
+        if not in_backward():
+            if self._others_wait and self.is_current:
+                self._settle(DROPPING)
+            self._knows_held = False
+        for index in indices:
+            if self.reduced.pop(index, None) is not None and not self._stepped:
+                self.dropped.add(index)
+                if self._buckets.in_flight(index):
+                    set_raw_grad(self.params[index], None if set_to_none else self.zeros(index))
+            # What this rank sent from now on could be paired with what another has dropped.
+            self._may_send &= index not in self.arrived and index not in self.dropped
+            self.arrived.pop(index, None)
+            self.held.pop(index, None)
+            self.passes[index] = 0
+        if not (self.arrived or self.reduced):
+            self.guarded, self.awaits_pass = False, True
 
-    def drop_scattered(self) -> None:
-        """Leave no gradient for the program to read that is right only in this rank's slice."""
-        for gradient in self.gradients:
-            if gradient.scattered:
-                gradient.param.grad, gradient.scattered = None, False
+    def _after_pass(self) -> None:
+        """No read of a held gradient can be intercepted, so each pass waits for its result."""
+        if self.is_current and (self.arrived or self._buckets.sent):
+            self._settle(IN_BACKWARD)
+            self.guarded = True
+        self.awaits_pass = True
+
+    # What the optimizer and the job do
+
+    def synchronize(self, optimizer: object, whole: bool, exposes: bool) -> bool:
+        """Settle for a step. Returns whether the gradients are whole, and not only the slices."""
+        self._thread = threading.get_ident()
+        self._begin(optimizer)
+        everyone = self._settle(STEPPING, whole)
+        if self._buckets.is_stale:
+            self._buckets.use(self._agreement.gather(self._buckets.propose())[0])
+            self.restart_count()
+        self._exposed |= exposes
+        self._versions.has_looked |= exposes
+        return everyone.needs_whole
+
+    def end_step(self, optimizer: object) -> None:
+        sums, within_reach = self.reduced, self._exposed or self.held
+        self._start_afresh()
+        if self.options.op == ops.Sum and sums:
+            self.reduced, self._stepped, self.guarded = sums, SteppedSums(sums, optimizer), True
+            if within_reach:
+                self._stepped.mark()
 
     def restart_count(self) -> None:
-        for gradient in self.gradients:
-            gradient.passes = 0
+        self.announced, self.passes = self.options.backward_passes_per_step, [0] * len(self.params)
+        self.bucket_of = self._buckets.number_of
+        self.missing = [len(bucket.indices) for bucket in self._buckets.plan]
 
-    def enter_backward(self) -> bool:
-        """Prepare for a pass that completes gradients. False if there is no one to send to."""
-        if self._agreement is None or self.world is not _runtime.current_world():
-            return False
-        # Only sums can be reduced in parts, which a further pass would call for.
-        self.sends = self.options.op in (ops.Average, ops.Sum)
-        if self.started:
-            for gradient in self.gradients:
-                gradient.notice_replacement()
-                # What we sent now could be paired with what another rank has discarded.
-                self.sends &= not gradient.withdrawn
-        self.started = self.in_backward = True
-        Variable._execution_engine.queue_callback(self._leave_backward)
-        return True
+    def answer(self, absent: list[int]) -> None:
+        """Attend the round of ranks that this one waits for in some other collective."""
+        is_free = not self._is_settling and (threading.get_ident() == self._thread or in_backward())
+        if is_free and self.is_current and set(absent) & set(self._agreement.summoners()):
+            self._settle(ANSWERING)
+            self.guarded = True
 
-    def _leave_backward(self) -> None:
-        self.in_backward = False
-        passes = self.options.backward_passes_per_step
-        for gradient in self.gradients:
-            if gradient.passes < passes and gradient.param.requires_grad:
-                gradient.show(self.on_use)
-
-    def _run(self, reduce: Callable[[Agreement], None]) -> None:
-        self.in_backward = False
-        agreement = self._agreement
-        if agreement is None or self.world is not _runtime.current_world():
-            self._abandon()
+    def before_join(self) -> None:
+        """What this rank has sent is now the others'. If all are joining, they share it out."""
+        if not self._buckets.sent and (self._stepped or not self.reduced):
             return
+        if self._settle(JOINING).highest == JOINING:
+            self.hand_back(holders=len(self._agreement.gather(None)))
+            return
+        self.drop_all()
+        self._start_afresh()
+
+    def hand_back(self, holders: int = 0) -> None:
+        """Leave only local gradients, which sum over these many ranks to the same result."""
+        if self.is_current and (self.reduced or self._buckets.sent):
+            self._begin()
+            size, scale = len(self._reduction.process_set.ranks or ()), self._reduction.postscale
+            share = {ops.Sum: 1 / scale, ops.Average: size}.get(self.options.op)
+            with torch.no_grad():
+                self._buckets.land(whole=True)
+                self.localize(share / (holders or size) if share else 1.0)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Leave to the engine what it may still write, and go back to before the first step."""
+        for index in filter(self._buckets.in_flight, self.reduced):
+            set_raw_grad(self.params[index], None)
+        self.forget_plan()
+        self._start_afresh()
+
+    def forget_plan(self) -> None:
+        gradients = weakref.proxy(self)  # a cycle would keep the model alive after its optimizer
+        self._buckets = Buckets(gradients, self.options, self._reduction)
+        self._versions = Versions(gradients, self._agreement, self._reduction)
+        parts = self._buckets, self._versions, self._agreement, self._reduction
+        self._slow_path = SlowPath(gradients, *parts)
+        self.bucket_of, self._may_send = self._buckets.number_of, True
+        self.dropped.clear()
+
+    def _start_afresh(self) -> None:
+        self.clear()
+        self.restart_count()
+        self.guarded, self.awaits_pass = False, True
+        self._may_send, self._knows_held = True, False
+        self._exposed = False  # whether any rank's program has had reduced gradients
+        self._others_wait = False  # whether some rank is still at the last round
+        self._stepped: SteppedSums | None = None
+        self._versions.has_looked = self._versions.has_added = False
+
+    def _begin(self, optimizer: object = None) -> None:
+        """Look at what is left in `.grad` from before."""
+        if self._stepped:
+            self._stepped.forget_changed(optimizer)
+            self._stepped, self.guarded, self._exposed = None, False, bool(self.reduced)
+        if not self._knows_held and not self._buckets.sent:
+            self.find_held(range(len(self.params)))
+            self._knows_held = True
+
+    # Rounds
+
+    def _settle(self, position: int, whole: bool = True) -> Standing:
+        """Attend rounds until no rank stands lower than this one, and so might still add more."""
+        self._begin()
+        self.guarded, self._is_settling = False, True
         try:
             with torch.no_grad():
-                reduce(agreement)
+                # Hooks may ask for a round for each parameter, which must not look at them all.
+                if position not in (IN_BACKWARD, DROPPING, self._exposed and ANSWERING):
+                    self._send_rest()
+                everyone = self._round(position, whole)
+                while everyone.lowest != position != ANSWERING:
+                    everyone = self._round(position, whole)
+                if position == STEPPING and everyone.exposed:
+                    self._versions.even_out(sorted(self.reduced), is_complete=True)
         except BaseException:
-            self._abandon()
+            self.abandon()
             raise
+        finally:
+            self._is_settling = False
+        self._versions.has_looked |= position < ANSWERING
+        return everyone
 
-    def _abandon(self) -> None:
-        for gradient in self.gradients:
-            gradient.abandon()
+    def _send_rest(self) -> None:
+        self.find_local()
+        buckets = self._buckets
+        if self._may_send and (self.arrived or buckets.sent):
+            for number in range(len(buckets.plan)):
+                if number not in buckets.sent:
+                    buckets.send(number, with_zeros=True)
 
-    def _hooks_on(self, param: torch.Tensor, optimizer: torch.optim.Optimizer) -> Hooks:
-        hooks = by_parameter.get(id(param))
-        if hooks is None:
-            hooks = Hooks(Gradient(param, self._names[id(param)], self.options), self)
-        elif hooks.reducer.world is not self.world:
-            hooks.gradient.abandon()
-        if isinstance(optimizer, torch.optim.SparseAdam):
-            hooks.gradient.sparse_dim = 1
-        return hooks
-
-    def _use(self, wanted: list[Hooks]) -> None:
-        for hooks in wanted:
-            hooks.users += 1
-        for hooks in self._hooks:
-            hooks.users -= 1
-            if not hooks.users:
-                hooks.remove()
-        self._hooks = wanted
-        self.gradients = [hooks.gradient for hooks in wanted]
-
-    def _claim(self, claimed: Sequence[Hooks]) -> None:
-        for hooks in claimed:
-            gradient = hooks.gradient
-            hooks.reducer, hooks.group = self, self._groups.get(id(gradient.param))
-            gradient.name, gradient.options = self._names[id(gradient.param)], self.options
-            gradient.process_set, gradient.scale = self._routes[id(gradient.param)]
-
-    def _grouped(self, in_model_order: list[Hooks]) -> dict[int, list[Gradient]]:
-        """Each grouped parameter's group. Results never depend on fusion, so ranks may differ."""
-        gradients = {id(hooks.gradient.param): hooks.gradient for hooks in in_model_order}
-        groups = self.options.groups or []
-        if isinstance(groups, int):
-            lists: list[list[Gradient]] = [[] for _ in range(min(groups, len(gradients)))]
-            for index, gradient in enumerate(gradients.values()):
-                lists[index * len(lists) // len(gradients)].append(gradient)
+    def _round(self, position: int, whole: bool) -> Standing:
+        """Cost: O(buckets), unless some rank has more than they hold."""
+        sent, planned = len(self._buckets.sent), len(self._buckets.plan)
+        more = bool(self.arrived or self.dropped) or not self._slow_path.has_run
+        whole |= self._exposed or position != STEPPING
+        own = Standing(position, position, sent > 0, sent < planned, more, whole, self._exposed)
+        everyone = self._agreement.meet(own)
+        adds = everyone.has_sent
+        if everyone.has_more or (everyone.has_sent and everyone.has_unsent):
+            adds |= self._slow_path.run(everyone)
         else:
-            lists = [[gradients[id(p)] for p in group if id(p) in gradients] for group in groups]
-        return {id(gradient.param): members for members in lists for gradient in members}
+            self._buckets.land(everyone.needs_whole)
+        if (everyone.lowest, everyone.highest) == (DROPPING, STEPPING):
+            raise dropped_unevenly("gradients")
+        if everyone.lowest > IN_BACKWARD:
+            self.fill()
+        if adds:
+            self._versions.has_looked, self._versions.has_added = False, not self.awaits_pass
+        self._exposed = everyone.exposed or everyone.lowest < ANSWERING
+        self._others_wait = everyone.lowest != everyone.highest
+        self.awaits_pass = self._may_send = True
+        return everyone

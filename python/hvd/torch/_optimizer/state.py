@@ -64,13 +64,25 @@ def _move_back(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], s
 
     The root loads nothing, so there a scheduler or a wrapper that holds them stays in touch.
     """
+    holders = _holders(optimizer, optimizer.param_groups)
     loaded: list[Any] = [*optimizer.param_groups, optimizer.state]
     for old, new in zip([*groups, state], loaded, strict=True):
         if old is not new:
             old.clear()
             old.update(new)
-    for holder in (optimizer, *getattr(optimizer, "_originals", ())):
+    for holder in holders:
         holder.param_groups, holder.state = groups, state
+
+
+def _holders(optimizer: torch.optim.Optimizer, groups: object) -> list[torch.optim.Optimizer]:
+    """It, and the optimizers within it that have these `groups`, as Lookahead's inner one has."""
+    found = [optimizer]
+    for holder in found:
+        for value in [*vars(holder).values(), *vars(holder).get("_originals", ())]:
+            is_new = isinstance(value, torch.optim.Optimizer) and value not in found
+            if is_new and value.param_groups is groups:
+                found.append(value)
+    return found
 
 
 def _is_sliced(optimizer: torch.optim.Optimizer, root_rank: int) -> bool:

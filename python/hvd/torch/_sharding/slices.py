@@ -4,12 +4,11 @@ A tensor is cut on its own, by its elements in row-major order. So its slices do
 parameters are added, frozen or thawed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from torch import Tensor
 
-from hvd._collectives import handles
 from hvd._common import share_start
 from hvd._process_set import ProcessSet, engine_of
 
@@ -37,27 +36,23 @@ def own_slice(tensor: Tensor, process_set: ProcessSet) -> Tensor:
 
 def reduce_own(
     tensors: Sequence[Tensor],
-    name: str,
+    name: str | None,
     op: int,
     prescale: float,
     postscale: float,
     process_set: ProcessSet,
-) -> int:
-    """Start to reduce this rank's slice of each tensor in place. The rest stays as it is.
-
-    Returns a handle, whose result is the first tensor.
-    """
+) -> Callable[[], None]:
+    """Start to reduce this rank's slice of each tensor in place, and return what waits for that."""
     flats = [tensor.detach().reshape(-1) for tensor in tensors]
-
-    def place(slices: list[Tensor]) -> Tensor:
-        for tensor, flat, reduced in zip(tensors, flats, slices, strict=True):
-            flat[own_span(tensor, process_set)] = reduced
-            _write_back(flat, tensor)
-        return tensors[0]
-
     engine = engine_of(process_set, "reducescatter")
     work = engine.submit("reducescatter", flats, None, name, op, prescale, postscale)
-    return handles.issue(work, place)
+
+    def wait() -> None:
+        for tensor, flat, reduced in zip(tensors, flats, work.wait(), strict=True):
+            flat[own_span(tensor, process_set)] = reduced
+            _write_back(flat, tensor)
+
+    return wait
 
 
 def gather_into(pairs: Sequence[tuple[Tensor, Tensor]], name: str, among: ProcessSet) -> None:

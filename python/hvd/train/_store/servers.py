@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,13 +14,11 @@ from hvd import _collectives, _runtime
 from hvd._common import explain, ops
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 from hvd.torch import _sharding
-from hvd.torch._optimizer import zero_gradient
-from hvd.torch._sharding import Route, parameters_of, routes, slices
+from hvd.torch._optimizer import Reduction
+from hvd.torch._sharding import Route, parameters_of, routes
 from hvd.train._store import likeness
 
 _NAME: Final = "parameter_server"
-# What a rank has of a gradient. The ranks act on the greatest.
-_NOTHING, _ROWS, _DENSE = range(3)
 
 
 class ParameterServer(abc.ABC):
@@ -124,27 +123,21 @@ class AllreduceParameterServer(_OptimizingServer):
 
     def _reduce(self, params: list[Tensor], mirrors: int, route: Route) -> None:
         replicas = route.process_set
-        kinds, total, whole = _agree(params, mirrors, self.optimizer, replicas)
+        own = np.array([mirrors, not self._steps_slices()])
+        counting = _collectives.allreduce_async(
+            own, name=f"{_NAME}.mirrors", op=ops.Sum, process_set=replicas
+        )
+        grads = [param.grad for param in params]
+        forms = Reduction(replicas, self.op).agree(grads, f"{_NAME}.forms")
+        total, need_whole = _collectives.synchronize(counting).tolist()
         factor = len(replicas.ranks or ()) / total if self.op == ops.Average else route.scale
-        dense = []
-        for param, kind in zip(params, kinds, strict=True):
-            grad = param.grad
-            if kind == _ROWS:
-                rows = zero_gradient(param, 1) if grad is None else grad
-                param.grad = _collectives.allreduce(
-                    rows, name=_NAME, op=self.op, postscale_factor=factor, process_set=replicas
-                )
-            elif kind == _DENSE:
-                param.grad = zero_gradient(param) if grad is None else grad.to_dense()
-                dense.append(param.grad)
-        self._reduce_dense(dense, factor, replicas, whole)
+        reduction = Reduction(replicas, self.op, postscale=factor)
+        reduced = reduction.run(grads, params, forms, _NAME, scatter=not need_whole)
+        for param, grad in zip(params, reduced, strict=True):
+            param.grad = grad
 
-    def _reduce_dense(
-        self, grads: list[Tensor], factor: float, replicas: ProcessSet, whole: bool
-    ) -> None:
-        if grads:
-            engine = engine_of(replicas, "allreduce")
-            engine.run("allreduce", grads, grads, _NAME, self.op, postscale=factor)
+    def _steps_slices(self) -> bool:
+        return False
 
     def _step(self) -> None:
         self.optimizer.step()
@@ -171,16 +164,8 @@ class ShardedParameterServer(AllreduceParameterServer):
         """On every rank: make the state whole, for `optimizer.state_dict()`, until next update."""
         self._sharding.consolidate(self.optimizer)
 
-    def _reduce_dense(
-        self, grads: list[Tensor], factor: float, replicas: ProcessSet, whole: bool
-    ) -> None:
-        if not whole:
-            if cut := [grad for grad in grads if slices.is_cut(grad, replicas)]:
-                _collectives.synchronize(
-                    slices.reduce_own(cut, _NAME, self.op, 1.0, factor, replicas)
-                )
-            grads = [grad for grad in grads if not slices.is_cut(grad, replicas)]
-        super()._reduce_dense(grads, factor, replicas, whole)
+    def _steps_slices(self) -> bool:
+        return not _sharding.has_step_hooks(self.optimizer)
 
     def _step(self) -> None:
         self._sharding.step(self.optimizer, self.optimizer.step)
@@ -196,25 +181,3 @@ def _scale(params: Iterable[Tensor], factor: float) -> None:
         for param in params:
             if param.grad is not None:
                 param.grad.mul_(factor)
-
-
-def _agree(
-    params: list[Tensor], mirrors: int, optimizer: Optimizer, replicas: ProcessSet
-) -> tuple[list[int], int, bool]:
-    """Each gradient's form, the mirrors on all ranks, and whether any needs whole gradients."""
-    own = [_sharding.has_step_hooks(optimizer), *(_kind(param.grad) for param in params)]
-    kinds = torch.tensor(own, dtype=torch.uint8, device="cpu")
-    agreed = _collectives.allreduce_async_(
-        kinds, name=f"{_NAME}.kinds", op=ops.Max, process_set=replicas
-    )
-    total = _collectives.allreduce(
-        mirrors, name=f"{_NAME}.mirrors", op=ops.Sum, process_set=replicas
-    )
-    whole, *forms = _collectives.synchronize(agreed).tolist()
-    return forms, total, bool(whole)
-
-
-def _kind(grad: Tensor | None) -> int:
-    if grad is None:
-        return _NOTHING
-    return _ROWS if grad.is_sparse and grad.sparse_dim() == 1 else _DENSE

@@ -1,0 +1,135 @@
+"""One rank's gradients, between two steps. Nothing here waits for another rank.
+
+A gradient is the sum of two parts. The *reduced* part is in flight, or the same on all ranks. The
+*local* part is any other tensor that `.grad` holds. Autograd only ever adds to that one, so it
+never writes what is in flight, and nothing is reduced twice.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hvd.torch._optimizer.reduction import share_memory, unshared, zero_gradient
+from hvd.torch._patches import raw_grad, set_raw_grad
+
+
+class Gradients:
+    """A parameter's *index* is its position in `params`, which is the same on all ranks."""
+
+    def __init__(self, params: Sequence[Tensor], names: Sequence[str]) -> None:
+        self.params, self.names = params, names
+        self.sparse_dims: dict[int, int] = {}  # of the last reduced gradient; 0 if that was dense
+        self.clear()
+
+    def clear(self) -> None:
+        """Start afresh: whatever `.grad` holds is local."""
+        self.passes = [0] * len(self.params)
+        self.arrived: dict[int, None] = {}  # with a local part, in the order of backward
+        self.reduced: dict[int, Tensor] = {}
+        self.dropped: set[int] = set()  # reduced parts, since the last round
+        # The tensors that the program can reach without `.grad`, such as views of a flat buffer.
+        self.held: dict[int, Tensor] = {}
+
+    def local(self, index: int) -> Tensor | None:
+        grad = raw_grad(self.params[index])
+        return None if grad is self.reduced.get(index) else grad
+
+    def zeros(self, index: int) -> Tensor:
+        return zero_gradient(self.params[index], self.sparse_dims.get(index, 0))
+
+    def is_frozen(self, index: int) -> bool:
+        return not self.params[index].requires_grad and raw_grad(self.params[index]) is None
+
+    def find_local(self) -> None:
+        """List in `arrived` those that are older than this step, or that the program has made."""
+        self.arrived |= {i: None for i in self._unreduced() if raw_grad(self.params[i]) is not None}
+
+    def find_held(self, indices: Sequence[int]) -> None:
+        params = [self.params[index] for index in indices]
+        counts = dict(zip(indices, _references(params), strict=True))
+        grads = zip(indices, map(raw_grad, params), strict=True)
+        dense = {i: grad for i, grad in grads if grad is not None and not grad.is_sparse}
+        for index, shared in zip(dense, share_memory(list(dense.values())), strict=True):
+            is_held = shared or counts[index] - (index in self.reduced) > _OWN_REFERENCES
+            if is_held and 0 not in dense[index].stride():
+                self.held[index] = dense[index]
+
+    def writable(self, indices: Sequence[int]) -> list[Tensor | None]:
+        """The local parts. A held one comes as an alias, so that a reduction takes a copy."""
+        if not self.held and self.reduced.keys().isdisjoint(indices):
+            return [raw_grad(self.params[index]) for index in indices]
+        parts = zip(map(self.local, indices), map(self.held.get, indices), strict=True)
+        return [part if part is None or part is not held else part.detach() for part, held in parts]
+
+    def take(self, indices: Sequence[int], with_zeros: bool) -> list[Tensor] | None:
+        """Turn dense local parts into reduced ones, for sending. None if there is any other."""
+        if not self.reduced.keys().isdisjoint(indices):
+            return None
+        params, grads = [self.params[index] for index in indices], self.writable(indices)
+        if with_zeros:
+            pairs = zip(grads, params, strict=True)
+            grads = [zero_gradient(p) if g is None and p.requires_grad else g for g, p in pairs]
+        dense = [grad for grad in grads if grad is not None and not grad.is_sparse]
+        if len(dense) < len(grads):
+            return None
+        dense = unshared(dense)
+        for index, param, grad in zip(indices, params, dense, strict=True):
+            self.reduced[index] = grad
+            self.arrived.pop(index, None)
+            set_raw_grad(param, grad)
+        return dense
+
+    def add(self, index: int, part: Tensor | None) -> None:
+        """Add to the reduced part, which then is all there is."""
+        total = self.reduced.get(index)
+        if total is None:
+            total = part
+        elif part is not None:
+            total = part.add_(total) if total.is_sparse else total.add_(part)
+        if total is not None:
+            self.put(index, total)
+
+    def put(self, index: int, total: Tensor) -> None:
+        held = self.held.get(index)
+        if held is not None and held is not total:
+            total = held.copy_(total.to_dense())
+        self.reduced[index] = total
+        set_raw_grad(self.params[index], total)
+
+    def fill(self) -> None:
+        """Horovod's rule: a gradient that no rank has is zeros."""
+        for index in self._unreduced():
+            if self.params[index].requires_grad and raw_grad(self.params[index]) is None:
+                self.put(index, self.zeros(index))
+
+    def drop_all(self) -> None:
+        self.reduced.clear()
+        for param in self.params:
+            set_raw_grad(param, None)
+
+    def localize(self, factor: float) -> None:
+        """Make each reduced part local again, times `factor`."""
+        for index, part in list(self.reduced.items()):
+            part.mul_(factor)
+            self.add(index, self.local(index))
+        self.reduced.clear()
+
+    def _unreduced(self) -> list[int]:
+        count = len(self.params)
+        return sorted(range(count) - self.reduced.keys()) if len(self.reduced) < count else []
+
+
+def _references(params: list[Tensor]) -> list[int]:
+    return list(map(sys.getrefcount, map(raw_grad, params)))
+
+
+def _own_references() -> int:
+    """Those of a gradient that no one else holds, which differ between releases of torch."""
+    probe = torch.zeros(1, device="cpu")
+    set_raw_grad(probe, torch.zeros_like(probe))
+    return _references([probe])[0]
+
+
+_OWN_REFERENCES = _own_references()

@@ -1,0 +1,211 @@
+"""Which reducer serves each parameter.
+
+That is the one made for the optimizer that was built last. It serves older optimizers too, and
+lasts while any needs it, so that nothing depends on when a rank collects an optimizer.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.optim import Optimizer, SparseAdam
+
+from hvd import _core, _runtime
+from hvd._process_set import ProcessSet
+from hvd.torch._optimizer.options import OPERATION, Options, bad_argument
+from hvd.torch._optimizer.pairing import repeat_checks
+from hvd.torch._optimizer.reducer import Reducer
+from hvd.torch._optimizer.taps import Tap, attached
+from hvd.torch._sharding import Route, parameters_of, routes
+
+_name_uses: Counter[tuple[object, str]] = Counter()
+_live: dict[Reducer, None] = {}
+
+
+class Reducers:
+    """One optimizer's. It holds no reference to the optimizer, whose end must `close` it."""
+
+    def __init__(self, optimizer: Optimizer, options: Options) -> None:
+        self._options = options
+        self._is_sparse = isinstance(optimizer, SparseAdam)
+        self._params: list[Tensor] = []
+        self._taps: list[Tap] = []  # by name, which is the same order on all ranks
+        self._names: dict[int, str] = {}
+        self._world: object = None
+
+    def __iter__(self) -> Iterator[Reducer]:
+        return filter(None, dict.fromkeys(map(operator.attrgetter("reducer"), self._taps)))
+
+    @property
+    def names(self) -> Collection[str]:
+        """Its requests' names; none if there is no one to send to."""
+        return self._names.values() if self._world is _runtime.current_world() else ()
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Cover the parameters that `optimizer` has now, in the job as it is now."""
+        params, settings = parameters_of(optimizer), self._options.settings()
+        owners = set(map(operator.attrgetter("reducer"), self._taps))
+        if not (
+            self._world is _runtime.require_world(OPERATION)
+            and list(map(id, params)) == list(map(id, self._params))
+            and all(owner and owner.options.settings() == settings for owner in owners)
+        ):
+            name_parameters(optimizer, self._options)
+            self._params = params
+            self.wake()
+
+    def sleep(self, optimizer: Optimizer) -> None:
+        """Take no part in the job until a gradient is read: one rank may have copied it alone."""
+        name_parameters(optimizer, self._options)
+        self._params = parameters_of(optimizer)
+        self._use([Tap(p) for p in dict.fromkeys(self._params) if id(p) not in attached])
+        if self._taps:
+            _live[Reducer(self._taps, [""] * len(self._taps), self._options, None)] = None
+
+    def wake(self) -> None:
+        """Make new reducers for all its parameters. Cost: linear, and the next step is slow."""
+        options = self._options
+        if self._world is not _runtime.current_world():
+            self._world, self._names = _runtime.current_world(), {}
+        params = self._params if has_peers(options.process_set) else []
+        found = routes(params, options.op, options.process_set)
+        self._names = wire_names(params, options, self._names)
+        shared = {self._names[id(param)]: param for param in params if id(param) in found}
+        taps = [attached.get(id(shared[name])) or Tap(shared[name]) for name in sorted(shared)]
+        pending = [tap for tap in taps if tap.reducer and tap.reducer.passes[tap.index]]
+        for owner in dict.fromkeys(tap.reducer for tap in taps if tap.reducer):
+            _check_reusable(owner, options)
+        release(taps)
+        self._use(taps)
+        by_route: dict[Route, list[Tap]] = {}
+        for tap in taps:
+            by_route.setdefault(found[id(tap.param)], []).append(tap)
+        for route, listed in by_route.items():
+            reducer = Reducer(listed, [self._names[id(t.param)] for t in listed], options, route)
+            if self._is_sparse:
+                reducer.sparse_dims = dict.fromkeys(range(len(listed)), 1)
+            _live[reducer] = None
+        for tap in pending:
+            tap.reducer.arrived[tap.index], tap.reducer.guarded = None, True
+        _core.while_waiting(_answer)
+
+    def change(self, options: Options) -> None:
+        """Give up its reducers, which would reduce by the old options."""
+        release(self._taps, detach=True)
+        self.close()
+        self._options = options
+
+    def are_shared(self) -> bool:
+        """Whether some other optimizer may step on these gradients too."""
+        return max(map(len, map(operator.attrgetter("users"), self._taps)), default=0) > 1
+
+    def close(self) -> None:
+        self._use([])
+        self._params, self._world = [], None
+
+    def _use(self, taps: list[Tap]) -> None:
+        before, self._taps = self._taps, taps
+        for tap in taps:
+            tap.users.append(self)
+        for tap in before:
+            tap.users.remove(self)
+        for owner in dict.fromkeys(tap.reducer for tap in before if tap.reducer):
+            if not any(tap.users for tap in owner.taps):
+                owner.abandon()
+                _close(owner)
+
+
+def release(taps: Sequence[Tap], detach: bool = False) -> None:
+    """Take these from their reducers, and leave all the gradients of those local."""
+    taken = set(taps)
+    for owner in dict.fromkeys(tap.reducer for tap in taps if tap.reducer):
+        owner.hand_back()
+        del _live[owner]
+        if rest := [tap for tap in owner.taps if tap not in taken]:
+            names = [owner.names[tap.index] for tap in rest]
+            route = owner.route if owner.is_current else None
+            _live[remainder := Reducer(rest, names, owner.options, route)] = None
+            if not any(tap.users for tap in rest):
+                _close(remainder)
+    for tap in taps if detach else ():
+        tap.detach()
+
+
+def _close(reducer: Reducer) -> None:
+    del _live[reducer]
+    for tap in reducer.taps:
+        tap.detach()
+
+
+def _check_reusable(owner: Reducer, options: Options) -> None:
+    """A sum can be turned into a mean over the same ranks, and back. Nothing else can be undone."""
+    given = owner.options
+    adds = given.adds() and options.adds()
+    is_same = given.process_set is options.process_set and (given.op == options.op or adds)
+    if owner.is_current and owner.has_started and owner.reduced and not is_same:
+        problem = (
+            f"the gradient of {owner.names[0]} has been reduced for another optimizer, with "
+            "another op or process set. Call this one's zero_grad() before backward."
+        )
+        raise bad_argument(problem)
+
+
+def name_parameters(optimizer: Optimizer, options: Options) -> None:
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, param in enumerate(group["params"]):
+            options.names.setdefault(param, f"allreduce.noname.{group_index}.{index}")
+
+
+def wire_names(params: Sequence[Tensor], options: Options, known: dict[int, str]) -> dict[int, str]:
+    """By id, the parameters' names in requests. Those that are `known` stay.
+
+    Two models often use the same names, so a name's later uses in the job are numbered.
+    """
+    # By ranks, since a removed set's id passes to a set with other members.
+    scope = _runtime.require_world(OPERATION).token, tuple(options.process_set.ranks or ())
+    names = {id(param): known[id(param)] for param in params if id(param) in known}
+    for param in params:
+        if id(param) not in names:
+            name = options.names[param]
+            _name_uses[scope, name] += 1
+            uses = _name_uses[scope, name]
+            names[id(param)] = name if uses == 1 else f"{name}#{uses}"
+    return names
+
+
+def has_peers(process_set: ProcessSet) -> bool:
+    """Whether this rank takes part in reductions over `process_set`."""
+    return _runtime.size() > 1 and process_set.included() is not False
+
+
+@contextmanager
+def local_gradients() -> Iterator[None]:
+    """Within this, `.grad` shows this rank's own passes, unless some have been reduced."""
+    before, Reducer.reads_locally = Reducer.reads_locally, True
+    try:
+        yield
+    finally:
+        Reducer.reads_locally = before
+
+
+def around_join(join: Callable[[], int]) -> int:
+    """A joined rank misses the others' rounds, so afterwards all learn their buckets anew."""
+    joined = [
+        r for r in _live if r.is_current and r.route and not r.route.process_set.process_set_id
+    ]
+    for reducer in joined:
+        reducer.before_join()
+    last = join()
+    repeat_checks()
+    for reducer in joined:
+        reducer.forget_plan()
+    return last
+
+
+def _answer(absent: list[int]) -> None:
+    if _live and (world := _runtime.current_world()):
+        world.core.attend()
+        for reducer in list(_live) if absent else ():
+            reducer.answer(absent)

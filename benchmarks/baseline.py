@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import on_one_host as cases
 from between_hosts import on_hosts
-from peers import BASELINE, Launch, print_table, samples
+from peers import BASELINE, BOUNDS, Launch, print_table, samples
 
 WORKER = str(cases.HERE / "collectives_worker.py")
 
@@ -15,6 +15,8 @@ def compare(launch: Launch, library: str, command: list[str], title: str = "") -
     found = samples([library, library + BASELINE], launch, command)
     table = {}
     for case, ours in found[library].items():
+        if case.endswith(BOUNDS):
+            continue
         theirs = found[library + BASELINE][case]
         row = table[f"{title or library}, {case}"] = {}
         for build, values in ("This", ours), ("Baseline", theirs):
@@ -51,7 +53,7 @@ def crowded(launch: Launch) -> None:
 def training(launch: Launch) -> None:
     command = [str(cases.HERE / "training_worker.py"), *cases.MODELS]
     compare(replace(launch, steady_heap=True), "hvd", command)
-    compare(launch, "hvd", [str(cases.HERE / "tensorflow_step_worker.py")], "TensorFlow, added")
+    compare(launch, "hvd", [str(cases.HERE / "tensorflow_step_worker.py")], "TensorFlow")
 
 
 def bandwidth(launch: Launch) -> None:

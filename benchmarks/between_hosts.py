@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from on_one_host import HERE, MIB, timed, trained
-from peers import Launch, Table, print_table, run, size_text
+from peers import Launch, Table, print_steps, print_table, run, size_text
 
 TCP_PAYLOAD = 0.956  # of the line rate, at an MTU of 1500
 
@@ -61,8 +61,11 @@ def overlap(launch: Launch, line_rate: float) -> None:
     for name in models:
         transfer = min(row[f"{name}: transfer"] for row in table.values())
         for row in table.values():
-            row[f"{name}: hidden, %"] = 100 * (1 - row[f"{name}: added"] / transfer)
-    print_table(table, transposed=True)
+            hidden = transfer - row[f"{name}: added"]
+            possible = min(transfer, row[f"{name}: backward"])
+            row[f"{name}: hidden, %"] = 100 * hidden / transfer
+            row[f"{name}: hidden, % of what backward can hide"] = 100 * hidden / possible
+    print_steps(table, "DDP")
 
 
 SECTIONS = {section.__name__: section for section in (bandwidth, links, model, overlap)}

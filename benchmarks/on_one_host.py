@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import plots
-from peers import Launch, Table, medians, print_table, run, size_text
+from peers import Launch, Table, medians, print_steps, print_table, run, size_text
 
 HERE = Path(__file__).parent
 PEERS = ["Horovod", "Gloo", "MPICH", "Open MPI", "Intel MPI"]
@@ -79,7 +79,7 @@ def trained(launch: Launch, models: list[str]) -> Table:
 
 
 def training(launch: Launch) -> None:
-    print_table(trained(launch, MODELS), transposed=True)
+    print_steps(trained(launch, MODELS), "DDP")
 
 
 def rounds(launch: Launch) -> None:

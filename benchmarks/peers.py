@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ ENVIRONMENTS = {
 }
 
 BASELINE = " (baseline)"  # after a name of hvd's, for the other build
+BOUNDS = (", low", ", high")  # after a case, for the ends of its interval
 
 Table = dict[str, dict[str, float]]  # by row, then by column
 
@@ -105,6 +107,10 @@ def size_text(size: int) -> str:
     return f"{size:,} B"
 
 
+def three_figures(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.9g}"
+
+
 def print_table(rows: Table, transposed: bool = False) -> None:
     """As Markdown, to three figures."""
     cases = list(next(iter(rows.values())))
@@ -112,5 +118,28 @@ def print_table(rows: Table, transposed: bool = False) -> None:
         rows, cases = {case: {name: rows[name][case] for name in rows} for case in cases}, [*rows]
     print("| | " + " | ".join(cases) + " |\n|---|" + "---:|" * len(cases))
     for name, values in rows.items():
-        cells = [f"{float(f'{values[case]:.3g}'):,.9g}" for case in cases]
+        cells = [three_figures(values[case]) for case in cases]
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+
+
+def print_steps(rows: Table, peer: str) -> None:
+    """Each added time with its interval, and hvd's over the peer's with the widest these allow."""
+
+    def cell(value: float, *bounds: float) -> str:
+        ends = " to ".join(map(three_figures, bounds))
+        return three_figures(value) + (f" ({ends})" if ends else "")
+
+    def over(ours: float, theirs: float) -> float:
+        return ours / theirs if theirs > 0 else math.inf
+
+    print(f"| | {' | '.join(rows)} | hvd / {peer} |\n|---|" + "---:|" * (len(rows) + 1))
+    for case in (case for case in rows["hvd"] if not case.endswith(BOUNDS)):
+        keys = [key for key in (case, *(case + end for end in BOUNDS)) if key in rows["hvd"]]
+        figures = {name: [row[key] for key in keys] for name, row in rows.items()}
+        ratio = ""
+        if len(keys) > 1:
+            (ours, *ends), (theirs, *their_ends) = figures["hvd"], figures[peer]
+            ratios = [over(end, their_end) for end in ends for their_end in their_ends]
+            ratio = cell(over(ours, theirs), min(ratios), max(ratios))
+        cells = [cell(*values) for values in figures.values()]
+        print(f"| {case} | " + " | ".join([*cells, ratio]) + " |", flush=True)

@@ -8,7 +8,7 @@ import peers
 def main() -> None:
     options = peers.Launch(**vars(peers.parser(__doc__).parse_args()))
     worker = str(Path(__file__).with_name("tensorflow_step_worker.py"))
-    peers.print_table(peers.medians(["hvd", "Horovod"], options, [worker]))
+    peers.print_steps(peers.medians(["hvd", "Horovod"], options, [worker]), "Horovod")
 
 
 if __name__ == "__main__":

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from paired import Ranks, time_steps
 
 import horovod.tensorflow as hvd
 
-# (layers, width, steps in a timed batch)
-MODELS = {"100 x Dense(64)": (100, 64, 20), "4 x Dense(2048)": (4, 2048, 2)}
+MODELS = {"100 x Dense(64)": (100, 64), "4 x Dense(2048)": (4, 2048)}  # layers and width
 
 
 def training_step(layers: int, width: int, wrap: Callable[[Any], Any]) -> Callable[[], None]:
@@ -37,26 +35,19 @@ def training_step(layers: int, width: int, wrap: Callable[[Any], Any]) -> Callab
     return step
 
 
-def added_milliseconds(layers: int, width: int, steps: int) -> float:
-    """Plain and distributed batches alternate, with every core busy in both."""
-    shared = training_step(layers, width, hvd.DistributedGradientTape)
-    alone = training_step(layers, width, lambda tape: tape)
-
-    def seconds(step: Callable[[], None]) -> float:
-        hvd.allreduce(tf.zeros(1))
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        return (time.perf_counter() - start) / steps
-
-    differences = [seconds(shared) - seconds(alone) for _ in range(9)]
-    return statistics.median(differences[2:]) * 1e3
-
-
-if __name__ == "__main__":
+def main() -> None:
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.threading.set_intra_op_parallelism_threads(1)
     hvd.init()
-    times = {label: added_milliseconds(*shape) for label, shape in MODELS.items()}
+    ranks = Ranks(hvd.rank(), hvd.size(), lambda x: hvd.allreduce(tf.constant(x), op=hvd.Sum))
+    figures = {}
+    for label, shape in MODELS.items():
+        distributed = training_step(*shape, hvd.DistributedGradientTape)
+        times = time_steps(ranks, distributed, training_step(*shape, lambda tape: tape))
+        figures.update({f"{label}: {figure}": value for figure, value in times.items()})
     if hvd.rank() == 0:
-        print(json.dumps(times))
+        print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

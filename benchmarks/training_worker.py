@@ -9,13 +9,12 @@ import copy
 import json
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from libraries import Library, load
 from models import MODELS
+from paired import Ranks, time_steps
 
 
 def distributed(name: str, model: torch.nn.Module) -> tuple[Any, Any]:
@@ -32,7 +31,6 @@ def distributed(name: str, model: torch.nn.Module) -> tuple[Any, Any]:
 
 
 def measure(name: str, library: Library, label: str) -> dict[str, float]:
-    """Plain and distributed steps alternate, with every core busy in both."""
     torch.manual_seed(0)
     plain, batch = MODELS[label]()
     batch = batch.roll(library.rank, -1)
@@ -45,32 +43,28 @@ def measure(name: str, library: Library, label: str) -> dict[str, float]:
         model(batch).square().mean().backward()
         optimizer.step()
 
-    def slowest(work: Callable[[], None]) -> float:
-        """Both kinds of step last as long as their slowest rank, in milliseconds."""
-        library.line_up()
-        start = time.perf_counter()
-        work()
-        times = torch.zeros(library.size)
-        times[library.rank] = (time.perf_counter() - start) * 1e3
-        library.sum_in_place(times)
-        return float(times.max())
+    def summed(array: Any) -> Any:
+        library.sum_in_place(library.wrap(array))
+        return array
 
-    def pair() -> tuple[float, float]:
-        return slowest(lambda: step(*shared)), slowest(lambda: step(*alone))
-
-    warm_up = [pair() for _ in range(3)]
-    pairs = [pair() for _ in range(max(9, int(4000 / sum(warm_up[-1]))))]
+    ranks = Ranks(library.rank, library.size, summed)
+    figures = time_steps(ranks, lambda: step(*shared), lambda: step(*alone))
     weights = torch.cat([param.detach().flatten() for param in shared[0].parameters()])
     total = weights.clone()
     library.sum_in_place(total)
     assert torch.allclose(total, weights * library.size), "the replicas have drifted apart"
-    step_ms = statistics.median(together for together, _ in pairs)
-    transfers = [slowest(lambda: library.sum_in_place(flat)) for _ in range(3)]
-    return {
-        f"{label}: added": statistics.median(together - apart for together, apart in pairs),
-        f"{label}: samples": len(batch) * library.size / step_ms * 1e3,
-        f"{label}: transfer": statistics.median(transfers),
-    }
+
+    def backward() -> float:
+        plain.zero_grad()
+        return ranks.slowest(plain(batch).square().mean().backward)
+
+    def transfer() -> float:
+        return ranks.slowest(lambda: library.sum_in_place(flat))
+
+    figures["samples"] = len(batch) * library.size / figures["step"] * 1e3
+    for part in backward, transfer:
+        figures[part.__name__] = statistics.median(part() for _ in range(5))
+    return {f"{label}: {figure}": value for figure, value in figures.items()}
 
 
 if __name__ == "__main__":

@@ -50,8 +50,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // If `interrupt` throws, the request stays with the engine.
   void wait(const Request& request, const Interrupt& interrupt);
 
-  // With nothing pending, this rank attends no round, so it hears no summons, and others cannot tell
-  // that it is absent from their requests. A caller that waits in another set makes up for that.
+  // With nothing pending, this rank attends no round, so it hears no summons, and others cannot
+  // tell that it is absent from their requests. A caller that waits in another set makes up for
+  // that.
   void attend();
   // Whether this thread's `interrupt` has come in the middle of a transfer.
   bool is_interrupted();

@@ -39,6 +39,7 @@ class _Submit(Protocol[_Result]):
         grouped: bool = False,
         joinable: bool = False,
         summons: bool = False,
+        exclusive: bool = False,
         error: tuple[str, str] | None = None,
     ) -> _Result:
         """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
@@ -46,7 +47,8 @@ class _Submit(Protocol[_Result]):
         `outputs` is None for new tensors, or `inputs` itself for an allreduce or a broadcast in
         place. `grouped` tensors must share a device. A `joinable` allgather takes no rows from
         ranks that have joined. The other members can learn of a named allreduce that is a
-        `summons` before they submit it.
+        `summons` before they submit it. `exclusive` tensors in place are distinct and hold their
+        own values, and nothing else has or will get their memory, so they are checked less.
 
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.
@@ -146,9 +148,8 @@ def while_waiting(callback: Callable[[list[int]], object], /) -> None:
     They do so at once if their set has a summons, and otherwise 20 times a second.
     """
 
-def torch_holder(is_tracing: Any, forward_ad: Any, dispatch: Any, /) -> Callable[[Any], object]: ...
-def before_accumulation(tap: object, gradient: object, /) -> None: ...
-def after_accumulation(tap: object, parameter: object, /) -> None: ...
+def hook_before_accumulation(tap: object, /) -> Callable[[Any], None]: ...
+def hook_after_accumulation(tap: object, /) -> Callable[[Any], None]: ...
 def grad_attribute(original: object, taps: dict[int, Any], /) -> object: ...
 def check_adasum(members: Sequence[int], rank: int, is_global: bool, /) -> None: ...
 def shared_bytes_per_rank(size: int, segment_bytes: int, /) -> int: ...

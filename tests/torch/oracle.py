@@ -91,6 +91,14 @@ def backward(loss):
         loss.backward()
 
 
+def count_missing_as_zeros(job, model):
+    """Horovod's rule, applied to the one process."""
+    if len(job.ranks) > 1:
+        for param in model.parameters():
+            if param.grad is None and param.requires_grad:
+                param.grad = torch.zeros_like(param)
+
+
 def flat(model):
     return torch.cat([param.detach().flatten() for param in model.parameters()])
 

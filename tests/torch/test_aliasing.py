@@ -71,16 +71,23 @@ def test_references_to_the_groups_survive_a_broadcast(on_ranks, broadcasts):
     on_ranks(2, run)
 
 
-def test_a_sparse_gradient_that_one_rank_has_edited_is_evened_out(on_ranks):
-    def run():
-        torch.manual_seed(0)
-        model = nn.Embedding(4, 2, sparse=True)
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
-        model(torch.tensor([hvd.rank()])).sum().backward()
-        if hvd.rank() == 0:
-            model.weight.grad.mul_(0.5)
-        with pytest.warns(UserWarning, match="averages the ranks' versions"):
-            optimizer.step()
-        assert_replicas_identical(flat(model))
+def test_an_optimizer_around_another_stays_in_touch_after_a_broadcast(on_ranks):
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
 
-    on_ranks(2, run)
+        def state_dict(self):
+            return self.inner.state_dict()
+
+        def load_state_dict(self, saved):
+            self.inner.load_state_dict(saved)
+            self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+    def run():
+        original = sgd(network())
+        outer = Outer(Outer(hvd.DistributedOptimizer(original)))
+        hvd.broadcast_optimizer_state(outer, 0)
+        outer.param_groups[0]["lr"] = 0.5
+        return [each.param_groups[0]["lr"] for each in (outer.inner, outer.inner.inner, original)]
+
+    assert on_ranks(2, run) == [[0.5] * 3] * 2

@@ -1,4 +1,4 @@
-"""What hvd/torch/_patches.py relies on in torch. A failure here means that torch has changed."""
+"""What hvd's patches and hooks rely on in torch. A failure here means that torch has changed."""
 
 import pytest
 import torch
@@ -7,30 +7,43 @@ from torch import nn
 import horovod.torch as hvd
 from hvd.torch import _patches
 
-USES = {
-    "method": lambda param: param.grad.norm(),
-    "operator": lambda param: 2 * param.grad,
-    "in place": lambda param: param.grad.mul_(1),
-    "keyword": lambda param: torch.add(torch.ones(2), other=param.grad),
-    "list": lambda param: torch._foreach_norm([param.grad]),
-    "data": lambda param: param.grad.data,
-    "numpy": lambda param: param.grad.numpy(),
-    "clipping": lambda param: nn.utils.clip_grad_norm_([param], 100),
-}
+
+def test_tensor_subclasses_still_know_the_attribute_that_is_replaced(on_ranks):
+    def run():
+        seen = []
+
+        class Watched(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                seen.append(func)
+                return super().__torch_function__(func, types, args, kwargs)
+
+        weight = torch.zeros(2).as_subclass(Watched).requires_grad_()
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        assert type(vars(torch.Tensor)["grad"]).__name__ == "GradAttribute"
+        seen.clear()
+        assert weight.grad is None
+        assert seen == [torch.Tensor.grad.__get__]
+        (weight * (1 + 2 * hvd.rank())).sum().backward()
+        optimizer.step()
+        del weight.grad
+        return weight.tolist(), weight.grad
+
+    assert on_ranks(2, run) == [([-2, -2], None)] * 2
 
 
-@pytest.mark.parametrize("use", USES)
-def test_torch_still_reports_the_first_use_of_a_gradient_whose_class_is_swapped(use):
-    param, calls = nn.Parameter(torch.zeros(2)), []
-    param.grad = grad = torch.ones(2)
-    address = grad.data_ptr()
-    _patches.guard(grad, lambda: calls.append(use))
-    assert not calls
-    for _ in range(2):
-        USES[use](param)
-        assert calls == [use]
-    assert param.grad is grad
-    assert (type(grad), grad.data_ptr()) == (torch.Tensor, address)
+def test_torch_still_tells_when_it_is_in_backward_and_when_it_compiles():
+    weight, seen = nn.Parameter(torch.zeros(1)), []
+
+    def note(*_):
+        seen.append((_patches.in_backward(), _patches.is_compiling()))
+
+    note()
+    weight.register_post_accumulate_grad_hook(note)
+    weight.sum().backward()
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: note() or graph.forward)(weight)
+    torch.compiler.reset()
+    assert seen == [(False, False), (True, False), (False, True)]
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no scaler for the CPU before 2.3")
@@ -38,11 +51,10 @@ def test_torch_still_reports_the_first_use_of_a_gradient_whose_class_is_swapped(
 def test_grad_scaler_still_reads_gradients_only_in_the_method_that_is_wrapped(on_ranks, method):
     def run():
         weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu", 8.0)
-        # With a pass still to come, nothing is in flight, and so no swapped class can step in.
-        optimizer = hvd.DistributedOptimizer(
-            torch.optim.SGD([weight], lr=1), backward_passes_per_step=2
-        )
-        scaler.scale((weight * [1, torch.inf][hvd.rank()]).sum()).backward()
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        loss = scaler.scale((weight * torch.inf).sum())
+        if hvd.rank():  # the other has no gradient whose use would wait
+            loss.backward()
         optimizer.step = lambda: None  # a rank that stepped alone would wait for ever
         getattr(scaler, method)(optimizer)
         scaler.update()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import horovod.torch as hvd
-from tests.torch.oracle import Heads, backward, error, network, sgd
+from tests.torch.oracle import Heads, backward, count_missing_as_zeros, error, network, sgd
 
 
 def plain(job, make=sgd, options=None):
@@ -67,13 +67,6 @@ def test_accumulation_across_an_epoch_boundary(check, announced, set_to_none):
         return model
 
     check(loop)
-
-
-def count_missing_as_zeros(job, model):
-    """Horovod's rule, applied to the one process."""
-    if len(job.ranks) > 1:
-        for param in model.parameters():
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
 
 
 @pytest.mark.parametrize("clip", [False, True])

@@ -80,14 +80,14 @@ class UserArguments {
 // those costs about as much as a small allreduce.
 template <bool kBlocking>
 struct Submit {
-  static constexpr std::array kParameters{"kind",   "inputs",   "outputs",   "name",
-                                          "op",     "prescale", "postscale", "root",
-                                          "splits", "grouped",  "joinable",  "summons", "error"};
+  static constexpr std::array kParameters{"kind",     "inputs",    "outputs",   "name",   "op",
+                                          "prescale", "postscale", "root",      "splits", "grouped",
+                                          "joinable", "summons",   "exclusive", "error"};
 
   static py::object call(py::handle self,
                          const std::array<py::handle, kParameters.size()>& values) {
     const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
-                 joinable, summons, error] = values;
+                 joinable, summons, exclusive, error] = values;
     auto& engine = self.cast<Engine&>();
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
@@ -108,7 +108,8 @@ struct Submit {
       signature.error = utf8(text);
     }
     Operands operands(engine, *request, as_list(inputs),
-                      is_given(outputs) ? as_list(outputs) : py::handle(), kBlocking);
+                      is_given(outputs) ? as_list(outputs) : py::handle(), kBlocking,
+                      exclusive.ptr() == Py_True);
     if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).run();
     auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
     engine.progress_in_background();

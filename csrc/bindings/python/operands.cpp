@@ -45,8 +45,12 @@ const char* shortage_mend(const py::error_already_set& error) {
 // Throws a local error as a Failure, in words for all ranks.
 class Operands::Reader {
  public:
-  Reader(const Engine& engine, Request& request, bool blocking)
-      : engine_(engine), request_(request), kind_(request.signature.kind), blocking_(blocking) {}
+  Reader(const Engine& engine, Request& request, bool blocking, bool exclusive)
+      : engine_(engine),
+        request_(request),
+        kind_(request.signature.kind),
+        blocking_(blocking),
+        exclusive_(exclusive) {}
 
   Pair read(py::handle input, py::handle output) {
     const bool in_place =
@@ -54,7 +58,8 @@ class Operands::Reader {
     Layout& layout = request_.signature.tensors.emplace_back();
     using enum Tensor::Use;
     const bool gathers_later = gathers(kind_) && !output && !blocking_;
-    const Tensor::Use use = in_place ? kWrite : gathers_later ? kGatherLater : kRead;
+    const Tensor::Use written = exclusive_ ? kOwn : kWrite;
+    const Tensor::Use use = in_place ? written : gathers_later ? kGatherLater : kRead;
     Pair pair{Tensor(name_of(kind_), input, use, layout, streams_), {}, static_cast<bool>(output)};
     const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
     if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
@@ -125,12 +130,12 @@ class Operands::Reader {
   const Engine& engine_;
   Request& request_;
   Kind kind_;
-  bool blocking_;
+  bool blocking_, exclusive_;
   Streams streams_;
 };
 
 Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py::handle outputs,
-                   bool blocking)
+                   bool blocking, bool exclusive)
     : blocking_(blocking) {
   Signature& signature = request.signature;
   const auto carry = [&](std::string error) {
@@ -140,12 +145,12 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
     request.operands.clear();
   };
   try {
-    Reader reader(engine, request, blocking);
+    Reader reader(engine, request, blocking, exclusive);
     const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
     pairs_.reserve(count);
     // Tied weights list a tensor twice, and in place it must be reduced once.
     std::optional<std::unordered_set<PyObject*>> seen;
-    if (outputs.is(inputs) && count > 1) seen.emplace(count);
+    if (outputs.is(inputs) && count > 1 && !exclusive) seen.emplace(count);
     for (std::size_t i = 0; i < count; ++i) {
       const py::handle input = item(inputs, i);
       if (seen && !seen->insert(input.ptr()).second) continue;

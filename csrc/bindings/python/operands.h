@@ -20,7 +20,7 @@ class Operands {
   // would leave them waiting, so it becomes the request's error instead: a bad output, mixed
   // devices, or a GPU's failure.
   Operands(const Engine& engine, Request& request, pybind11::handle inputs,
-           pybind11::handle outputs, bool blocking);
+           pybind11::handle outputs, bool blocking, bool exclusive);
 
   // One for each input, then an alltoall's received splits or a join's last rank. Call it once.
   pybind11::object results(Request& request) const;

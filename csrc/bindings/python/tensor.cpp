@@ -17,6 +17,8 @@ constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 10;
 
 std::uint64_t plain_tensors = 0;  // guarded by the GIL
 
+bool writes(Tensor::Use use) { return use == Tensor::Use::kWrite || use == Tensor::Use::kOwn; }
+
 [[noreturn]] void refuse_change() {
   throw py::value_error(
       "synchronize: a tensor changed its dtype, size, strides or device while its collective was "
@@ -45,17 +47,17 @@ Tensor::Tensor(std::string_view operation, py::handle given, Use use, Layout& la
     ++plain_tensors;
     return;
   }
-  buffer_ =
-      adapter_->call(methods().buffer, py::str(operation), given_, py::bool_(use == Use::kWrite));
+  buffer_ = adapter_->call(methods().buffer, py::str(operation), given_, py::bool_(writes(use)));
   read_buffer(&layout, streams);
 }
 
 bool Tensor::read_if_plain(Use use, Layout& layout) {
-  data_ = borrow_if_plain(given_, use == Use::kWrite, layout);
+  data_ = borrow_if_plain(given_, writes(use), layout);
   if (data_ == nullptr) return false;
   buffer_ = given_;
   plain_numpy_ = is_numpy(given_);
-  if (plain_numpy_) return true;
+  own_ = use == Use::kOwn;
+  if (plain_numpy_ || own_) return true;
   // `model.half()` changes a tensor's dtype in place. An adapter's buffer would keep the old one.
   if (use == Use::kGatherLater) return false;
   bytes_ = layout.bytes();
@@ -95,9 +97,9 @@ Tensor Tensor::empty_like(const Layout& layout, std::optional<std::size_t> rows,
 
 py::object Tensor::written(bool may_have_moved) const {
   if (!plain_) return adapter_->call(methods().write_back, buffer_, given_);
-  if (plain_numpy_) return given_;
+  if (plain_numpy_ || own_) return given_;
   if (may_have_moved && address_of(given_) != data_) follow_move();
-  adapter_->call(methods().note_writes, py::make_tuple(given_));
+  adapter_->call(methods().note_write, given_);
   return given_;
 }
 

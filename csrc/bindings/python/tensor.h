@@ -23,6 +23,7 @@ class Tensor {
   enum class Use : std::uint8_t {
     kRead,
     kWrite,
+    kOwn,          // written, and out of the program's reach meanwhile, so that it needs no checks
     kGatherLater,  // read, and the pattern of a result that is made after the call has returned
   };
 
@@ -62,6 +63,7 @@ class Tensor {
   std::size_t bytes_ = 0;  // these two, of a plain tensor
   DType dtype_ = DType::kOpaque;
   bool plain_ = false, plain_numpy_ = false;  // the second needs no adapter at all
+  bool own_ = false;
 };
 
 }  // namespace hvd

@@ -1,5 +1,7 @@
 // What torch calls for each parameter of each step, where a Python function would cost as much as
 // the transfer. It goes through torch's Python interface, since nothing may link to torch.
+//
+// It keeps the books of hvd.torch._optimizer.taps.Listener, and calls that only where it says.
 #include <array>
 #include <cstddef>
 #include <utility>
@@ -27,64 +29,68 @@ py::handle interned() {
 
 template <Name kName>
 py::object get(py::handle object) {
-  return object.attr(interned<kName>());
-}
-
-template <Name kName>
-py::object call(py::handle object) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), interned<kName>().ptr());
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  PyObject* value = PyObject_GetAttr(object.ptr(), interned<kName>().ptr());
+  if (value == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(value);
 }
 
 bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
-// Adapter.hold. It only asks whether the adapter's `buffer` must look closer.
-py::cpp_function holder(py::object is_tracing, py::object forward_ad, py::object dispatch) {
-  return {[is_tracing = std::move(is_tracing), forward_ad = std::move(forward_ad),
-           dispatch = std::move(dispatch)](py::handle tensor) -> py::object {
-    if (is_true(call<"is_neg">(tensor)) || get<"_current_level">(forward_ad).cast<int>() >= 0 ||
-        is_true(is_tracing()) || is_true(get<"_is_in_torch_dispatch_mode">(dispatch))) {
-      return py::none();
-    }
-    py::object storage = call<"untyped_storage">(tensor);
-    auto needed = get<"nbytes">(tensor).cast<std::size_t>();
-    // Without an offset, the address that the core has seen shows that the storage is real.
-    if (auto offset = call<"storage_offset">(tensor).cast<std::size_t>()) {
-      offset *= get<"itemsize">(tensor).cast<std::size_t>();
-      if (call<"data_ptr">(tensor).cast<std::size_t>() == offset) return py::none();
-      needed += offset;
-    }
-    return needed <= call<"nbytes">(storage).cast<std::size_t>() ? std::move(storage) : py::none();
-  }};
+bool has(const py::object& dict, const py::object& key) {
+  return PyDict_Contains(dict.ptr(), key.ptr()) == 1;
 }
 
-// The rest keeps the books of hvd.torch._optimizer.taps.Listener, and calls it only where that says.
+void note_pass(const py::object& listener) {
+  if (is_true(get<"awaits_pass">(listener))) get<"on_pass">(listener)();
+}
 
-void before_accumulation(py::handle tap, py::handle /*gradient*/) {
+void before_accumulation(py::handle tap) {
   const py::object listener = get<"reducer">(tap);
   const py::object index = get<"index">(tap);
-  if (is_true(get<"awaits_pass">(listener))) call<"on_pass">(listener);
-  if (get<"reduced">(listener).contains(index)) get<"on_further_pass">(listener)(index);
+  note_pass(listener);
+  if (has(get<"reduced">(listener), index)) get<"on_further_pass">(listener)(index);
 }
 
-long add(const py::list& counts, std::size_t index, long amount) {
-  const long sum = counts[index].cast<long>() + amount;
-  counts[index] = sum;
+long add(const py::list& counts, const py::object& index, long amount) {
+  const auto position = index.cast<std::size_t>();
+  const long sum = counts[position].cast<long>() + amount;
+  counts[position] = sum;
   return sum;
 }
 
-void after_accumulation(py::handle tap, py::handle /*parameter*/) {
+void after_accumulation(py::handle tap) {
   const py::object listener = get<"reducer">(tap);
   const py::object index = get<"index">(tap);
+  note_pass(listener);
   get<"arrived">(listener)[index] = py::none();
-  listener.attr(interned<"guarded">()) = true;
-  const long passes = add(get<"passes">(listener), index.cast<std::size_t>(), 1);
-  if (passes != get<"announced">(listener).cast<long>()) return;
+  if (!is_true(get<"guarded">(listener))) listener.attr(interned<"guarded">()) = true;
+  if (add(get<"passes">(listener), index, 1) != get<"announced">(listener).cast<long>()) return;
   const py::object bucket = get<"bucket_of">(listener)[index];
-  if (!bucket.is_none() && add(get<"missing">(listener), bucket.cast<std::size_t>(), -1) == 0) {
+  if (!bucket.is_none() && add(get<"missing">(listener), bucket, -1) == 0) {
     get<"on_bucket">(listener)(bucket);
   }
+}
+
+// Runs `work` for Python, which is told of its exception. pybind11's dispatch takes longer than
+// these.
+template <class Work>
+bool succeeds(Work work) {
+  try {
+    work();
+    return true;
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return false;
+  }
+}
+
+template <void (*kHook)(py::handle tap)>
+py::object hook_for(py::handle tap) {
+  constexpr auto kEnter = [](PyObject* self, PyObject* /*tensor*/) -> PyObject* {
+    return succeeds([&] { kHook(self); }) ? py::none().release().ptr() : nullptr;
+  };
+  static PyMethodDef definition{"hvd_hook", kEnter, METH_O, nullptr};
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, tap.ptr()));
 }
 
 // Stands in a class for torch's own descriptor of `grad`. Every tensor's `.grad` comes here, so the
@@ -98,15 +104,11 @@ struct GradAttribute {
 
   template <class Notify>
   bool notified(PyObject* tensor, Notify notify) const {
-    try {
+    return succeeds([&] {
       const py::int_ id(reinterpret_cast<std::size_t>(tensor));
       const auto tap = py::reinterpret_borrow<py::object>(PyDict_GetItem(taps, id.ptr()));
       if (tap) notify(get<"reducer">(tap), tap);
-      return true;
-    } catch (py::error_already_set& error) {
-      error.restore();
-      return false;
-    }
+    });
   }
 
   // On the class itself this gives the original, by which tensor subclasses know the attribute.
@@ -121,7 +123,7 @@ struct GradAttribute {
   static int write(PyObject* self, PyObject* tensor, PyObject* value) {
     const auto notify = [&](const py::object& listener, const py::object& tap) {
       const py::object index = get<"index">(tap);
-      if (is_true(get<"guarded">(listener)) || get<"reduced">(listener).contains(index)) {
+      if (is_true(get<"guarded">(listener)) || has(get<"reduced">(listener), index)) {
         get<"on_write">(listener)(index, py::handle(value != nullptr ? value : Py_None));
       }
     };
@@ -146,9 +148,8 @@ struct GradAttribute {
 }  // namespace
 
 void bind_torch(py::module_& module) {
-  module.def("torch_holder", holder);
-  module.def("before_accumulation", before_accumulation);
-  module.def("after_accumulation", after_accumulation);
+  module.def("hook_before_accumulation", hook_for<before_accumulation>);
+  module.def("hook_after_accumulation", hook_for<after_accumulation>);
   module.def("grad_attribute", GradAttribute::make);
 }
 

@@ -95,7 +95,8 @@ class CallbackThread {
   std::deque<py::handle> ready_;
 };
 
-// Sooner, and a usual wait for a slower rank runs Python; later, and so does a summons in another set.
+// Sooner, and a usual wait for a slower rank runs Python; later, and so does a summons in another
+// set.
 constexpr std::chrono::milliseconds kLongWait(40);
 
 py::handle waiting_callback;  // guarded by the GIL

@@ -16,7 +16,7 @@ class Adapter(Protocol):
     types: tuple[type, ...]  # the classes that it takes, with their subclasses
     # Exactly those whose instances the core reads by itself, through NumPy's interface or DLPack's
     # C exchange table, if they are contiguous, numeric and in host memory. For these, `hold` and
-    # `note_writes` replace `buffer`, `exported`, `result` and `write_back`.
+    # `note_write` replace `buffer`, `exported`, `result` and `write_back`.
     plain_types: tuple[type, ...]
 
     def hold(self, value: Any) -> object:
@@ -25,8 +25,8 @@ class Adapter(Protocol):
     def still_holds(self, owner: Any, address: int) -> bool:
         """Whether what `hold` returned has not since traded that memory for other."""
 
-    def note_writes(self, values: Sequence[Any]) -> None:
-        """These plain tensors have been changed in place."""
+    def note_write(self, value: Any) -> None:
+        """A plain tensor has been changed in place."""
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         """`value` as a buffer, copied only if it must be. `written` if a result goes back in."""

@@ -20,7 +20,7 @@ class NumPyAdapter:
     def still_holds(self, owner: Any, address: int) -> bool:
         return True
 
-    def note_writes(self, values: Sequence[Any]) -> None:
+    def note_write(self, value: Any) -> None:
         pass
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:

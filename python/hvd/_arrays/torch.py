@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from hvd import _core
 from hvd._arrays import gpu, torch_checks
 from hvd._common import explain
 
@@ -24,12 +23,29 @@ class TorchAdapter:
     types: tuple[type, ...] = (torch.Tensor,)
     plain_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if _CAN_HOLD else ()
 
-    # These two run for each tensor, so neither is Python.
-    hold = staticmethod(_core.torch_holder(_is_tracing, forward_ad, _python_dispatch))
-    note_writes = staticmethod(torch._C._increment_version)
+    def hold(self, value: Any) -> object:
+        # This is a tenth of a small allreduce, so it only asks whether `buffer` must look closer.
+        if (
+            value.is_neg()
+            or forward_ad._current_level >= 0
+            or _is_tracing()
+            or _python_dispatch._is_in_torch_dispatch_mode
+        ):
+            return None
+        storage = value.untyped_storage()
+        needed = value.nbytes
+        if offset := value.storage_offset():
+            # Without an offset, the address that the core has seen shows that the storage is real.
+            if value.data_ptr() == offset * value.itemsize:
+                return None
+            needed += offset * value.itemsize
+        return storage if needed <= storage.nbytes() else None
 
     def still_holds(self, owner: Any, address: int) -> bool:
         return bool(0 <= address - owner.data_ptr() < owner.nbytes())
+
+    def note_write(self, value: Any) -> None:
+        torch._C._increment_version((value,))  # the public function takes twice as long
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         torch_checks.check(operation, value)

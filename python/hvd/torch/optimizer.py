@@ -129,29 +129,28 @@ class _Distributed(Optimizer):
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Step on the reduced gradients. Those of a `closure` are reduced after each call."""
-        base_step, adasum, sharding = super().step, self._follow(), self._sharding
-        loss, whole = None, True
+        adasum, sharding, loss, whole = self._follow(), self._sharding, None, True
         if closure is not None and sharding is None:
             args = (self._reducing(closure), *args)
         elif args:
             args = (None, *args)
-        if closure is None and not adasum:
-            whole = self._reduce_for_step()
-        elif closure is not None and sharding is not None:
-            with torch.enable_grad():
-                loss = closure()
-            whole = self._reduce_for_step()
-
-        run = functools.partial(base_step, *args, **kwargs)
-        if adasum:
-            self._pairing.check(adasum.names.values(), self.process_set)
-            result = adasum.step(self, run)
-        else:
-            result = run() if sharding is None else sharding.step(self, run)
-        for reducer in self._reducers:
-            if not whole:  # leave no gradient to be read that is right only in this rank's slice
-                reducer.drop_all()
-            reducer.end_step(self)
+        base_step = functools.partial(super().step, *args, **kwargs)
+        try:
+            if adasum:
+                self._pairing.check(adasum.names.values(), self.process_set)
+                result = adasum.step(self, base_step)
+            elif sharding is not None:
+                with torch.enable_grad():
+                    loss = closure and closure()
+                whole = self._reduce_for_step()
+                result = sharding.step(self, base_step)
+            else:
+                if closure is None:
+                    self._reduce_for_step()
+                result = base_step()
+        finally:
+            for reducer in self._reducers:
+                reducer.end_step(self, whole)
         self._note_step()
         return result if loss is None else loss
 
@@ -253,6 +252,9 @@ class _Distributed(Optimizer):
         return self._reduce(whole=not sliced)
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        for reducer in self._reducers:
+            reducer.watch()  # it may be called again
+
         def run() -> Any:
             loss = closure()
             if self._adasum:

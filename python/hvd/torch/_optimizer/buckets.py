@@ -99,15 +99,11 @@ class Buckets:
         for wait in self.sent.values():
             wait()
         landed, self.sent = sorted(self.sent), {}
-        gathers = whole and self._options.shard_state
-        if gathers or gradients.held:
-            indices = [index for number in landed for index in self.plan[number].indices]
-            if gathers:
-                parts = [(fillers or {}).get(i, gradients.reduced.get(i)) for i in indices]
-                self._reduction.gather([p for p in parts if p is not None], gradients.names[0])
-            for index in indices:
-                if index in gradients.held and gradients.local(index) is None:
-                    gradients.add(index, None)
+        indices = [index for number in landed for index in self.plan[number].indices]
+        if whole and self._options.shard_state:
+            parts = [(fillers or {}).get(index, gradients.reduced.get(index)) for index in indices]
+            self._reduction.gather([part for part in parts if part is not None], gradients.names[0])
+        gradients.show(indices)
 
     def _start(self, number: int, grads: list[Tensor]) -> None:
         indices, permutations = self.plan[number]
@@ -116,9 +112,10 @@ class Buckets:
                 grad.detach().permute(permutations[i]) if i in permutations else grad
                 for i, grad in zip(indices, grads, strict=True)
             ]
+        exclusive = not grads[0].requires_grad  # or a graph may have saved them
         more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
         name = self._gradients.names[indices[0]] + more
-        self.sent[number] = self._reduction.start(grads, name, self._options.shard_state)
+        self.sent[number] = self._reduction.start(grads, name, self._options.shard_state, exclusive)
 
 
 def _by_stride(tensor: Tensor) -> list[int]:

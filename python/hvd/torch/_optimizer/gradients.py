@@ -6,12 +6,12 @@ never writes what is in flight, and nothing is reduced twice.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from hvd.torch._optimizer.reduction import share_memory, unshared, zero_gradient
+from hvd.torch._optimizer.reduction import sharing_memory, unshared, zero_gradient
 from hvd.torch._patches import raw_grad, set_raw_grad
 
 
@@ -21,6 +21,8 @@ class Gradients:
     def __init__(self, params: Sequence[Tensor], names: Sequence[str]) -> None:
         self.params, self.names = params, names
         self.sparse_dims: dict[int, int] = {}  # of the last reduced gradient; 0 if that was dense
+        # Autograd would add to a reduced part in `.grad`, unless a hook first takes it out.
+        self.is_watched = False
         self.clear()
 
     def clear(self) -> None:
@@ -47,14 +49,16 @@ class Gradients:
         self.arrived |= {i: None for i in self._unreduced() if raw_grad(self.params[i]) is not None}
 
     def find_held(self, indices: Sequence[int]) -> None:
-        params = [self.params[index] for index in indices]
-        counts = dict(zip(indices, _references(params), strict=True))
-        grads = zip(indices, map(raw_grad, params), strict=True)
-        dense = {i: grad for i, grad in grads if grad is not None and not grad.is_sparse}
-        for index, shared in zip(dense, share_memory(list(dense.values())), strict=True):
-            is_held = shared or counts[index] - (index in self.reduced) > _OWN_REFERENCES
-            if is_held and 0 not in dense[index].stride():
-                self.held[index] = dense[index]
+        params = self.params
+        present = [i for i in indices if raw_grad(params[i]) is not None]
+        dense = [i for i in present if not raw_grad(params[i]).is_sparse]
+        counts = _references([params[index] for index in dense])
+        grads = [raw_grad(params[index]) for index in dense]
+        shared = sharing_memory(grads)
+        for position, (index, count, grad) in enumerate(zip(dense, counts, grads, strict=True)):
+            is_held = position in shared or count - (index in self.reduced) > _OWN_REFERENCES
+            if is_held and 0 not in grad.stride():
+                self.held[index] = grad
 
     def writable(self, indices: Sequence[int]) -> list[Tensor | None]:
         """The local parts. A held one comes as an alias, so that a reduction takes a copy."""
@@ -78,8 +82,17 @@ class Gradients:
         for index, param, grad in zip(indices, params, dense, strict=True):
             self.reduced[index] = grad
             self.arrived.pop(index, None)
-            set_raw_grad(param, grad)
+            set_raw_grad(param, grad if self.is_watched else None)
         return dense
+
+    def show(self, indices: Iterable[int]) -> None:
+        """Put these reduced parts in `.grad`, where they are all there is."""
+        for index in indices:
+            if index in self.reduced and index not in self.arrived:
+                if index in self.held:
+                    self.put(index, self.reduced[index])
+                else:
+                    set_raw_grad(self.params[index], self.reduced[index])
 
     def add(self, index: int, part: Tensor | None) -> None:
         """Add to the reduced part, which then is all there is."""

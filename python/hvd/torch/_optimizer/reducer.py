@@ -101,6 +101,8 @@ class Reducer(Gradients):
             self.guarded = False
         elif _patches.is_compiling():
             # A graph reads `.grad` anew in each run, unless it was None when it was traced.
+            self.watch()
+            self.show(self.reduced.keys() - self.held.keys())
             if raw_grad(tap.param) is None and tap.param.requires_grad:
                 set_raw_grad(tap.param, _patches.untraced(self.zeros, index))
         elif not self.is_current:
@@ -151,6 +153,8 @@ class Reducer(Gradients):
         """Settle for a step. Returns whether the gradients are whole, and not only the slices."""
         self._thread = threading.get_ident()
         self._begin(optimizer)
+        if exposes or self.options.op == ops.Sum:
+            self.watch()
         everyone = self._settle(STEPPING, whole)
         if self._buckets.is_stale:
             self._buckets.use(self._agreement.gather(self._buckets.propose())[0])
@@ -159,13 +163,23 @@ class Reducer(Gradients):
         self._versions.has_looked |= exposes
         return everyone.needs_whole
 
-    def end_step(self, optimizer: object) -> None:
+    def end_step(self, optimizer: object, whole: bool) -> None:
+        if self._buckets.sent or self.arrived:  # a closure has raised
+            return
+        if not whole:  # leave no gradient to be read that is right only in this rank's slice
+            self.drop_all()
         sums, within_reach = self.reduced, self._exposed or self.held
         self._start_afresh()
         if self.options.op == ops.Sum and sums:
             self.reduced, self._stepped, self.guarded = sums, SteppedSums(sums, optimizer), True
             if within_reach:
                 self._stepped.mark()
+
+    def watch(self) -> None:
+        """Prepare for passes that follow a read, or a sum."""
+        for tap in () if self.is_watched else self.taps:
+            tap.watch()
+        self.is_watched = True
 
     def restart_count(self) -> None:
         self.announced, self.passes = self.options.backward_passes_per_step, [0] * len(self.params)
@@ -240,6 +254,8 @@ class Reducer(Gradients):
     def _settle(self, position: int, whole: bool = True) -> Standing:
         """Attend rounds until no rank stands lower than this one, and so might still add more."""
         self._begin()
+        if position != STEPPING:
+            self.watch()
         self.guarded, self._is_settling = False, True
         try:
             with torch.no_grad():

@@ -17,11 +17,10 @@ from hvd._process_set import ProcessSet
 from hvd.torch._optimizer.options import OPERATION, Options, bad_argument
 from hvd.torch._optimizer.pairing import repeat_checks
 from hvd.torch._optimizer.reducer import Reducer
-from hvd.torch._optimizer.taps import Tap, attached
+from hvd.torch._optimizer.taps import Tap, attached, listeners
 from hvd.torch._sharding import Route, parameters_of, routes
 
 _name_uses: Counter[tuple[object, str]] = Counter()
-_live: dict[Reducer, None] = {}
 
 
 class Reducers:
@@ -32,11 +31,14 @@ class Reducers:
         self._is_sparse = isinstance(optimizer, SparseAdam)
         self._params: list[Tensor] = []
         self._taps: list[Tap] = []  # by name, which is the same order on all ranks
+        self._owners: dict[Reducer | None, None] = {}  # their reducers, for as long as all live
         self._names: dict[int, str] = {}
         self._world: object = None
 
     def __iter__(self) -> Iterator[Reducer]:
-        return filter(None, dict.fromkeys(map(operator.attrgetter("reducer"), self._taps)))
+        if not listeners.keys() >= self._owners.keys():
+            self._owners = dict.fromkeys(tap.reducer for tap in self._taps)
+        return filter(None, self._owners)
 
     @property
     def names(self) -> Collection[str]:
@@ -45,12 +47,14 @@ class Reducers:
 
     def follow(self, optimizer: Optimizer) -> None:
         """Cover the parameters that `optimizer` has now, in the job as it is now."""
-        params, settings = parameters_of(optimizer), self._options.settings()
-        owners = set(map(operator.attrgetter("reducer"), self._taps))
+        params, options = parameters_of(optimizer), self._options
+        others = [owner.options for owner in self if owner.options is not options]
         if not (
             self._world is _runtime.require_world(OPERATION)
-            and list(map(id, params)) == list(map(id, self._params))
-            and all(owner and owner.options.settings() == settings for owner in owners)
+            and len(params) == len(self._params)
+            and all(map(operator.is_, params, self._params))
+            and None not in self._owners
+            and all(other.settings() == options.settings() for other in others)
         ):
             name_parameters(optimizer, self._options)
             self._params = params
@@ -62,7 +66,7 @@ class Reducers:
         self._params = parameters_of(optimizer)
         self._use([Tap(p) for p in dict.fromkeys(self._params) if id(p) not in attached])
         if self._taps:
-            _live[Reducer(self._taps, [""] * len(self._taps), self._options, None)] = None
+            listeners[Reducer(self._taps, [""] * len(self._taps), self._options, None)] = None
 
     def wake(self) -> None:
         """Make new reducers for all its parameters. Cost: linear, and the next step is slow."""
@@ -86,7 +90,7 @@ class Reducers:
             reducer = Reducer(listed, [self._names[id(t.param)] for t in listed], options, route)
             if self._is_sparse:
                 reducer.sparse_dims = dict.fromkeys(range(len(listed)), 1)
-            _live[reducer] = None
+            listeners[reducer] = None
         for tap in pending:
             tap.reducer.arrived[tap.index], tap.reducer.guarded = None, True
         _core.while_waiting(_answer)
@@ -106,7 +110,7 @@ class Reducers:
         self._params, self._world = [], None
 
     def _use(self, taps: list[Tap]) -> None:
-        before, self._taps = self._taps, taps
+        before, self._taps, self._owners = self._taps, taps, {None: None}
         for tap in taps:
             tap.users.append(self)
         for tap in before:
@@ -122,11 +126,11 @@ def release(taps: Sequence[Tap], detach: bool = False) -> None:
     taken = set(taps)
     for owner in dict.fromkeys(tap.reducer for tap in taps if tap.reducer):
         owner.hand_back()
-        del _live[owner]
+        del listeners[owner]
         if rest := [tap for tap in owner.taps if tap not in taken]:
             names = [owner.names[tap.index] for tap in rest]
             route = owner.route if owner.is_current else None
-            _live[remainder := Reducer(rest, names, owner.options, route)] = None
+            listeners[remainder := Reducer(rest, names, owner.options, route)] = None
             if not any(tap.users for tap in rest):
                 _close(remainder)
     for tap in taps if detach else ():
@@ -134,7 +138,7 @@ def release(taps: Sequence[Tap], detach: bool = False) -> None:
 
 
 def _close(reducer: Reducer) -> None:
-    del _live[reducer]
+    del listeners[reducer]
     for tap in reducer.taps:
         tap.detach()
 
@@ -193,7 +197,7 @@ def local_gradients() -> Iterator[None]:
 def around_join(join: Callable[[], int]) -> int:
     """A joined rank misses the others' rounds, so afterwards all learn their buckets anew."""
     joined = [
-        r for r in _live if r.is_current and r.route and not r.route.process_set.process_set_id
+        r for r in listeners if r.is_current and r.route and not r.route.process_set.process_set_id
     ]
     for reducer in joined:
         reducer.before_join()
@@ -205,7 +209,7 @@ def around_join(join: Callable[[], int]) -> int:
 
 
 def _answer(absent: list[int]) -> None:
-    if _live and (world := _runtime.current_world()):
+    if listeners and (world := _runtime.current_world()):
         world.core.attend()
-        for reducer in list(_live) if absent else ():
+        for reducer in list(listeners) if absent else ():
             reducer.answer(absent)

@@ -22,7 +22,8 @@ DENSE: Final = ROWS | ELEMENTS
 # A smaller gradient costs more to slice than to reduce whole.
 _LEAST_SCATTERED: Final = 1 << 14
 _KEEP_ELEMENTS: Final = Compression.none, Compression.fp16, Compression.bf16
-_count_users = getattr(torch._C, "_storage_Use_Count", None)  # which older CPU builds lack
+_count_users = getattr(torch._C, "_storage_Use_Count", None)  # older CPU builds lack both
+_storage_of = getattr(torch._C, "_storage_address", None)
 
 Wait = Callable[[], None]
 
@@ -36,7 +37,13 @@ class Reduction:
     compression: Any = Compression.none
     sparse_as_dense: bool = False
 
-    def start(self, tensors: list[Tensor], name: str | None, scatter: bool = False) -> Wait:
+    def start(
+        self,
+        tensors: list[Tensor],
+        name: str | None,
+        scatter: bool = False,
+        exclusive: bool = False,
+    ) -> Wait:
         """Start to reduce dense tensors in place. With `scatter`, maybe only this rank's slices."""
         sent, contexts = tensors, ()
         if self.compression is not Compression.none:
@@ -49,7 +56,10 @@ class Reduction:
             whole = [tensor for i, tensor in enumerate(sent) if i not in cut]
         if whole:
             engine = engine_of(self.process_set, "allreduce")
-            waits.append(engine.submit("allreduce", whole, whole, *arguments).wait)
+            exclusive &= not contexts
+            waits.append(
+                engine.submit("allreduce", whole, whole, *arguments, exclusive=exclusive).wait
+            )
 
         def wait() -> None:
             for each in waits:
@@ -139,15 +149,17 @@ def zero_gradient(param: Tensor, sparse_dim: int = 0) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
 
 
-def share_memory(tensors: list[Tensor]) -> list[bool]:
-    """Whether another tensor lies in the storage of each."""
-    if _count_users is None:
-        return [tensor._is_view() for tensor in tensors]
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return [_count_users(storage._cdata) > 2 for storage in storages]  # the tensor, and `storage`
+def sharing_memory(tensors: list[Tensor]) -> set[int]:
+    """The positions of those in whose storage another tensor lies."""
+    if _count_users is None or _storage_of is None:
+        return {i for i, tensor in enumerate(tensors) if tensor._is_view()}
+    counts = map(_count_users, map(_storage_of, tensors))
+    # A storage's Python object is a user too, so these are counted again, now that they have one.
+    storages = {i: tensors[i].untyped_storage() for i, count in enumerate(counts) if count > 1}
+    return {i for i, storage in storages.items() if _count_users(storage._cdata) > 2}
 
 
 def unshared(tensors: list[Tensor]) -> list[Tensor]:
     """Autograd may leave in `.grad` a view of another gradient, or of what it has yet to read."""
-    pairs = zip(tensors, share_memory(tensors), strict=True)
-    return [tensor.clone() if shared or not _count_users else tensor for tensor, shared in pairs]
+    shared = sharing_memory(tensors) if _count_users and _storage_of else range(len(tensors))
+    return [each.clone() if i in shared else each for i, each in enumerate(tensors)]

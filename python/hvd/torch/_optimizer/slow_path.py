@@ -91,7 +91,9 @@ class SlowPath:
             made = {i: grad for i, grad in present.items() if not gradients.passes[i]}
         return _Report(
             _runtime.rank(),
-            {} if self.has_run else {name: list(param.shape) for name, param in pairs},
+            {}
+            if self.has_run
+            else {name.partition("#")[0]: list(param.shape) for name, param in pairs},
             list(self._buckets.sent),
             gradients.dropped,
             dict(zip(present, forms_of(list(present.values())), strict=True)),

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from hvd import _core
 from hvd.torch import _patches
@@ -29,10 +29,10 @@ class Listener(Protocol):
     awaits_pass: bool
 
     def on_pass(self) -> None:
-        """Autograd is about to add to a gradient, and `awaits_pass` is set."""
+        """Autograd has come to a gradient, and `awaits_pass` is set."""
 
     def on_further_pass(self, index: int) -> None:
-        """It is about to add to one that is in `reduced`."""
+        """It is about to add to one that is in `reduced`, and watched."""
 
     def on_bucket(self, number: int) -> None:
         """It has completed a bucket."""
@@ -55,44 +55,46 @@ class Tap:
         self.reducer: Any = None
         self.index = 0
         self.users: list[Any] = []  # the live optimizers' `Reducers`
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[str, RemovableHandle] = {}
 
     def attach(self, reducer: Listener, index: int) -> None:
-        self.reducer, self.index, param = reducer, index, self.param
-        if id(param) in attached:
-            return
-        _install()
-        attached[id(param)] = self
-        if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
-            # A frozen parameter may thaw later, but takes hooks only while it is trainable.
-            trainable = param.requires_grad
-            param.requires_grad_(True)
-            before, after = (
-                unserializable_hook(functools.partial(hook, self))  # type: ignore[no-untyped-call]
-                for hook in (_core.before_accumulation, _core.after_accumulation)
-            )
-            self._handles = [
-                param.register_hook(before),
-                param.register_post_accumulate_grad_hook(after),
-            ]
-            param.requires_grad_(trainable)
-            hooks = param._post_accumulate_grad_hooks
+        self.reducer, self.index = reducer, index
+        if id(self.param) not in attached:
+            _install()
+            attached[id(self.param)] = self
+            self._register("register_post_accumulate_grad_hook", _core.hook_after_accumulation)
+            hooks = self.param._post_accumulate_grad_hooks or {}
             for key in list(hooks)[:-1]:  # ours must run before any that reads the gradient
                 hooks[key] = hooks.pop(key)
 
+    def watch(self) -> None:
+        """Also hear of a pass before autograd adds it, which doubles the hooks' cost."""
+        self._register("register_hook", _core.hook_before_accumulation)
+
     def detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        while self._handles:
+            self._handles.popitem()[1].remove()
         if attached.get(id(self.param)) is self:
             del attached[id(self.param)]
         self.reducer = None
 
+    def _register(self, method: str, make_hook: Callable[[object], object]) -> None:
+        param, trainable = self.param, self.param.requires_grad
+        is_float = param.is_floating_point() or param.is_complex()
+        if method not in self._handles and is_float and not param.is_inference():
+            # A frozen parameter may thaw later, but takes hooks only while it is trainable.
+            self._handles[method] = getattr(param.requires_grad_(True), method)(make_hook(self))
+            param.requires_grad_(trainable)
+
 
 attached: dict[int, Tap] = {}  # by the parameter's id
+listeners: dict[Any, None] = {}  # the reducers of those, in the order of their making
 
 
 def before_zero_grad(params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
     """Drop these gradients, which `zero_grad` would otherwise have reduced by looking at them."""
+    if not [each for each in listeners if each.guarded or each.reduced]:
+        return
     indices: dict[Listener, list[int]] = {}
     for tap in filter(None, map(attached.get, map(id, params))):
         if tap.reducer.guarded or tap.reducer.reduced:
@@ -126,6 +128,6 @@ def _swap_with_hooks(swap: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Ten
     """A tensor keeps its lists of hooks, but autograd must be told of them again."""
     swap(t1, t2)
     for tensor in t1, t2:
-        if id(tensor) in attached and tensor._backward_hooks is not None:
-            tensor._backward_hooks = tensor._backward_hooks
-            tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+        if id(tensor) in attached:
+            for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+                setattr(tensor, name, getattr(tensor, name))

@@ -7,7 +7,7 @@ is *whole*, as after `load_state_dict`, and the next step cuts it.
 
 import functools
 import inspect
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -20,8 +20,10 @@ from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.torch import _patches
-from hvd.torch._placement import placement_of, replicas_of
-from hvd.torch._sharding.slices import gather_into, is_cut, own_slice, own_span
+from hvd.torch._placement import all_shards, placement_of, replicas_of
+from hvd.torch._sharding.layout import Cut, Layout
+from hvd.torch._sharding.slices import gather_into, is_cut, own_span
+from hvd.torch._sharding.stepping import GATHER, STEP_HOOKS, step_slices
 from hvd.torch._sharding.tensors import unmarked
 
 _ELEMENTWISE = (
@@ -37,10 +39,8 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SGD,
 )
-_GATHER = "shard_state.parameters"
 _COPIED_ON = "_hvd_copied_on"  # on a copy until its first step: the rank whose slices it holds
 _SAVE_HOOKS = "_optimizer_state_dict_pre_hooks"
-_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 _sharded: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
@@ -133,16 +133,21 @@ def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """A hook may clip or log, and so needs whole gradients."""
-    return any(getattr(optimizer, hooks) for hooks in _HOOKS)
+    return any(getattr(optimizer, hooks) for hooks in STEP_HOOKS)
 
 
 class Sharding:
     """Steps an optimizer on slices. As its state-dict hook, it keeps slices from being saved."""
 
+    _layout: Layout | None = None  # of the last step
+
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
         self.shows_slices = False
         _keep_in_copies()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -184,7 +189,7 @@ class Sharding:
         """The (parameter, key) of each state tensor that has been cut."""
         return [
             (param, key)
-            for param in parameters_of(optimizer)
+            for param in dict.fromkeys(parameters_of(optimizer))  # torch lets a group repeat one
             for key, value in optimizer.state.get(param, {}).items()
             if self.is_slice(value, param)
         ]
@@ -209,25 +214,24 @@ class Sharding:
         return Optimizer.profile_hook_step(lambda _: self._step(optimizer, plain_step))(optimizer)
 
     def _step(self, optimizer: Optimizer, plain_step: Callable[[], Any]) -> Any:
-        with _collectives.failing("allgather", _GATHER, self.process_set):
+        with _collectives.failing("allgather", GATHER, self.process_set):
             _check_holder(optimizer)
         vars(optimizer).pop(_COPIED_ON, None)
-        slices: dict[Tensor, Tensor] = {}
-        by_owners: dict[ProcessSet, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for param in parameters_of(optimizer):
-            owners = self.owners(param)
-            if owners is None:
-                continue
-            _cut(optimizer.state.get(param, {}), param, owners)
-            if param.grad is not None and param not in slices:
-                own = slices[param] = own_slice(param, owners)
-                own.grad = own_slice(param.grad.to_dense(), owners)
-                by_owners[owners].append((param, own))
-        with _swapped(optimizer, slices):
-            result = plain_step()
-        for owners, pairs in by_owners.items():
-            gather_into(pairs, _GATHER, owners)
-        return result
+        cut = self._cut_among(parameters_of(optimizer))
+        if self._layout is None or not self._layout.fits(optimizer, cut):
+            # Another class may tell its parameters apart, as by their positions in a group.
+            self._layout = Layout(optimizer, cut, in_runs=base_class(optimizer) in _ELEMENTWISE)
+        return step_slices(optimizer, plain_step, self._layout)
+
+    def _cut_among(self, params: list[Tensor]) -> Cut:
+        """Those that have `owners`, which is asked once for all that must get the same answer."""
+        members = len(self.process_set.ranks or ())
+        if members < 2:
+            return []
+        groups = {id(tensor): (at.group.ranks, at.group.siblings) for tensor, at in all_shards()}
+        keys = [(groups.get(id(param)), min(param.numel(), members)) for param in params]
+        owners = {key: self.owners(p) for key, p in dict(zip(keys, params, strict=True)).items()}
+        return [(p, among) for p, key in zip(params, keys, strict=True) if (among := owners[key])]
 
 
 @functools.cache
@@ -261,30 +265,3 @@ def _check_holder(optimizer: Optimizer) -> None:
             "state. Call consolidate_state_dict() on every rank before saving or copying it."
         )
         raise ValueError(explain("shard_state", problem))
-
-
-def _cut(state: dict[str, Any], param: Tensor, owners: ProcessSet) -> None:
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.shape == param.shape:
-            state[key] = own_slice(value.to_dense(), owners).clone()
-
-
-@contextmanager
-def _swapped(optimizer: Optimizer, slices: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Within this, the optimizer has `slices` in place of those parameters, and no hooks."""
-    state = optimizer.state
-    lists = [(group, group["params"]) for group in optimizer.param_groups]
-    hooks = {name: getattr(optimizer, name) for name in _HOOKS}
-    try:
-        vars(optimizer).update({name: OrderedDict() for name in _HOOKS})
-        for group, params in lists:
-            group["params"] = [slices.get(param, param) for param in params]
-        optimizer.state = defaultdict(dict, {slices.get(p, p): entry for p, entry in state.items()})
-        yield
-    finally:
-        wholes = {own: param for param, own in slices.items()}
-        state.update({wholes.get(key, key): entry for key, entry in optimizer.state.items()})
-        optimizer.state = state
-        for group, params in lists:
-            group["params"] = params
-        vars(optimizer).update(hooks)

@@ -233,6 +233,11 @@ def state_annotated(params, optimizer):
         optimizer.state[param]["note"] = [index]
 
 
+def counted_in_python(params, optimizer):
+    for index, param in enumerate(params):
+        optimizer.state[param]["count"] = index % 2
+
+
 def rate_changed(_, optimizer):
     optimizer.param_groups[0]["lr"] = 0.2
 
@@ -242,7 +247,7 @@ def rate_changed(_, optimizer):
     [
         *(channels_last, new_memory, edited, transposed_in_place, strided, shared_memory),
         *(complex_numbers, resized, added, regrouped, listed_twice, tied),
-        *(state_cleared, state_replaced, state_annotated, rate_changed),
+        *(state_cleared, state_replaced, state_annotated, counted_in_python, rate_changed),
     ],
 )
 def test_a_change_between_steps(on_ranks, change):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hvd._process_set import ProcessSet, engine_of
 from hvd.torch._sharding.packs import Pack
-from hvd.torch._sharding.runs import Run, alike
+from hvd.torch._sharding.runs import PLAIN, Run, alike
 from hvd.torch._sharding.slices import own_slice, own_span
 
 Cut = Sequence[tuple[Tensor, ProcessSet]]  # the parameters whose state is cut, and among whom
@@ -67,7 +67,6 @@ def _facts(optimizer: Optimizer, cut: Cut) -> object:
     An id or an address that matters cannot be used again, as the layout keeps what it belongs to.
     """
     engines = {among: engine_of(among, "shard_state") for among in {among for _, among in cut}}
-    counts: dict[object, int] = {}  # counters change, but not which of them are equal
     return (
         torch.is_inference_mode_enabled(),
         {among: (engine.size, engine.rank) for among, engine in engines.items()},
@@ -77,16 +76,24 @@ def _facts(optimizer: Optimizer, cut: Cut) -> object:
             for p, among in cut
             if (grad := p.grad) is not None
         ],
-        [
-            (id(param), key, value is None)
-            if not isinstance(value, Tensor)
-            else (id(param), key, value.dtype, shape, value.is_cpu)
-            if (shape := value.shape) or not value.is_cpu
-            else (id(param), key, value.dtype, counts.setdefault((key, value.item()), len(counts)))
-            for param, _ in cut
-            for key, value in optimizer.state.get(param, {}).items()
-        ],
+        _state_facts(optimizer, cut),
     )
+
+
+def _state_facts(optimizer: Optimizer, cut: Cut) -> list[object]:
+    facts: list[object] = []
+    counts: dict[object, int] = {}  # counters change, but not which of them are equal
+    for param, _ in cut:
+        facts.append(id(param))
+        for key, value in optimizer.state.get(param, {}).items():
+            if not isinstance(value, Tensor):
+                is_plain = isinstance(value, PLAIN)
+                facts += key, counts.setdefault((key, value), len(counts)) if is_plain else None
+            elif (shape := value.shape) or not value.is_cpu:
+                facts += key, value.dtype, shape, value.is_cpu
+            else:
+                facts += key, value.dtype, counts.setdefault((key, value.item()), len(counts))
+    return facts
 
 
 def _cut_state(optimizer: Optimizer, cut: Cut) -> None:

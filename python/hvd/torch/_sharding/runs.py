@@ -6,7 +6,7 @@ Between steps each parameter has state of its own, since a pickle of a view hold
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from hvd.torch._sharding.packs import joined
 
 Entry = dict[str, Any]  # one parameter's state
+# What it holds beside tensors. In older releases of torch, some optimizers count in Python.
+PLAIN: Final = int, float, type(None)
 
 # The optimizer's passes over a longer run leave the cache. Shorter runs take more calls.
 _RUN_BYTES: Final = 1 << 20
@@ -36,7 +38,7 @@ def _trait(value: object, own: Tensor) -> object:
     """What must be equal for values to be joined. One of an unknown form equals no other."""
     if isinstance(value, Tensor) and value.is_cpu and value.shape in ((), own.shape):
         return value.dtype, None if value.ndim else value.item()
-    return None if value is None else object()
+    return value if isinstance(value, PLAIN) else object()
 
 
 class Run:
@@ -61,7 +63,7 @@ class Run:
         entries = [state.get(param, {}) for param in self.params]
         merged = dict(entries[0])
         for key, value in merged.items():
-            if value is not None:
+            if isinstance(value, Tensor):
                 merged[key] = joined([e[key] for e in entries]) if value.ndim else value.clone()
         return joined(self._slices), joined(own_grads), merged
 
@@ -74,16 +76,15 @@ class Run:
         is_new = bool(merged) and not entries[0]
         for key, value in merged.items():
             held: list[Any] = [entry.get(key) for entry in entries]
-            if value is None or held[0] is None:
-                for entry, part in zip(entries, self._parts(value), strict=True):
-                    entry[key] = part
+            if not isinstance(value, Tensor):
+                for entry in entries:
+                    entry[key] = value
+            elif held[0] is None:
+                parts = value.split(self._lengths) if value.ndim else [value] * len(entries)
+                for entry, part in zip(entries, parts, strict=True):
+                    entry[key] = part.clone()
             elif value.ndim:
                 torch.split_with_sizes_copy(value, self._lengths, out=held)
             else:
                 torch._foreach_copy_(held, [value] * len(held))
         return zip(self.params, entries, strict=True) if is_new else ()
-
-    def _parts(self, value: Tensor | None) -> Sequence[Tensor | None]:
-        if value is not None and value.ndim:
-            return [part.clone() for part in value.split(self._lengths)]
-        return [None if value is None else value.clone() for _ in self.params]

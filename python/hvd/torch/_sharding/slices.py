@@ -63,10 +63,12 @@ def reduce_own(
 def gather_into(pairs: Sequence[tuple[Tensor, Tensor]], name: str, among: ProcessSet) -> None:
     """For each (tensor, this rank's slice), fill the tensor with the slices of all ranks."""
     for batch in _batches(pairs):
-        flats = [tensor.detach().reshape(-1) for tensor, _ in batch]
+        # A shard's own `detach` is Python, and would mark its result.
+        flats = [Tensor.detach(tensor).reshape(-1) for tensor, _ in batch]
         engine_of(among, "allgather").run("allgather", [own for _, own in batch], flats, name)
         for (tensor, _), flat in zip(batch, flats, strict=True):
-            _write_back(flat, tensor)
+            if not tensor.is_contiguous():  # which spares most tensors a call
+                _write_back(flat, tensor)
 
 
 def _batches(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:

@@ -43,11 +43,12 @@ def _stand_ins(optimizer: Optimizer, layout: Layout) -> tuple[dict[int, Tensor],
     for packs in layout.packs.values():
         for pack in packs:
             pack.refresh()
-    stand_ins = {}
+    stand_ins: dict[int, Any] = {}
+    grads = []
     for param, span, packed in layout.singles:
-        grad: Any = param.grad
         own = Tensor.detach(param).flatten()[span] if packed is None else packed.detach()
-        stand_ins[id(param)] = _with_grad(own, grad.detach().to_dense().flatten()[span])
+        stand_ins[id(param)] = own
+        grads.append(param.grad.detach().to_dense().flatten()[span])  # type: ignore[union-attr]
     state = {
         stand_ins.get(id(key), key): entry
         for key, entry in optimizer.state.items()
@@ -55,15 +56,13 @@ def _stand_ins(optimizer: Optimizer, layout: Layout) -> tuple[dict[int, Tensor],
     }
     for run in layout.runs:
         flat, grad, state[flat] = run.joined(optimizer.state)
-        stand_ins[id(run.params[0])] = _with_grad(flat, grad)
+        stand_ins[id(run.params[0])] = flat
+        grads.append(grad)
+    for stand_in, grad in zip(stand_ins.values(), grads, strict=True):
+        if grad.dtype is not stand_in.dtype:
+            stand_in.grad_dtype = grad.dtype
+        stand_in.grad = grad
     return stand_ins, state
-
-
-def _with_grad(tensor: Any, grad: Tensor) -> Any:
-    if grad.dtype is not tensor.dtype:
-        tensor.grad_dtype = grad.dtype
-    tensor.grad = grad
-    return tensor
 
 
 @contextmanager

@@ -63,8 +63,8 @@ class Engine:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def summoners(self, name: str, /) -> list[int]:
-        """The global ranks that have issued this summons, if it is still pending."""
+    def summonses_from(self, ranks: list[int], /) -> list[str]:
+        """The pending ones that any of these global ranks has issued, as "allreduce.NAME"."""
     @property
     def counters(self) -> dict[str, int]:
         """What this rank has done so far, by which tests tell the path that a call took.

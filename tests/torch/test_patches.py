@@ -32,6 +32,15 @@ def test_tensor_subclasses_still_know_the_attribute_that_is_replaced(on_ranks):
     assert on_ranks(2, run) == [([-2, -2], None)] * 2
 
 
+def test_torch_still_tells_backward_from_autograd_grad():
+    weight, seen = nn.Parameter(torch.zeros(1)), []
+    weight.register_hook(lambda _: seen.append(_patches.accumulates()))
+    weight.sum().backward()
+    weight.sum().backward(inputs=[weight])
+    torch.autograd.grad(weight.sum(), weight)
+    assert seen == [True, True, False]
+
+
 def test_torch_still_tells_when_it_is_in_backward_and_when_it_compiles():
     weight, seen = nn.Parameter(torch.zeros(1)), []
 

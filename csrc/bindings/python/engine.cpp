@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <string>
@@ -133,8 +134,13 @@ void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
   check_arguments(request, {members, rank, is_global});
 }
 
-std::vector<int> summoners(const Engine& engine, const py::str& name) {
-  return engine.protocol().summonses()["allreduce." + utf8(name)];
+// Those of the set's summonses that any of `ranks` has issued.
+py::list summonses_from(const Engine& engine, const std::vector<int>& ranks) {
+  py::list names;
+  for (const auto& [name, issuers] : engine.protocol().summonses()) {
+    if (std::ranges::find_first_of(issuers, ranks) != issuers.end()) names.append(name);
+  }
+  return names;
 }
 
 py::dict counters(const Engine& engine) {
@@ -158,7 +164,7 @@ void bind_engine(py::module_& module) {
   engine.def_property_readonly("rank", &Engine::rank)
       .def_property_readonly("size", &Engine::size)
       .def_property_readonly("counters", counters)
-      .def("summoners", summoners);
+      .def("summonses_from", summonses_from);
   FastCall<Submit<false>>::define(engine, "submit");
   FastCall<Submit<true>>::define(engine, "run");
 

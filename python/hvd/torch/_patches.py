@@ -26,6 +26,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def accumulates() -> bool:
+    """In a parameter's hook: whether this is `backward`, and not `torch.autograd.grad`."""
+    internals: Any = torch._C
+    try:
+        internals._will_engine_execute_node(internals._current_autograd_node())
+    except RuntimeError:  # which the second raises for any leaf
+        return False
+    return True
+
+
 def is_compiling() -> bool:
     """Whether torch.compile is looking at the program's tensors, and not running it."""
     return getattr(TracingContext, "try_get", TracingContext.get)() is not None  # since torch 2.2

@@ -46,10 +46,11 @@ class Agreement:
         lowest, highest, *flags = self._greatest([_TOP - own.lowest, *own[1:]], "", summons)
         return Standing(_TOP - lowest, highest, *map(bool, flags))
 
-    def summoners(self) -> list[int]:
-        """The ranks that wait in `meet`, and will make no other call until this one comes."""
+    def is_summoned(self, ranks: list[int], by_any_name: bool = False) -> bool:
+        """Whether one of these waits in `meet`, and will make no other call until this one comes."""
         engine = self._process_set._engine
-        return engine.summoners(self._name) if engine else []
+        names = engine.summonses_from(ranks) if engine else []
+        return bool(names) if by_any_name else f"allreduce.{self._name}" in names
 
     def gather(self, own: T) -> list[T]:
         return _collectives.gather_objects(own, self._name, self._process_set, joinable=True)

@@ -73,13 +73,15 @@ class Reducer(Gradients):
     # What autograd and the program do
 
     def on_pass(self) -> None:
+        if not _patches.accumulates():
+            return
         self._begin()
         self.awaits_pass = False
         if self.held:
             Variable._execution_engine.queue_callback(self._after_pass)
 
     def on_further_pass(self, index: int) -> None:
-        if raw_grad(self.params[index]) is not self.reduced[index]:
+        if raw_grad(self.params[index]) is not self.reduced[index] or not _patches.accumulates():
             return
         if index not in self.held and not self._buckets.in_flight(index):
             self.find_held([index])
@@ -106,8 +108,8 @@ class Reducer(Gradients):
             if raw_grad(tap.param) is None and tap.param.requires_grad:
                 set_raw_grad(tap.param, _patches.untraced(self.zeros, index))
         elif not self.is_current:
-            if tap.users and _runtime.is_initialized():
-                tap.users[-1].wake()
+            self._wake()
+            if tap.reducer not in (self, None):
                 _ = tap.param.grad
         elif self.reduced or not self.reads_locally:
             self._settle(IN_BACKWARD if in_backward() else READING + max(self.passes))
@@ -139,6 +141,10 @@ class Reducer(Gradients):
             self.passes[index] = 0
         if not (self.arrived or self.reduced):
             self.guarded, self.awaits_pass = False, True
+
+    def _wake(self) -> None:
+        if _runtime.is_initialized():
+            next(tap.users[-1] for tap in self.taps if tap.users).wake()
 
     def _after_pass(self) -> None:
         """No read of a held gradient can be intercepted, so each pass waits for its result."""
@@ -186,12 +192,17 @@ class Reducer(Gradients):
         self.bucket_of = self._buckets.number_of
         self.missing = [len(bucket.indices) for bucket in self._buckets.plan]
 
-    def answer(self, absent: list[int]) -> None:
+    def answer(self, absent: list[int]) -> bool:
         """Attend the round of ranks that this one waits for in some other collective."""
         is_free = not self._is_settling and (threading.get_ident() == self._thread or in_backward())
-        if is_free and self.is_current and set(absent) & set(self._agreement.summoners()):
+        if not (is_free and self._agreement.is_summoned(absent, by_any_name=not self.is_current)):
+            return False
+        if self.is_current:
             self._settle(ANSWERING)
             self.guarded = True
+        else:
+            self._wake()  # its successor will answer
+        return True
 
     def before_join(self) -> None:
         """What this rank has sent is now the others'. If all are joining, they share it out."""

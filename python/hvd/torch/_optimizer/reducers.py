@@ -211,5 +211,7 @@ def around_join(join: Callable[[], int]) -> int:
 def _answer(absent: list[int]) -> None:
     if listeners and (world := _runtime.current_world()):
         world.core.attend()
-        for reducer in list(listeners) if absent else ():
-            reducer.answer(absent)
+        # A dormant reducer cannot tell whether it is meant, so it comes last.
+        for reducer in sorted(listeners, key=lambda each: not each.is_current) if absent else ():
+            if reducer.answer(absent):
+                break

@@ -44,6 +44,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // bad argument.
   void submit(const RequestPtr& request);
   void progress_in_background();
+  // Whether the unsent requests would only wait there for their caller.
+  bool may_linger() const {
+    const auto unsent = queue_.unsent();
+    return unsent && unsent->may_linger && !overlap_pays_;
+  }
   // For a caller that polls after all, or no longer means to wait.
   void hurry();
 

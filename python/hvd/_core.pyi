@@ -49,6 +49,7 @@ class _Submit(Protocol[_Result]):
         ranks that have joined. The other members can learn of a named allreduce that is a
         `summons` before they submit it. `exclusive` tensors in place are distinct and hold their
         own values, and nothing else has or will get their memory, so they are checked less.
+        No other rank may wait for them before this one makes a call.
 
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.

@@ -113,7 +113,7 @@ struct Submit {
                       exclusive.ptr() == Py_True);
     if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).run();
     auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
-    engine.progress_in_background();
+    if (exclusive.ptr() != Py_True || !engine.may_linger()) engine.progress_in_background();
     return py::cast(std::move(work));
   }
 };

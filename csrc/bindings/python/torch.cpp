@@ -2,9 +2,12 @@
 // the transfer. It goes through torch's Python interface, since nothing may link to torch.
 //
 // It keeps the books of hvd.torch._optimizer.taps.Listener, and calls that only where it says.
+#include <pybind11/pybind11.h>
+#include <structmember.h>
+
 #include <array>
 #include <cstddef>
-#include <utility>
+#include <exception>
 
 #include "bindings/python/bindings.h"
 
@@ -13,7 +16,7 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
-// A string literal as a type, so that each name is interned once.
+// A string literal as a type, so that each name is looked up once.
 template <std::size_t N>
 struct Name {
   // NOLINTNEXTLINE(*-avoid-c-arrays,*-explicit-*)
@@ -21,62 +24,62 @@ struct Name {
   std::array<char, N> text;
 };
 
+// One of the `__slots__` of the one class that has that name in them.
 template <Name kName>
-py::handle interned() {
-  static const py::handle name = PyUnicode_InternFromString(kName.text.data());
-  return name;
+PyObject*& slot(py::handle object) {
+  static const py::ssize_t offset = [&] {
+    const py::object member = py::type::of(object).attr(kName.text.data());
+    if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) std::terminate();
+    return reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+  }();
+  return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset);
 }
 
-template <Name kName>
-py::object get(py::handle object) {
-  PyObject* value = PyObject_GetAttr(object.ptr(), interned<kName>().ptr());
-  if (value == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(value);
+template <Name kName, class Type = py::object>
+Type get(py::handle object) {
+  return py::reinterpret_borrow<Type>(slot<kName>(object));
 }
 
-bool is_true(const py::object& value) { return value.ptr() == Py_True; }
+bool is_guarded(py::handle listener) { return slot<"guarded">(listener) == Py_True; }
 
-bool has(const py::object& dict, const py::object& key) {
-  return PyDict_Contains(dict.ptr(), key.ptr()) == 1;
+bool is_reduced(py::handle listener, py::handle index) {
+  return PyDict_Contains(slot<"reduced">(listener), index.ptr()) == 1;
 }
 
-void note_pass(const py::object& listener) {
-  if (is_true(get<"awaits_pass">(listener))) get<"on_pass">(listener)();
-}
-
-void before_accumulation(py::handle tap) {
-  const py::object listener = get<"reducer">(tap);
-  const py::object index = get<"index">(tap);
-  note_pass(listener);
-  if (has(get<"reduced">(listener), index)) get<"on_further_pass">(listener)(index);
-}
-
-long add(const py::list& counts, const py::object& index, long amount) {
+long add(const py::list& counts, py::handle index, long amount) {
   const auto position = index.cast<std::size_t>();
   const long sum = counts[position].cast<long>() + amount;
   counts[position] = sum;
   return sum;
 }
 
-void after_accumulation(py::handle tap) {
-  const py::object listener = get<"reducer">(tap);
-  const py::object index = get<"index">(tap);
+void note_pass(py::handle listener) {
+  if (slot<"awaits_pass">(listener) == Py_True) listener.attr("on_pass")();
+}
+
+void before_accumulation(py::handle listener, py::handle index) {
+  note_pass(listener);
+  if (is_reduced(listener, index)) listener.attr("on_further_pass")(index);
+}
+
+void after_accumulation(py::handle listener, py::handle index) {
   note_pass(listener);
   get<"arrived">(listener)[index] = py::none();
-  if (!is_true(get<"guarded">(listener))) listener.attr(interned<"guarded">()) = true;
-  if (add(get<"passes">(listener), index, 1) != get<"announced">(listener).cast<long>()) return;
-  const py::object bucket = get<"bucket_of">(listener)[index];
-  if (!bucket.is_none() && add(get<"missing">(listener), bucket, -1) == 0) {
-    get<"on_bucket">(listener)(bucket);
+  if (!is_guarded(listener)) listener.attr("guarded") = true;
+  const long passes = add(get<"passes", py::list>(listener), index, 1);
+  if (passes != get<"announced">(listener).cast<long>()) return;
+  const py::object bucket = get<"bucket_of", py::list>(listener)[index.cast<std::size_t>()];
+  if (!bucket.is_none() && add(get<"missing", py::list>(listener), bucket, -1) == 0) {
+    listener.attr("on_bucket")(bucket);
   }
 }
 
-// Runs `work` for Python, which is told of its exception. pybind11's dispatch takes longer than
-// these.
-template <class Work>
-bool succeeds(Work work) {
+// Calls `notify(listener, index)` for a tap. False if that has set a Python exception.
+template <class Notify>
+bool notified(py::handle tap, Notify notify) {
   try {
-    work();
+    const py::object listener = tap ? get<"reducer">(tap) : py::none();
+    if (!listener.is_none()) notify(listener, get<"index">(tap));
     return true;
   } catch (py::error_already_set& error) {
     error.restore();
@@ -84,10 +87,11 @@ bool succeeds(Work work) {
   }
 }
 
-template <void (*kHook)(py::handle tap)>
+// Not through pybind11, whose dispatch takes longer than the hooks do.
+template <void (*kHook)(py::handle, py::handle)>
 py::object hook_for(py::handle tap) {
   constexpr auto kEnter = [](PyObject* self, PyObject* /*tensor*/) -> PyObject* {
-    return succeeds([&] { kHook(self); }) ? py::none().release().ptr() : nullptr;
+    return notified(self, kHook) ? py::none().release().ptr() : nullptr;
   };
   static PyMethodDef definition{"hvd_hook", kEnter, METH_O, nullptr};
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, tap.ptr()));
@@ -102,32 +106,26 @@ struct GradAttribute {
 
   static GradAttribute& of(PyObject* self) { return *reinterpret_cast<GradAttribute*>(self); }
 
-  template <class Notify>
-  bool notified(PyObject* tensor, Notify notify) const {
-    return succeeds([&] {
-      const py::int_ id(reinterpret_cast<std::size_t>(tensor));
-      const auto tap = py::reinterpret_borrow<py::object>(PyDict_GetItem(taps, id.ptr()));
-      if (tap) notify(get<"reducer">(tap), tap);
-    });
+  py::handle tap_of(PyObject* tensor) const {
+    return PyDict_GetItem(taps, py::int_(reinterpret_cast<std::size_t>(tensor)).ptr());
   }
 
   // On the class itself this gives the original, by which tensor subclasses know the attribute.
   static PyObject* read(PyObject* self, PyObject* tensor, PyObject* type) {
-    const auto notify = [](const py::object& listener, const py::object& tap) {
-      if (is_true(get<"guarded">(listener))) get<"on_read">(listener)(get<"index">(tap));
+    const auto notify = [](py::handle listener, py::handle index) {
+      if (is_guarded(listener)) listener.attr("on_read")(index);
     };
-    if (!of(self).notified(tensor, notify)) return nullptr;
+    if (!notified(of(self).tap_of(tensor), notify)) return nullptr;
     return Py_TYPE(of(self).original)->tp_descr_get(of(self).original, tensor, type);
   }
 
   static int write(PyObject* self, PyObject* tensor, PyObject* value) {
-    const auto notify = [&](const py::object& listener, const py::object& tap) {
-      const py::object index = get<"index">(tap);
-      if (is_true(get<"guarded">(listener)) || has(get<"reduced">(listener), index)) {
-        get<"on_write">(listener)(index, py::handle(value != nullptr ? value : Py_None));
+    const auto notify = [&](py::handle listener, py::handle index) {
+      if (is_guarded(listener) || is_reduced(listener, index)) {
+        listener.attr("on_write")(index, py::handle(value != nullptr ? value : Py_None));
       }
     };
-    if (!of(self).notified(tensor, notify)) return -1;
+    if (!notified(of(self).tap_of(tensor), notify)) return -1;
     return Py_TYPE(of(self).original)->tp_descr_set(of(self).original, tensor, value);
   }
 

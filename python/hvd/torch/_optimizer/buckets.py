@@ -103,7 +103,7 @@ class Buckets:
         if whole and self._options.shard_state:
             parts = [(fillers or {}).get(index, gradients.reduced.get(index)) for index in indices]
             self._reduction.gather([part for part in parts if part is not None], gradients.names[0])
-        gradients.show(indices)
+        gradients.show(set(indices))
 
     def _start(self, number: int, grads: list[Tensor]) -> None:
         indices, permutations = self.plan[number]

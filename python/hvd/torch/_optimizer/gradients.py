@@ -6,13 +6,17 @@ never writes what is in flight, and nothing is reduced twice.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence, Set
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 from hvd.torch._optimizer.reduction import sharing_memory, unshared, zero_gradient
 from hvd.torch._patches import raw_grad, set_raw_grad
+
+_run = deque[object](maxlen=0).extend  # a loop over a `map`, at half the cost of `for`
 
 
 class Gradients:
@@ -62,8 +66,6 @@ class Gradients:
 
     def writable(self, indices: Sequence[int]) -> list[Tensor | None]:
         """The local parts. A held one comes as an alias, so that a reduction takes a copy."""
-        if not self.held and self.reduced.keys().isdisjoint(indices):
-            return [raw_grad(self.params[index]) for index in indices]
         parts = zip(map(self.local, indices), map(self.held.get, indices), strict=True)
         return [part if part is None or part is not held else part.detach() for part, held in parts]
 
@@ -71,7 +73,8 @@ class Gradients:
         """Turn dense local parts into reduced ones, for sending. None if there is any other."""
         if not self.reduced.keys().isdisjoint(indices):
             return None
-        params, grads = [self.params[index] for index in indices], self.writable(indices)
+        params = list(map(self.params.__getitem__, indices))
+        grads = self.writable(indices) if self.held else list(map(raw_grad, params))
         if with_zeros:
             pairs = zip(grads, params, strict=True)
             grads = [zero_gradient(p) if g is None and p.requires_grad else g for g, p in pairs]
@@ -79,20 +82,18 @@ class Gradients:
         if len(dense) < len(grads):
             return None
         dense = unshared(dense)
-        for index, param, grad in zip(indices, params, dense, strict=True):
-            self.reduced[index] = grad
-            self.arrived.pop(index, None)
-            set_raw_grad(param, grad if self.is_watched else None)
+        self.reduced.update(zip(indices, dense, strict=True))
+        _run(map(self.arrived.pop, indices, repeat(None)))
+        _run(map(set_raw_grad, params, dense if self.is_watched else repeat(None)))
         return dense
 
-    def show(self, indices: Iterable[int]) -> None:
+    def show(self, indices: Set[int]) -> None:
         """Put these reduced parts in `.grad`, where they are all there is."""
-        for index in indices:
-            if index in self.reduced and index not in self.arrived:
-                if index in self.held:
-                    self.put(index, self.reduced[index])
-                else:
-                    set_raw_grad(self.params[index], self.reduced[index])
+        indices = (indices & self.reduced.keys()) - self.arrived.keys()
+        params = map(self.params.__getitem__, indices)
+        _run(map(set_raw_grad, params, map(self.reduced.get, indices)))
+        for index in indices & self.held.keys():
+            self.put(index, self.reduced[index])
 
     def add(self, index: int, part: Tensor | None) -> None:
         """Add to the reduced part, which then is all there is."""

@@ -41,6 +41,10 @@ from hvd.torch._sharding import Route
 class Reducer(Gradients):
     """A `Listener`. Without a `route` it is dormant, and the first read wakes its optimizer."""
 
+    __slots__ = (
+        *("passes", "announced", "arrived", "bucket_of", "missing"),
+        *("reduced", "guarded", "awaits_pass"),
+    )
     reads_locally = False  # while hvd's own loops weigh the passes that are not yet sent
 
     def __init__(

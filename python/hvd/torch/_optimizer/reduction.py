@@ -162,4 +162,4 @@ def sharing_memory(tensors: list[Tensor]) -> set[int]:
 def unshared(tensors: list[Tensor]) -> list[Tensor]:
     """Autograd may leave in `.grad` a view of another gradient, or of what it has yet to read."""
     shared = sharing_memory(tensors) if _count_users and _storage_of else range(len(tensors))
-    return [each.clone() if i in shared else each for i, each in enumerate(tensors)]
+    return [t.clone() if i in shared else t for i, t in enumerate(tensors)] if shared else tensors

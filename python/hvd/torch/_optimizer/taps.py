@@ -17,7 +17,7 @@ from hvd.torch import _patches
 
 
 class Listener(Protocol):
-    """What the native code reads and writes. An index is a parameter's position in the reducer."""
+    """What the native code calls, and the `__slots__` that it reads and writes."""
 
     passes: list[int]  # by index, since the last step
     announced: int  # the pass that completes a gradient
@@ -49,6 +49,8 @@ class Listener(Protocol):
 
 class Tap:
     """Optimizers that share a parameter share this, and so one reducer."""
+
+    __slots__ = "_handles", "index", "param", "reducer", "users"
 
     def __init__(self, param: Tensor) -> None:
         self.param = param

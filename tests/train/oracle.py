@@ -90,4 +90,4 @@ def assert_replicas_identical(value):
 
 def state_elements(optimizer):
     tensors = [value for state in optimizer.state.values() for value in state.values()]
-    return sum(tensor.numel() for tensor in tensors if tensor.ndim)
+    return sum(tensor.numel() for tensor in tensors if getattr(tensor, "ndim", 0))

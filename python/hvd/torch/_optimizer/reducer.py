@@ -47,6 +47,10 @@ class Reducer(Gradients):
     )
     reads_locally = False  # while hvd's own loops weigh the passes that are not yet sent
 
+    _exposed: bool  # whether any rank's program has had reduced gradients since the last step
+    _others_wait: bool  # whether some rank has yet to be let go from the last round
+    _stepped: SteppedSums | None  # while `reduced` has what the last step used
+
     def __init__(
         self, taps: Sequence[Tap], names: Sequence[str], options: Options, route: Route | None
     ) -> None:
@@ -249,10 +253,8 @@ class Reducer(Gradients):
         self.clear()
         self.restart_count()
         self.guarded, self.awaits_pass = False, True
-        self._may_send, self._knows_held = True, False
-        self._exposed = False  # whether any rank's program has had reduced gradients
-        self._others_wait = False  # whether some rank is still at the last round
-        self._stepped: SteppedSums | None = None
+        self._may_send, self._stepped = True, None
+        self._knows_held = self._exposed = self._others_wait = False
         self._versions.has_looked = self._versions.has_added = False
 
     def _begin(self, optimizer: object = None) -> None:

@@ -25,7 +25,7 @@ _KEEP_ELEMENTS: Final = Compression.none, Compression.fp16, Compression.bf16
 _count_users = getattr(torch._C, "_storage_Use_Count", None)  # older CPU builds lack both
 _storage_of = getattr(torch._C, "_storage_address", None)
 
-Wait = Callable[[], None]
+Wait = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,13 @@ class Reduction:
         exclusive: bool = False,
     ) -> Wait:
         """Start to reduce dense tensors in place. With `scatter`, maybe only this rank's slices."""
-        sent, contexts = tensors, ()
+        sent = tensors
+        contexts: tuple[object, ...] = ()
         if self.compression is not Compression.none:
             compressed, contexts = zip(*map(self.compression.compress, tensors), strict=True)
             sent = list(compressed)
         arguments = name, self.op, self.prescale, self.postscale
-        whole, waits = sent, []
+        whole, waits = sent, list[Wait]()
         if scatter and (cut := self._scattered(sent)):
             waits.append(slices.reduce_own(list(cut.values()), *arguments, self.process_set))
             whole = [tensor for i, tensor in enumerate(sent) if i not in cut]

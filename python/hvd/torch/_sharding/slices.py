@@ -45,11 +45,12 @@ def reduce_own(
     """Start to reduce this rank's slice of each tensor in place, and return what waits for that."""
     flats = [tensor.detach().reshape(-1) for tensor in tensors]
     engine = engine_of(process_set, "reducescatter")
-    work = engine.submit("reducescatter", flats, None, name, op, prescale, postscale)
+    owns = [flat[own_span(flat, process_set)] for flat in flats]
+    work = engine.submit("reducescatter", flats, owns, name, op, prescale, postscale)
 
     def wait() -> None:
-        for tensor, flat, reduced in zip(tensors, flats, work.wait(), strict=True):
-            flat[own_span(tensor, process_set)] = reduced
+        work.wait()
+        for flat, tensor in zip(flats, tensors, strict=True):
             _write_back(flat, tensor)
 
     return wait

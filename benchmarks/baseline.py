@@ -4,6 +4,7 @@ import statistics
 from dataclasses import replace
 
 import on_one_host as cases
+import tensorflow_step
 from between_hosts import on_hosts
 from peers import BASELINE, BOUNDS, Launch, print_table, samples
 
@@ -53,7 +54,8 @@ def crowded(launch: Launch) -> None:
 def training(launch: Launch) -> None:
     command = [str(cases.HERE / "training_worker.py"), *cases.MODELS]
     compare(replace(launch, steady_heap=True), "hvd", command)
-    compare(launch, "hvd", [str(cases.HERE / "tensorflow_step_worker.py")], "TensorFlow")
+    command = [tensorflow_step.WORKER, *tensorflow_step.CASES]
+    compare(replace(launch, steady_heap=True), "hvd", command, "TensorFlow")
 
 
 def bandwidth(launch: Launch) -> None:

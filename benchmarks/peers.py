@@ -70,6 +70,8 @@ def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, floa
     }
     if options.steady_heap:
         env |= {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+        # Those leave other threads, such as TensorFlow's, to unmap each empty heap of 64 MiB.
+        env["MALLOC_TOP_PAD_"] = str(64 << 20)
     if options.ranks > (os.cpu_count() or 1):
         env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
     hosts = ["-host", options.hosts] if options.hosts else []

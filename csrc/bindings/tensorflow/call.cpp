@@ -59,6 +59,8 @@ void Call::submit(Engine& engine) {
   if (request_->signature.kind == Kind::kAlltoall) {
     request_->splits = integers_of(input(context_, --operands));
   }
+  request_->signature.tensors.reserve(operands);
+  request_->operands.reserve(operands);
   for (int i = 0; i < operands; ++i) add_operand(i, engine);
   engine.submit(request_);
   request_->when_done([self = shared_from_this()] { self->complete(); });
@@ -73,7 +75,12 @@ void Call::add_operand(int index, const Engine& engine) {
   };
   const Kind kind = request_->signature.kind;
   if (kind == Kind::kAllreduce || kind == Kind::kBroadcast) {
-    operand.out = hold(forward_or_allocate_output(context_, index, layout));
+    auto [output, is_input] = forward_or_allocate_output(context_, index, layout);
+    operand.out = hold(std::move(output));
+    if (is_input) {
+      operand.in = operand.out;
+      return;
+    }
   } else if (kind == Kind::kReducescatter && !layout.shape.empty()) {  // the engine refuses 0-d
     Layout share = layout;
     share.shape[0] = static_cast<std::int64_t>(engine.own_rows(layout.rows()));

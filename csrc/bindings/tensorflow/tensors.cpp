@@ -36,10 +36,8 @@ Layout layout_of(const Tensor& tensor) {
   // The ops' definitions admit no other types.
   const auto position = std::ranges::find(kTypeCodes, api().TensorType(tensor.get()));
   const auto dtype = static_cast<DType>(position - kTypeCodes.begin());
-  Layout layout{dtype, size_of(dtype), {}};
-  for (int i = 0, count = api().NumDims(tensor.get()); i < count; ++i) {
-    layout.shape.push_back(api().Dim(tensor.get(), i));
-  }
+  Layout layout{dtype, size_of(dtype), std::vector<std::int64_t>(api().NumDims(tensor.get()))};
+  for (int i = 0; i < dimensions(layout); ++i) layout.shape[i] = api().Dim(tensor.get(), i);
   return layout;
 }
 
@@ -52,10 +50,12 @@ Tensor allocate_output(Context* context, int index, const Layout& layout) {
                                      dimensions(layout), layout.bytes(), Checked()));
 }
 
-Tensor forward_or_allocate_output(Context* context, int index, const Layout& layout) {
-  int forwarded = 0;
-  return Tensor(api().ForwardInputOrAllocateOutput(context, &index, 1, index, layout.shape.data(),
+std::pair<Tensor, bool> forward_or_allocate_output(Context* context, int index,
+                                                   const Layout& layout) {
+  int forwarded = -1;
+  Tensor output(api().ForwardInputOrAllocateOutput(context, &index, 1, index, layout.shape.data(),
                                                    dimensions(layout), &forwarded, Checked()));
+  return {std::move(output), forwarded == index};
 }
 
 void adopt_output(Context* context, int index, const Layout& layout, Allocation memory) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "bindings/tensorflow/c_api.h"
@@ -18,7 +19,9 @@ std::byte* data_of(const Tensor& tensor);
 
 Tensor allocate_output(Context* context, int index, const Layout& layout);
 // Reuses the input of the same index if nothing else refers to it, a Tensor of ours included.
-Tensor forward_or_allocate_output(Context* context, int index, const Layout& layout);
+// The flag says whether it did.
+std::pair<Tensor, bool> forward_or_allocate_output(Context* context, int index,
+                                                   const Layout& layout);
 // Makes `memory` the output, without a copy.
 void adopt_output(Context* context, int index, const Layout& layout, Allocation memory);
 

@@ -4,6 +4,7 @@ import statistics
 from dataclasses import replace
 
 import on_one_host as cases
+import paired
 import tensorflow_step
 from between_hosts import on_hosts
 from peers import BASELINE, BOUNDS, Launch, print_table, samples
@@ -54,7 +55,7 @@ def crowded(launch: Launch) -> None:
 def training(launch: Launch) -> None:
     command = [str(cases.HERE / "training_worker.py"), *cases.MODELS]
     compare(replace(launch, steady_heap=True), "hvd", command)
-    command = [tensorflow_step.WORKER, *tensorflow_step.CASES]
+    command = [tensorflow_step.WORKER, str(paired.SECONDS), *tensorflow_step.CASES]
     compare(replace(launch, steady_heap=True), "hvd", command, "TensorFlow")
 
 

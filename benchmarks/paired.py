@@ -16,7 +16,7 @@ import numpy as np
 
 WARM_UP = 3
 FEWEST_PAIRS = 15  # with fewer, the interval spans nearly all the differences
-BUDGET_MS = 8000  # for a model; the interval narrows with the square root of this
+SECONDS = 8  # for a model; the interval narrows with the square root of this
 
 
 class Ranks(NamedTuple):
@@ -42,7 +42,10 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def time_steps(
-    ranks: Ranks, distributed: Callable[[], object], plain: Callable[[], object]
+    ranks: Ranks,
+    distributed: Callable[[], object],
+    plain: Callable[[], object],
+    seconds: float = SECONDS,
 ) -> dict[str, float]:
     """In milliseconds: the distributed step, and what it adds to the plain one."""
 
@@ -50,7 +53,7 @@ def time_steps(
         return ranks.slowest(distributed), ranks.slowest(plain)
 
     warm_up = [pair() for _ in range(WARM_UP)]
-    pairs = [pair() for _ in range(max(FEWEST_PAIRS, int(BUDGET_MS / sum(warm_up[-1]))))]
+    pairs = [pair() for _ in range(max(FEWEST_PAIRS, int(seconds * 1e3 / sum(warm_up[-1]))))]
     differences = [together - apart for together, apart in pairs]
     low, high = median_interval(differences)
     return {

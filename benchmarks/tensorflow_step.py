@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import paired
 import peers
 
 WORKER = str(Path(__file__).with_name("tensorflow_step_worker.py"))
@@ -15,9 +16,10 @@ CASES = [
 def main() -> None:
     parser = peers.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--seconds", type=float, default=paired.SECONDS, help="for each case")
     options = parser.parse_args()
     launch = peers.Launch(options.peers, options.ranks, options.runs, steady_heap=True)
-    table = peers.medians(["hvd", "Horovod"], launch, [WORKER, *options.only])
+    table = peers.medians(["hvd", "Horovod"], launch, [WORKER, str(options.seconds), *options.only])
     peers.print_steps(table, "Horovod")
 
 

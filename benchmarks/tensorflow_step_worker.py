@@ -1,6 +1,6 @@
 """One rank of tensorflow_step.py. Also runs on Horovod's Python 3.9, where Keras is Keras 2.
 
-Usage: tensorflow_step_worker.py CASE... LIBRARY
+Usage: tensorflow_step_worker.py SECONDS CASE... LIBRARY
 """
 
 from __future__ import annotations
@@ -82,11 +82,11 @@ def check_reduction(ranks: Ranks, step: Step, variables: list[Any]) -> None:
     assert np.allclose(ranks.total(change), change * ranks.size), "the replicas have drifted apart"
 
 
-def measure(ranks: Ranks, case: str) -> dict[str, float]:
+def measure(ranks: Ranks, case: str, seconds: float) -> dict[str, float]:
     style, model = case.split(", ")
     distributed, plain, variables = STYLES[style](*MODELS[model])
     check_reduction(ranks, distributed, variables)
-    figures = time_steps(ranks, distributed, plain)
+    figures = time_steps(ranks, distributed, plain, seconds)
     return {f"{case}: {figure}": value for figure, value in figures.items()}
 
 
@@ -96,7 +96,8 @@ def main() -> None:
     hvd.init()
     tf.random.set_seed(hvd.rank())
     ranks = Ranks(hvd.rank(), hvd.size(), lambda x: hvd.allreduce(tf.constant(x), op=hvd.Sum))
-    figures = {k: v for case in sys.argv[1:-1] for k, v in measure(ranks, case).items()}
+    seconds, *cases, _ = sys.argv[1:]
+    figures = {k: v for case in cases for k, v in measure(ranks, case, float(seconds)).items()}
     if hvd.rank() == 0:
         print(json.dumps(figures))
 

@@ -185,6 +185,21 @@ def test_custom_loops_reduce_once(on, setup, traced):
     on(setup, 3, run)
 
 
+def test_tensorflow_keeps_the_one_node_that_follows_a_bucket(on):
+    def run():
+        from tensorflow.python.eager import context
+
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        with context.collect_graphs(optimized=True) as graphs:
+            model.train_on_batch(np.ones((2, 3), "float32"), np.ones((2, 1), "float32"))
+        nodes = [node for graph in graphs for node in graph.node]
+        (bucket,) = [node.name for node in nodes if node.op == "HorovodAllreduce"]
+        return [node.op for node in nodes if {bucket, f"{bucket}:1"} & set(node.input)]
+
+    assert on("tensorflow", 2, run) == [["IdentityN"]] * 2
+
+
 def test_a_tape_covers_only_the_next_apply(on):
     def run():
         weight = keras.Variable(0.0)

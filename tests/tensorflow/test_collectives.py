@@ -183,6 +183,22 @@ def test_loops_whose_iterations_could_overlap(on, mode):
     assert on("keras2", 3, run) == [3 * sum(range(100))] * 3  # a job with several executor threads
 
 
+def test_a_collective_on_a_result_of_groups_that_were_traced_in_any_order(on):
+    def run():
+        @tf.function(autograph=False)
+        def sums():
+            values = {"a": 1.0, "b": 10.0}
+            groups = {
+                name: hvd.grouped_allreduce([values[name]] * 2, op=hvd.Sum, name=name)
+                for name in sorted(values, reverse=hvd.rank() == 1)
+            }
+            return [hvd.allreduce(groups[name][0], op=hvd.Sum) for name in values]
+
+        return [float(each) for each in sums()]
+
+    assert on("tensorflow", 2, run) == [[4, 40]] * 2
+
+
 def test_ignore_name_scope(on):
     def run():
         def compute():

@@ -1,8 +1,10 @@
 """Custom training loops against one process on the joined batch."""
 
 import gc
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -64,6 +66,34 @@ def test_a_joined_rank_adds_zeros_and_no_rows(on, traced):
             for weight, gradient in zip(expected, tape.gradient(loss, expected), strict=True):
                 weight.assign_sub(0.1 * tf.convert_to_tensor(gradient))
         oracle.assert_replicated(weights, expected)
+
+    on("tensorflow", 2, run)
+
+
+@pytest.mark.parametrize("cores", [(1, 1), (1, 8), (8, 8)], ids=str)
+def test_buckets_wait_for_the_whole_backward_pass_only_without_a_spare_core(on, cores):
+    def run():
+        weights = [tf.Variable([1.0, 2.0]) for _ in range(4)]
+
+        @tf.function(autograph=False)
+        def gradients():
+            with hvd.DistributedGradientTape(tf.GradientTape(), groups=2) as tape:
+                loss = sum(w * w * (i + hvd.rank()) for i, w in enumerate(weights))
+            return tape.gradient(loss, weights)
+
+        own = cores[hvd.rank()]
+        with (
+            mock.patch.object(os, "cpu_count", return_value=8),
+            mock.patch.object(os, "sched_getaffinity", return_value=set(range(own))),
+        ):
+            nodes = gradients.get_concrete_function().graph.get_operations()
+        assert [g.numpy().tolist() for g in gradients()] == [[n, 2 * n] for n in (1, 3, 5, 7)]
+        buckets = [node for node in nodes if node.type == "HorovodAllreduce"]
+        assert len(buckets) == 2
+        sources = {tensor.op for bucket in buckets for tensor in bucket.inputs}
+        assert len(sources) == (1 if own == 1 else 4)
+        for bucket in buckets:  # the engine's thread has only one node to hand on
+            assert len({reader for result in bucket.outputs for reader in result.consumers()}) == 1
 
     on("tensorflow", 2, run)
 

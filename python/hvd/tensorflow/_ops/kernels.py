@@ -81,6 +81,18 @@ def query(question: str, name: str | None = None, process_set_id: int = 0) -> An
     return _add_node("Query", name or f"Horovod_{question}", **attributes)[0]
 
 
+def together(tensors: Sequence[Any]) -> list[Any]:
+    """`tensors`, which in a graph become ready at one moment and on a thread of TensorFlow's."""
+    if tf.executing_eagerly() or len(tensors) < 2:
+        return list(tensors)
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    # An unnamed collective is named after its input, so this must not count nodes of its own kind.
+    name = tensors[0].op.name.rpartition("/")[2]
+    results = list(tf.identity_n(tensors, name=f"{name}_together"))
+    results[0].op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return results
+
+
 def outside_name_scopes() -> AbstractContextManager[Any]:
     """Nodes made here are numbered in the order of their making, and so paired by it.
 

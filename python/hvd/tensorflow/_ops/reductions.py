@@ -151,6 +151,8 @@ def reduce_dense(
     )
     attributes.update(prescale_factor=float(factors[0]), postscale_factor=float(factors[1]))
     results = kernels.collective(kind, sent, name, process_set, reduce_op=op, **attributes)
+    # Or the engine's thread would hand each result's reader to TensorFlow's threads on its own.
+    results = kernels.together(results)
     return [compression.decompress(*pair) for pair in zip(results, contexts, strict=True)]
 
 

@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from hvd import _runtime
 from hvd._common import ops
 from hvd._gradients import LocalVariables, ReductionPlan
 from hvd._keras import loss_scaling
+from hvd._process_set import ProcessSet
 from hvd.tensorflow._ops import kernels, provenance, reduce_dense, reduce_slices
 from hvd.tensorflow.compression import Compression
 
@@ -54,12 +57,19 @@ class Reducer:
         if own and carriers and loss_scaling.is_in_use():
             carrier = max(carriers, key=lambda i: _form_of(results[i]))
             results[carrier] = _overflowing_with(results[carrier], own)
+        buckets = self.plan.buckets([variables[i] for i in shared])
+        is_fenced = len(buckets) > 1 and _has_no_core_to_overlap(self.plan.process_set)
+        fenced = [i for i in shared if is_fenced and _form_of(results[i]) == _DENSE]
+
+        def replace(positions: list[int], change: Callable[[list[Any]], list[Any]]) -> None:
+            for i, gradient in zip(positions, change([results[i] for i in positions]), strict=True):
+                results[i] = gradient
+
         with kernels.outside_name_scopes():
-            for bucket in self.plan.buckets([variables[i] for i in shared]):
-                positions = [shared[i] for i in bucket]
-                reduced = self._reduce_bucket([results[i] for i in positions])
-                for i, gradient in zip(positions, reduced, strict=True):
-                    results[i] = gradient
+            replace(fenced, kernels.together)
+            for bucket in buckets:
+                replace([shared[i] for i in bucket], self._reduce_bucket)
+            replace(fenced, kernels.together)
         return results
 
     def densified(self, gradient: Any) -> Any:
@@ -113,6 +123,18 @@ class Reducer:
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
         size = kernels.query("size", None, self.plan.process_set.process_set_id or 0)
         return gradient / tf.cast(size, gradient.dtype)
+
+
+def _has_no_core_to_overlap(process_set: ProcessSet) -> bool:
+    """Whether a transfer would only interrupt the step's other work: on one host it needs a core.
+
+    This changes when a graph's collectives start and nothing else, so ranks need not agree.
+    """
+    hosts = _runtime.require_world("allreduce").hosts
+    if len({hosts[rank] for rank in process_set.ranks or ()}) > 1:
+        return False
+    is_full = len(os.sched_getaffinity(0)) == 1 or _runtime.local_size() >= (os.cpu_count() or 1)
+    return is_full and not tf.config.get_visible_devices("GPU")
 
 
 def _form_of(gradient: Any) -> int:

@@ -1,4 +1,4 @@
-"""The usual step takes the fast path: few requests, during backward, in place, with little Python."""
+"""The usual step takes the fast path: few requests, in backward, in place, with little Python."""
 
 import gc
 import sys
@@ -95,8 +95,8 @@ def test_python_calls_do_not_grow_with_the_parameters(on_ranks, options, clips):
             optimizer.zero_grad()
             for _ in range(optimizer.backward_passes_per_step):
                 sum(param.square().sum() for param in params).backward()
-            if clips:
-                nn.utils.clip_grad_norm_(params, 1)
+            for param in params if clips else ():
+                param.grad.clamp_(-1, 1)
             optimizer.step()
         sys.setprofile(None)
         return len(calls)

@@ -7,6 +7,7 @@ import copy
 import gc
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,6 +237,147 @@ def test_a_step_that_is_skipped_after_uneven_passes(check):
     check(loop)
 
 
+@pytest.mark.parametrize("dropped", ["all", "one layer"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_one_rank_reads_gradients_that_all_then_drop(check, first, dropped):
+    def loop(job):
+        model, seen = network(), []
+        optimizer = job.wrap(sgd(model), model)
+        for step in range(5):
+            optimizer.zero_grad()
+            job.loss(model, step).backward()
+            if step in (first, 3):
+                if 0 in job.ranks:
+                    seen.append(model[0].bias.grad.clone())
+                if dropped == "all":
+                    continue
+                model[0].zero_grad()
+            count_missing_as_zeros(job, model)
+            clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        model.seen = nn.Parameter(hvd.broadcast(seen[-1] if seen else model[0].bias.data, 0))
+        return model
+
+    check(loop)
+
+
+def test_ranks_that_read_different_models_first(check):
+    def loop(job):
+        models = nn.Sequential(network(), network())
+        optimizers = [job.wrap(sgd(model), model) for model in models]
+        for step in range(3):
+            models.zero_grad()
+            job.loss(models, step).backward()
+            if hvd.rank() == 0:
+                models[0][0].bias.grad.norm()
+            clip_grad_norm_(models[1].parameters(), 0.1)
+            for optimizer in optimizers:
+                optimizer.step()
+        return models
+
+    check(loop, size=2)
+
+
+@pytest.mark.parametrize("way", ["poll", "thread", "inference mode", "skip_synchronize"])
+def test_one_rank_reads_in_an_unusual_loop(check, way):
+    def train(job, model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            job.loss(model.through(0), step).backward()
+            if hvd.rank() == 0:
+                with torch.inference_mode(way == "inference mode"):
+                    model.trunk.bias.grad.norm()
+            count_missing_as_zeros(job, model)
+            if way == "skip_synchronize":
+                with job.skip_synchronize(optimizer):
+                    optimizer.step()
+                continue
+            handle = hvd.allreduce_async(torch.ones(1), name="loss")
+            while way == "poll" and not hvd.poll(handle):
+                time.sleep(0.001)
+            hvd.synchronize(handle)
+            clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+    def loop(job):
+        model = Heads()
+        arguments = job, model, job.wrap(sgd(model), model)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(train, *arguments).result() if way == "thread" else train(*arguments)
+        return model
+
+    check(loop, size=2)
+
+
+def test_a_rank_joins_with_gradients_that_the_others_drop(on_ranks):
+    def run():
+        generator, critic = network(), network()
+        optimizers = [hvd.DistributedOptimizer(sgd(model)) for model in (generator, critic)]
+        for step in range(3 + 2 * hvd.rank()):
+            critic.zero_grad()
+            error(critic, step, 0).backward()
+            optimizers[1].step()
+            generator.zero_grad()
+            error(lambda inputs: critic(generator(inputs)), step, 0).backward()
+            optimizers[0].step()
+        return hvd.join()
+
+    assert on_ranks(2, run) == [1, 1]
+
+
+def test_one_rank_converts_a_model_with_a_pass_left_over_once_the_other_has_left(on_ranks):
+    def run():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=2)
+        error(model, 0, 0).backward()
+        if hvd.rank() == 0:
+            model.double()
+        hvd.shutdown()
+        return optimizer.param_groups[0]["params"][0].dtype
+
+    assert on_ranks(2, run) == [torch.float64, torch.float32]
+
+
+def test_a_rank_without_a_pass_follows_a_change_that_leaves_the_sum_alone(on_ranks):
+    def run():
+        weight = nn.Parameter(torch.zeros(2))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        if hvd.rank():
+            (8 * (weight[0] - weight[1])).backward()
+            weight.grad.clamp_(-1, 1)
+        optimizer.step()
+        return weight.tolist()
+
+    assert on_ranks(2, run) == [[-1, 1]] * 2
+
+
+def test_no_pass_is_added_to_a_maximum_that_has_been_read(on_ranks):
+    def run():
+        weight = nn.Parameter(torch.zeros(()))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Max)
+        weight.backward()
+        assert weight.grad == 1
+        weight.backward()
+        with pytest.raises(AssertionError, match=r"op=Max.*after the last pass"):
+            optimizer.step()
+
+    on_ranks(2, run)
+
+
+def test_a_lazy_module(check):
+    def loop(job):
+        model = nn.LazyLinear(4)
+        optimizer = job.wrap(sgd(model), model)
+        for step in range(3):
+            job.loss(model, step).backward()
+            clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    check(loop)
+
+
 @pytest.mark.parametrize("registered", ["before wrapping", "after"])
 def test_a_hook_that_updates_during_backward(check, registered):
     @torch.no_grad()
@@ -257,7 +399,9 @@ def test_a_hook_that_updates_during_backward(check, registered):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("fault", ["only one rank clips", "a clip before another's pass", "a sum"])
+@pytest.mark.parametrize(
+    "fault", ["only one rank clips", "a clip before another's pass", "weights", "a sum"]
+)
 def test_changes_that_cannot_be_what_was_meant_raise_on_all_ranks(on_ranks, fault, sparse):
     def run():
         torch.manual_seed(0)
@@ -268,6 +412,8 @@ def test_changes_that_cannot_be_what_was_meant_raise_on_all_ranks(on_ranks, faul
 
         def step():
             model(torch.tensor([hvd.rank()])).sum().backward()
+            if fault == "a sum":
+                optimizer.synchronize()
             if hvd.rank() == 0:
                 model.weight.grad.data.mul_(0.5) if not sparse else model.weight.grad.mul_(0.5)
             elif fault != "only one rank clips":
@@ -287,7 +433,7 @@ def test_changes_that_cannot_be_what_was_meant_raise_on_all_ranks(on_ranks, faul
     on_ranks(2, run)
 
 
-def test_a_term_that_each_rank_adds_by_hand_is_averaged(check):
+def test_a_term_that_each_rank_adds_after_synchronize_is_averaged(check):
     def loop(job):
         model = network()
         params = list(model.parameters())
@@ -295,6 +441,7 @@ def test_a_term_that_each_rank_adds_by_hand_is_averaged(check):
         for step in range(3):
             optimizer.zero_grad()
             job.loss(model, step).backward()
+            job.synchronize(optimizer)
             terms = torch.autograd.grad(job.loss(model, step + 5), params)
             for param, term in zip(params, terms, strict=True):
                 param.grad += term

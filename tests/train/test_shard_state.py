@@ -187,9 +187,11 @@ def test_it_sends_no_more_than_an_allreduce(on_ranks):
         model = nn.Linear(512, 512)
         optimizer = hvd.DistributedOptimizer(oracle.adam(model), **options)
         engine = hvd.global_process_set._engine
-        before = engine.counters["data_bytes"]
-        model(torch.ones(512)).sum().backward()
-        optimizer.step()
+        for _ in range(2):  # the first has no buckets
+            before = engine.counters["data_bytes"]
+            model(torch.ones(512)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return engine.counters["data_bytes"] - before
 
     for ratio in on_ranks(3, lambda: bytes_sent(shard_state=True) / bytes_sent(), hosts="abc"):

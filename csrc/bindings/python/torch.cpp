@@ -67,7 +67,7 @@ void after_accumulation(py::handle listener, py::handle index) {
   get<"arrived">(listener)[index] = py::none();
   if (!is_guarded(listener)) listener.attr("guarded") = true;
   const long passes = add(get<"passes", py::list>(listener), index, 1);
-  if (passes != get<"announced">(listener).cast<long>()) return;
+  if (!get<"announced">(listener).equal(py::int_(passes))) return;
   const py::object bucket = get<"bucket_of", py::list>(listener)[index.cast<std::size_t>()];
   if (!bucket.is_none() && add(get<"missing", py::list>(listener), bucket, -1) == 0) {
     listener.attr("on_bucket")(bucket);
@@ -83,8 +83,10 @@ bool notified(py::handle tap, Notify notify) {
     return true;
   } catch (py::error_already_set& error) {
     error.restore();
-    return false;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
   }
+  return false;
 }
 
 // Not through pybind11, whose dispatch takes longer than the hooks do.

@@ -126,6 +126,7 @@ void Work::release_dropped() {
 bool Work::done() const {
   if (request_->done) return true;
   engine_->hurry();
+  between_turns();  // a caller that polls in a loop is waiting too
   return false;
 }
 

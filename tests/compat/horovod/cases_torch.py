@@ -173,7 +173,8 @@ def training(options):
     return list(model.parameters())
 
 
-@cases(skip=[True, False])
+@cases(skip=[True])
+@cases(skip=[False], differs="Horovod sums the summed gradients again")
 def clipping(skip):
     model = network()
     optimizer = wrap(model, op=hvd.Sum)

@@ -16,11 +16,11 @@ T = TypeVar("T")
 # Where a rank stands. Those that stand lowest go on first, since they may have more to add.
 IN_BACKWARD: Final = 1  # a hook reads a gradient
 READING: Final = 2  # plus the passes that it has run
-ANSWERING: Final = 1 << 40  # from another collective, in which it waits for a rank that is here
+A_DROP: Final = 1 << 32  # what a reader adds for each time that it has dropped complete gradients
+ANSWERING: Final = (1 << 60) + 2  # from another collective, where it waits for a rank that is here
 JOINING: Final = ANSWERING + 1
-DROPPING: Final = ANSWERING + 2
-STEPPING: Final = ANSWERING + 3
-_TOP: Final = 1 << 41  # less a number, it turns Max into Min
+STEPPING: Final = ANSWERING + 2
+_TOP: Final = 1 << 61  # less a number, it turns Max into Min
 
 
 class Standing(NamedTuple):
@@ -28,11 +28,26 @@ class Standing(NamedTuple):
 
     lowest: int
     highest: int
+    drops: int  # the most, since the last round
     has_sent: bool  # some bucket
     has_unsent: bool
     has_more: bool  # than its buckets hold
     needs_whole: bool  # gradients, and not only its slices
     exposed: bool  # the program has had reduced gradients since the last step
+
+    @property
+    def is_for_a_hook(self) -> bool:
+        return self.lowest % A_DROP == IN_BACKWARD
+
+    @property
+    def readers_drops(self) -> int:
+        """A rank with more has gone on from the gradients that are being read."""
+        return min(self.lowest // A_DROP, self.drops) if self.lowest < ANSWERING else self.drops
+
+
+def summons(position: int) -> bool:
+    """Whether other ranks may well be waiting elsewhere for one that stands there."""
+    return 0 < position < ANSWERING or position == JOINING
 
 
 class Agreement:
@@ -41,13 +56,13 @@ class Agreement:
         self._process_set = process_set
 
     def meet(self, own: Standing) -> Standing:
-        """Cost: one allreduce of 56 bytes."""
-        summons = own.lowest < ANSWERING or own.lowest == JOINING
-        lowest, highest, *flags = self._greatest([_TOP - own.lowest, *own[1:]], "", summons)
-        return Standing(_TOP - lowest, highest, *map(bool, flags))
+        """Cost: one allreduce of 64 bytes."""
+        values = [_TOP - own.lowest, *own[1:]]
+        lowest, highest, drops, *flags = self._greatest(values, "", summons(own.lowest))
+        return Standing(_TOP - lowest, highest, drops, *map(bool, flags))
 
     def is_summoned(self, ranks: list[int], by_any_name: bool = False) -> bool:
-        """Whether one of these waits in `meet`, and will make no other call until this one comes."""
+        """Whether one of these waits in `meet`, and makes no other call until this one comes."""
         engine = self._process_set._engine
         names = engine.summonses_from(ranks) if engine else []
         return bool(names) if by_any_name else f"allreduce.{self._name}" in names

@@ -35,6 +35,7 @@ class Gradients:
         self.arrived: dict[int, None] = {}  # with a local part, in the order of backward
         self.reduced: dict[int, Tensor] = {}
         self.dropped: set[int] = set()  # reduced parts, since the last round
+        self.discarded: set[int] = set()  # these, and complete local ones
         # The tensors that the program can reach without `.grad`, such as views of a flat buffer.
         self.held: dict[int, Tensor] = {}
 
@@ -117,6 +118,10 @@ class Gradients:
         for index in self._unreduced():
             if self.params[index].requires_grad and raw_grad(self.params[index]) is None:
                 self.put(index, self.zeros(index))
+
+    def drop(self, index: int) -> None:
+        del self.reduced[index]
+        set_raw_grad(self.params[index], None)
 
     def drop_all(self) -> None:
         self.reduced.clear()

@@ -7,7 +7,8 @@ has sent every bucket.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ from hvd import _runtime
 from hvd._common import ops
 from hvd.torch import _patches
 from hvd.torch._optimizer.agreement import (
+    A_DROP,
     ANSWERING,
-    DROPPING,
     IN_BACKWARD,
     JOINING,
     READING,
@@ -30,7 +31,7 @@ from hvd.torch._optimizer.agreement import (
 from hvd.torch._optimizer.buckets import Buckets
 from hvd.torch._optimizer.gradients import Gradients
 from hvd.torch._optimizer.options import Options
-from hvd.torch._optimizer.slow_path import SlowPath, dropped_unevenly
+from hvd.torch._optimizer.slow_path import SlowPath
 from hvd.torch._optimizer.sums import SteppedSums
 from hvd.torch._optimizer.taps import Tap
 from hvd.torch._optimizer.versions import Versions
@@ -48,7 +49,9 @@ class Reducer(Gradients):
     reads_locally = False  # while hvd's own loops weigh the passes that are not yet sent
 
     _exposed: bool  # whether any rank's program has had reduced gradients since the last step
-    _others_wait: bool  # whether some rank has yet to be let go from the last round
+    _drops: int  # how often it has dropped complete gradients, since the last round
+    _is_final: bool  # whether all ranks have synchronized, and this one has run no pass since
+    _has_dropped: bool  # since the last pass, which counts once however many calls it takes
     _stepped: SteppedSums | None  # while `reduced` has what the last step used
 
     def __init__(
@@ -59,7 +62,8 @@ class Reducer(Gradients):
         self._world = route and _runtime.current_world()
         self._reduction = options.reduction(*route or (options.process_set,))
         self._agreement = Agreement(names[0], self._reduction.process_set)
-        self._thread, self._is_settling = threading.get_ident(), False
+        self.position = 0  # while it is in a round
+        self._threads = {threading.get_ident()}  # the only ones that may touch the gradients
         self.forget_plan()
         self._start_afresh()
         for index, tap in enumerate(taps):
@@ -76,7 +80,7 @@ class Reducer(Gradients):
 
     @property
     def is_unsettled(self) -> bool:
-        return self.guarded and not self._stepped
+        return bool(self.arrived or self.reduced) and not (self._is_final or self._stepped)
 
     # What autograd and the program do
 
@@ -84,7 +88,8 @@ class Reducer(Gradients):
         if not _patches.accumulates():
             return
         self._begin()
-        self.awaits_pass = False
+        self._threads.add(threading.get_ident())
+        self.awaits_pass = self._is_final = self._has_dropped = False
         if self.held:
             Variable._execution_engine.queue_callback(self._after_pass)
 
@@ -133,10 +138,12 @@ class Reducer(Gradients):
             self.discard([index], set_to_none=True)
 
     def discard(self, indices: list[int], set_to_none: bool) -> None:
-        if not in_backward():
-            if self._others_wait and self.is_current:
-                self._settle(DROPPING)
-            self._knows_held = False
+        self._knows_held &= in_backward()
+        is_complete = [i in self.reduced or self.passes[i] >= self.announced for i in indices]
+        if not self._stepped and (self._has_dropped or any(is_complete)):
+            self.discarded.update(indices)
+            self._drops += not self._has_dropped
+            self._has_dropped = True
         for index in indices:
             if self.reduced.pop(index, None) is not None and not self._stepped:
                 self.dropped.add(index)
@@ -165,7 +172,7 @@ class Reducer(Gradients):
 
     def synchronize(self, optimizer: object, whole: bool, exposes: bool) -> bool:
         """Settle for a step. Returns whether the gradients are whole, and not only the slices."""
-        self._thread = threading.get_ident()
+        self._threads.add(threading.get_ident())
         self._begin(optimizer)
         if exposes or self.options.op == ops.Sum:
             self.watch()
@@ -174,7 +181,9 @@ class Reducer(Gradients):
             self._buckets.use(self._agreement.gather(self._buckets.propose())[0])
             self.restart_count()
         self._exposed |= exposes
-        self._versions.has_looked |= exposes
+        self._is_final = True
+        if exposes:
+            self._versions.has_looked = self._versions.were_synchronized = True
         return everyone.needs_whole
 
     def end_step(self, optimizer: object, whole: bool) -> None:
@@ -202,7 +211,7 @@ class Reducer(Gradients):
 
     def answer(self, absent: list[int]) -> bool:
         """Attend the round of ranks that this one waits for in some other collective."""
-        is_free = not self._is_settling and (threading.get_ident() == self._thread or in_backward())
+        is_free = not self.position and threading.get_ident() in self._threads
         if not (is_free and self._agreement.is_summoned(absent, by_any_name=not self.is_current)):
             return False
         if self.is_current:
@@ -228,7 +237,7 @@ class Reducer(Gradients):
             self._begin()
             size, scale = len(self._reduction.process_set.ranks or ()), self._reduction.postscale
             share = {ops.Sum: 1 / scale, ops.Average: size}.get(self.options.op)
-            with torch.no_grad():
+            with self._standing_at(STEPPING):
                 self._buckets.land(whole=True)
                 self.localize(share / (holders or size) if share else 1.0)
         self.abandon()
@@ -247,15 +256,16 @@ class Reducer(Gradients):
         parts = self._buckets, self._versions, self._agreement, self._reduction
         self._slow_path = SlowPath(gradients, *parts)
         self.bucket_of, self._may_send = self._buckets.number_of, True
-        self.dropped.clear()
+        self.dropped, self.discarded, self._drops = set(), set(), 0
 
     def _start_afresh(self) -> None:
         self.clear()
         self.restart_count()
         self.guarded, self.awaits_pass = False, True
         self._may_send, self._stepped = True, None
-        self._knows_held = self._exposed = self._others_wait = False
-        self._versions.has_looked = self._versions.has_added = False
+        self._knows_held = self._exposed = self._is_final = self._has_dropped = False
+        self._drops = 0
+        self._versions.clear()
 
     def _begin(self, optimizer: object = None) -> None:
         """Look at what is left in `.grad` from before."""
@@ -268,27 +278,35 @@ class Reducer(Gradients):
 
     # Rounds
 
+    @contextmanager
+    def _standing_at(self, position: int) -> Iterator[None]:
+        self.position = position
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        except BaseException:
+            self.abandon()
+            raise
+        finally:
+            self.position = 0
+
     def _settle(self, position: int, whole: bool = True) -> Standing:
         """Attend rounds until no rank stands lower than this one, and so might still add more."""
         self._begin()
         if position != STEPPING:
             self.watch()
-        self.guarded, self._is_settling = False, True
-        try:
-            with torch.no_grad():
-                # Hooks may ask for a round for each parameter, which must not look at them all.
-                if position not in (IN_BACKWARD, DROPPING, self._exposed and ANSWERING):
-                    self._send_rest()
-                everyone = self._round(position, whole)
-                while everyone.lowest != position != ANSWERING:
-                    everyone = self._round(position, whole)
-                if position == STEPPING and everyone.exposed:
-                    self._versions.even_out(sorted(self.reduced), is_complete=True)
-        except BaseException:
-            self.abandon()
-            raise
-        finally:
-            self._is_settling = False
+        self.guarded = False
+        with self._standing_at(position):
+            # Hooks may ask for a round for each parameter, which must not look at them all.
+            if position != IN_BACKWARD and not (position == ANSWERING and self._exposed):
+                self._send_rest()
+            while True:
+                own = position + (A_DROP * self._drops if position < ANSWERING else 0)
+                everyone = self._round(own, whole)
+                if position == ANSWERING or everyone.lowest == own:
+                    break
+            if position == STEPPING and everyone.exposed:
+                self._versions.even_out(sorted(self.reduced))
         self._versions.has_looked |= position < ANSWERING
         return everyone
 
@@ -305,20 +323,19 @@ class Reducer(Gradients):
         sent, planned = len(self._buckets.sent), len(self._buckets.plan)
         more = bool(self.arrived or self.dropped) or not self._slow_path.has_run
         whole |= self._exposed or position != STEPPING
-        own = Standing(position, position, sent > 0, sent < planned, more, whole, self._exposed)
-        everyone = self._agreement.meet(own)
+        flags = sent > 0, sent < planned, more or self._drops > 0, whole, self._exposed
+        everyone = self._agreement.meet(Standing(position, position, self._drops, *flags))
+        self._drops -= min(self._drops, everyone.readers_drops)
         adds = everyone.has_sent
         if everyone.has_more or (everyone.has_sent and everyone.has_unsent):
-            adds |= self._slow_path.run(everyone)
+            adds |= self._slow_path.run(everyone, self._drops > 0, position == JOINING)
         else:
             self._buckets.land(everyone.needs_whole)
-        if (everyone.lowest, everyone.highest) == (DROPPING, STEPPING):
-            raise dropped_unevenly("gradients")
-        if everyone.lowest > IN_BACKWARD:
+        if not everyone.is_for_a_hook and everyone.drops == everyone.readers_drops:
             self.fill()
         if adds:
             self._versions.has_looked, self._versions.has_added = False, not self.awaits_pass
         self._exposed = everyone.exposed or everyone.lowest < ANSWERING
-        self._others_wait = everyone.lowest != everyone.highest
-        self.awaits_pass = self._may_send = True
+        if not self._drops:
+            self.awaits_pass, self._may_send, self._has_dropped = True, True, False
         return everyone

@@ -1,7 +1,7 @@
 """Which reducer serves each parameter.
 
 That is the one made for the optimizer that was built last. It serves older optimizers too, and
-lasts while any needs it, so that nothing depends on when a rank collects an optimizer.
+lasts while any needs it, so that a live optimizer never depends on when a rank collects another.
 """
 
 import operator
@@ -14,6 +14,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from hvd import _core, _runtime
 from hvd._process_set import ProcessSet
+from hvd.torch._optimizer.agreement import summons
 from hvd.torch._optimizer.options import OPERATION, Options, bad_argument
 from hvd.torch._optimizer.pairing import repeat_checks
 from hvd.torch._optimizer.reducer import Reducer
@@ -211,7 +212,9 @@ def around_join(join: Callable[[], int]) -> int:
 def _answer(absent: list[int]) -> None:
     if listeners and (world := _runtime.current_world()):
         world.core.attend()
+        # Ranks that read different optimizers' gradients must take them in the same order.
+        own = [each.names[0] for each in listeners if summons(each.position)]
         # A dormant reducer cannot tell whether it is meant, so it comes last.
         for reducer in sorted(listeners, key=lambda each: not each.is_current) if absent else ():
-            if reducer.answer(absent):
+            if all(reducer.names[0] < name for name in own) and reducer.answer(absent):
                 break

@@ -6,6 +6,7 @@ replaced. Both are native (csrc/bindings/python/torch.cpp), and call Python only
 
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from hvd import _core
+from hvd.exceptions import PeerLostError
 from hvd.torch import _patches
 
 
@@ -82,11 +84,12 @@ class Tap:
 
     def _register(self, method: str, make_hook: Callable[[object], object]) -> None:
         param, trainable = self.param, self.param.requires_grad
-        is_float = param.is_floating_point() or param.is_complex()
-        if method not in self._handles and is_float and not param.is_inference():
-            # A frozen parameter may thaw later, but takes hooks only while it is trainable.
-            self._handles[method] = getattr(param.requires_grad_(True), method)(make_hook(self))
-            param.requires_grad_(trainable)
+        with torch._C.DisableTorchFunctionSubclass():  # for a lazy module's, which allows little
+            is_float = param.is_floating_point() or param.is_complex()
+            if method not in self._handles and is_float and not param.is_inference():
+                # A frozen parameter may thaw later, but takes hooks only while it is trainable.
+                self._handles[method] = getattr(param.requires_grad_(True), method)(make_hook(self))
+                param.requires_grad_(trainable)
 
 
 attached: dict[int, Tap] = {}  # by the parameter's id
@@ -110,6 +113,7 @@ def _install() -> None:
     for name in "grad", "_grad":
         setattr(Tensor, name, _core.grad_attribute(getattr(Tensor, name), attached))
     _patches.wrap(torch.nn.Module, "zero_grad", _zero_module)
+    _patches.wrap(torch.nn.Module, "_apply", _convert)
     _patches.wrap(torch.optim.Optimizer, "zero_grad", _zero_optimizer)
     if hasattr(torch.utils, "swap_tensors"):
         _patches.wrap(torch.utils, "swap_tensors", _swap_with_hooks)
@@ -124,6 +128,14 @@ def _zero_optimizer(zero_grad: Callable[..., None], owner: Any, *args: Any, **kw
     params = [param for group in owner.param_groups for param in group["params"]]
     before_zero_grad(params, *args, **kwargs)
     zero_grad(owner, *args, **kwargs)
+
+
+def _convert(apply: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """`model.cpu()` reads gradients. One rank may export a model once the others have exited."""
+    for param in module.parameters(recurse=False):
+        with suppress(PeerLostError):
+            _ = id(param) in attached and param.grad
+    return apply(module, *args, **kwargs)
 
 
 def _swap_with_hooks(swap: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:

@@ -22,34 +22,50 @@ _ROUNDING: Final = 1e-4
 class Versions:
     def __init__(self, gradients: Gradients, agreement: Agreement, reduction: Reduction) -> None:
         self._gradients, self._agreement, self._reduction = gradients, agreement, reduction
+        self.clear()
+
+    def clear(self) -> None:
         self.has_added = False  # to the last round in which any rank did
         self.has_looked = False  # since that round
+        self.were_synchronized = False  # by the program, after which Horovod averages the versions
 
-    def even_out(self, indices: Iterable[int], is_complete: bool) -> None:
+    def check_additions(self, indices: list[int]) -> None:
+        """Before more is added to these gradients, which have been read."""
+        is_sum = self._reduction.op in (ops.Sum, ops.Average)
+        if not (is_sum or self.were_synchronized) and self._agreement.on_any(bool(indices)):
+            problem = (
+                f"with op={ops.NAMES[self._reduction.op]}, no pass can be added to a gradient that "
+                "has been read. Read .grad after the last pass."
+            )
+            raise bad_argument(problem, AssertionError)
+        self.even_out(indices)
+
+    def even_out(self, indices: Iterable[int]) -> None:
         """Take the mean of the versions that differ, or raise if that may not be what was meant.
 
-        A rank that has neither added nor looked takes the others' version. Unless `is_complete`,
-        some rank has gone on to its step without what is still to be added.
+        A rank that has neither added nor looked takes the others' version.
 
-        Cost: one pass over the gradients and a tiny allreduce, unless they differ.
+        Cost: two passes over the gradients and a tiny allreduce, unless they differ.
         """
         gradients, agreement = self._gradients, self._agreement
         grads = {index: gradients.reduced[index] for index in indices}
-        sums = digests(list(grads.values()))
-        if agreement.is_same(zlib.crc32(repr(sums).encode())):
+        found = digests(list(grads.values()))
+        if agreement.is_same(zlib.crc32(repr(found).encode())):
             return
-        described = {i: (repr(s), _norm(g)) for (i, g), s in zip(grads.items(), sums, strict=True)}
-        everyone = agreement.gather((_runtime.rank(), self.has_looked, self.has_added, described))
-        voters = [each for each in everyone if each[1] or each[2]] or everyone
-        # What a rank adds by hand is its share of a mean. In a sum, nothing tells it from the rest.
-        may_differ = is_complete and all(each[1] for each in voters)
-        may_differ &= self._reduction.op != ops.Sum
-        common = set(grads).intersection(*(each[3] for each in everyone))
-        differing = [i for i in sorted(common) if len({repr(each[3][i]) for each in everyone}) > 1]
-        for index in () if may_differ else differing:
-            _check_alike(gradients.names[index], {each[0]: each[3][index][1] for each in voters})
+        has_a_say = self.has_looked or self.has_added
+        everyone = agreement.gather(
+            (_runtime.rank(), has_a_say, dict(zip(grads, found, strict=True)))
+        )
+        theirs = {rank: each for rank, _, each in everyone}
+        voters = [rank for rank, has_a_say, _ in everyone if has_a_say] or list(theirs)
+        common = sorted(set(grads).intersection(*theirs.values()))
+        differing = [i for i in common if len({repr(each[i]) for each in theirs.values()}) > 1]
+        # In a sum, nothing tells what a rank has added by hand from what all have.
+        if not self.were_synchronized or self._reduction.op == ops.Sum:
+            for index in differing:
+                _check_alike(gradients.names[index], {r: abs(theirs[r][index][1]) for r in voters})
 
-        votes = _runtime.rank() in [each[0] for each in voters]
+        votes = _runtime.rank() in voters
         own = [grads[index].detach() if votes else None for index in differing]
         mean = Reduction(self._reduction.process_set, ops.Sum, postscale=1 / len(voters))
         name, params = f"{gradients.names[0]}.mean", [gradients.params[i] for i in differing]
@@ -58,17 +74,19 @@ class Versions:
             gradients.put(index, result)
 
 
-def digests(grads: Sequence[Tensor]) -> list[complex]:
-    """Numbers that change with the gradients, even through `.data`, which `_version` does not."""
-    values = [grad._values() if grad.is_sparse else grad.detach() for grad in grads]
-    sums = [each.sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in values]
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
-
-
-def _norm(grad: Tensor) -> float:
-    values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-    wide = torch.promote_types(values.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(values, dtype=wide))
+def digests(grads: Sequence[Tensor]) -> list[list[complex]]:
+    """Each one's sum and norm. Unlike `_version`, they show a change made through `.data`."""
+    values = [
+        grad.detach().coalesce().values() if grad.is_sparse else grad.detach() for grad in grads
+    ]
+    wide = [(each, torch.promote_types(each.dtype, torch.float32)) for each in values]
+    measures = torch.sum, torch.linalg.vector_norm
+    found = [measure(each, dtype=dtype) for each, dtype in wide for measure in measures]
+    return (
+        torch.stack([each.to(found[0].device) for each in found]).view(-1, 2).tolist()
+        if found
+        else []
+    )
 
 
 def _check_alike(name: str, norms: dict[int, float]) -> None:

@@ -155,13 +155,11 @@ void Engine::wait(const Request& request, const Interrupt& interrupt) {
 }
 
 void Engine::attend() {
-  std::unique_lock lock(mutex_);
-  if (demands_.stopping || !turn_is_free() || !queue_.empty()) return;
-  {
+  if (std::unique_lock lock(mutex_); !demands_.stopping && turn_is_free() && queue_.empty()) {
     const Turn turn(*this, lock);
     driver_.attend();
   }
-  if (!queue_.empty()) for_progress_.notify_one();  // it may have found the turn taken
+  if (!queue_.empty()) progress_in_background();
 }
 
 bool Engine::is_interrupted() {

@@ -158,9 +158,8 @@ class _Distributed(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """As in torch. Gradients that are in flight are dropped."""
-        _optimizer.before_zero_grad(parameters_of(self), *args, **kwargs)
+        _optimizer.zero(parameters_of(self), super().zero_grad, *args, **kwargs)
         self._follow()
-        super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

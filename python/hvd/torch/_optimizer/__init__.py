@@ -13,7 +13,7 @@ from hvd.torch._optimizer.pairing import Pairing
 from hvd.torch._optimizer.reducers import Reducers, around_join, has_peers, local_gradients
 from hvd.torch._optimizer.reduction import Reduction, zero_gradient
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
-from hvd.torch._optimizer.taps import before_zero_grad
+from hvd.torch._optimizer.taps import zero
 
 __all__ = [
     "OPERATION",
@@ -24,7 +24,6 @@ __all__ = [
     "Reduction",
     "around_join",
     "bad_argument",
-    "before_zero_grad",
     "broadcast_state",
     "checked_names",
     "has_peers",
@@ -32,5 +31,6 @@ __all__ = [
     "load_exactly",
     "local_gradients",
     "steers_by_loss",
+    "zero",
     "zero_gradient",
 ]

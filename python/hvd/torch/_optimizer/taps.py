@@ -7,7 +7,7 @@ replaced. Both are native (csrc/bindings/python/torch.cpp), and call Python only
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from torch.utils.hooks import RemovableHandle
 from hvd import _core
 from hvd.exceptions import PeerLostError
 from hvd.torch import _patches
+from hvd.torch._sharding import parameters_of
+
+T = TypeVar("T")
 
 
 class Listener(Protocol):
@@ -96,16 +99,22 @@ attached: dict[int, Tap] = {}  # by the parameter's id
 listeners: dict[Any, None] = {}  # the reducers of those, in the order of their making
 
 
-def before_zero_grad(params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
-    """Drop these gradients, which `zero_grad` would otherwise have reduced by looking at them."""
-    if not [each for each in listeners if each.guarded or each.reduced]:
-        return
+def zero(params: Iterable[Tensor], zero_grad: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call `zero_grad` of these, which would otherwise have them reduced by looking at them."""
     indices: dict[Listener, list[int]] = {}
-    for tap in filter(None, map(attached.get, map(id, params))):
-        if tap.reducer.guarded or tap.reducer.reduced:
+    if [each for each in listeners if each.guarded or each.reduced]:
+        for tap in filter(None, map(attached.get, map(id, params))):
             indices.setdefault(tap.reducer, []).append(tap.index)
     for reducer, listed in indices.items():
         reducer.discard(listed, set_to_none=all([*args, *kwargs.values()]))
+    guarded = [reducer for reducer in indices if reducer.guarded]  # for their other gradients
+    try:
+        for reducer in guarded:
+            reducer.guarded = False
+        return zero_grad(*args, **kwargs)
+    finally:
+        for reducer in guarded:
+            reducer.guarded = True
 
 
 @functools.cache
@@ -120,14 +129,11 @@ def _install() -> None:
 
 
 def _zero_module(zero_grad: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
-    before_zero_grad(module.parameters(), *args, **kwargs)
-    zero_grad(module, *args, **kwargs)
+    zero(module.parameters(), functools.partial(zero_grad, module), *args, **kwargs)
 
 
 def _zero_optimizer(zero_grad: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
-    params = [param for group in owner.param_groups for param in group["params"]]
-    before_zero_grad(params, *args, **kwargs)
-    zero_grad(owner, *args, **kwargs)
+    zero(parameters_of(owner), functools.partial(zero_grad, owner), *args, **kwargs)
 
 
 def _convert(apply: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvd._process_set import engine_of
 from hvd.torch._sharding.layout import Layout
 from hvd.torch._sharding.packs import gather_packs
 from hvd.torch._sharding.runs import Entry
@@ -24,6 +26,9 @@ STEP_HOOKS: Final = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 def step_slices(optimizer: Optimizer, plain_step: Callable[[], Any], layout: Layout) -> Any:
     """Run `plain_step` on stand-ins, then gather the parameters that it stepped."""
+    for among in layout.packs | layout.large:
+        # If a rank has joined, a gather raises. That must come before any slice changes.
+        engine_of(among, "allgather").run("allgather", [np.empty(0)], None, GATHER)
     with torch.no_grad():
         stand_ins, state = _stand_ins(optimizer, layout)
     with _swapped(optimizer, stand_ins, state, layout.ids_in_runs):

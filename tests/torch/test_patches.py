@@ -8,7 +8,7 @@ import horovod.torch as hvd
 from hvd.torch import _patches
 
 
-def test_tensor_subclasses_still_know_the_attribute_that_is_replaced(on_ranks):
+def test_tensor_subclasses_still_know_the_attribute_that_is_intercepted(on_ranks):
     def run():
         seen = []
 
@@ -20,16 +20,32 @@ def test_tensor_subclasses_still_know_the_attribute_that_is_replaced(on_ranks):
 
         weight = torch.zeros(2).as_subclass(Watched).requires_grad_()
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
-        assert type(vars(torch.Tensor)["grad"]).__name__ == "GradAttribute"
         seen.clear()
         assert weight.grad is None
         assert seen == [torch.Tensor.grad.__get__]
-        (weight * (1 + 2 * hvd.rank())).sum().backward()
-        optimizer.step()
-        del weight.grad
+        for _ in range(2):
+            (weight * (1 + 2 * hvd.rank())).sum().backward()
+            assert weight.grad.tolist() == [2, 2]
+            optimizer.step()
+            del weight.grad
         return weight.tolist(), weight.grad
 
-    assert on_ranks(2, run) == [([-2, -2], None)] * 2
+    assert on_ranks(2, run) == [([-4, -4], None)] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+def test_a_tensor_subclass_is_still_compiled_whole(on_ranks):
+    def run():
+        class Plain(torch.Tensor):
+            pass
+
+        kept = hvd.DistributedOptimizer(torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1))
+        compiled = torch.compile(lambda x: x.cos() + 1, backend="eager", fullgraph=True)
+        result = compiled(torch.zeros(1).as_subclass(Plain)).item()
+        torch.compiler.reset()
+        return result, kept.op
+
+    assert on_ranks(2, run) == [(2, hvd.Average)] * 2
 
 
 def test_torch_still_tells_backward_from_autograd_grad():

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <exception>
+#include <utility>
 
 #include "bindings/python/bindings.h"
 
@@ -99,58 +100,86 @@ py::object hook_for(py::handle tap) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, tap.ptr()));
 }
 
-// Stands in a class for torch's own descriptor of `grad`. Every tensor's `.grad` comes here, so the
-// type fills Python's slots itself. Never destroyed.
-struct GradAttribute {
-  PyObject head;
-  PyObject* original;
-  PyObject* taps;  // by the id of their parameter
+thread_local bool is_raw = false;  // a flag, since a tensor subclass's getter comes back here
 
-  static GradAttribute& of(PyObject* self) { return *reinterpret_cast<GradAttribute*>(self); }
+template <class Access>
+auto raw(Access access) {
+  const bool before = std::exchange(is_raw, true);
+  const auto result = access();
+  is_raw = before;
+  return result;
+}
+
+// Goes between one of torch's attributes and its functions. The attribute stays the same object, by
+// which torch.compile and tensor subclasses know it. Never destroyed.
+struct Interception {
+  PyGetSetDef ours;
+  const PyGetSetDef* theirs;
+  py::handle taps;  // by the id of their parameter
 
   py::handle tap_of(PyObject* tensor) const {
-    return PyDict_GetItem(taps, py::int_(reinterpret_cast<std::size_t>(tensor)).ptr());
+    if (is_raw) return {};
+    return PyDict_GetItem(taps.ptr(), py::int_(reinterpret_cast<std::size_t>(tensor)).ptr());
   }
 
-  // On the class itself this gives the original, by which tensor subclasses know the attribute.
-  static PyObject* read(PyObject* self, PyObject* tensor, PyObject* type) {
+  static PyObject* read(PyObject* tensor, void* closure) {
+    const auto& self = *static_cast<Interception*>(closure);
     const auto notify = [](py::handle listener, py::handle index) {
       if (is_guarded(listener)) listener.attr("on_read")(index);
     };
-    if (!notified(of(self).tap_of(tensor), notify)) return nullptr;
-    return Py_TYPE(of(self).original)->tp_descr_get(of(self).original, tensor, type);
+    if (!notified(self.tap_of(tensor), notify)) return nullptr;
+    return raw([&] { return self.theirs->get(tensor, self.theirs->closure); });
   }
 
-  static int write(PyObject* self, PyObject* tensor, PyObject* value) {
+  static int write(PyObject* tensor, PyObject* value, void* closure) {
+    const auto& self = *static_cast<Interception*>(closure);
     const auto notify = [&](py::handle listener, py::handle index) {
       if (is_guarded(listener) || is_reduced(listener, index)) {
         listener.attr("on_write")(index, py::handle(value != nullptr ? value : Py_None));
       }
     };
-    if (!notified(of(self).tap_of(tensor), notify)) return -1;
-    return Py_TYPE(of(self).original)->tp_descr_set(of(self).original, tensor, value);
-  }
-
-  static py::object make(py::object original, py::dict taps) {
-    static std::array slots{PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(read)},
-                            PyType_Slot{Py_tp_descr_set, reinterpret_cast<void*>(write)},
-                            PyType_Slot{0, nullptr}};
-    static PyType_Spec spec{"hvd._core.GradAttribute", sizeof(GradAttribute), 0, Py_TPFLAGS_DEFAULT,
-                            slots.data()};
-    static const py::handle type = PyType_FromSpec(&spec);
-    py::object made = type();
-    of(made.ptr()).original = original.release().ptr();
-    of(made.ptr()).taps = taps.release().ptr();
-    return made;
+    if (!notified(self.tap_of(tensor), notify)) return -1;
+    return raw([&] { return self.theirs->set(tensor, value, self.theirs->closure); });
   }
 };
+
+void intercept(py::handle attribute, py::dict taps) {
+  if (!Py_IS_TYPE(attribute.ptr(), &PyGetSetDescr_Type)) {
+    throw py::type_error("hvd cannot follow Tensor.grad, which another library has replaced.");
+  }
+  PyGetSetDef*& functions = reinterpret_cast<PyGetSetDescrObject*>(attribute.ptr())->d_getset;
+  auto* self = new Interception{*functions, functions, taps.release()};
+  self->ours = {functions->name, Interception::read, Interception::write, functions->doc, self};
+  functions = &self->ours;
+}
+
+PyObject* grad_name() {
+  static PyObject* const name = PyUnicode_InternFromString("grad");
+  return name;
+}
+
+PyObject* raw_grad(PyObject* /*module*/, PyObject* tensor) {
+  return raw([&] { return PyObject_GetAttr(tensor, grad_name()); });
+}
+
+PyObject* set_raw_grad(PyObject* /*module*/, PyObject* pair) {
+  PyObject* tensor = nullptr;
+  PyObject* value = nullptr;
+  if (PyArg_UnpackTuple(pair, "set_raw_grad", 2, 2, &tensor, &value) == 0) return nullptr;
+  const int failed = raw([&] { return PyObject_SetAttr(tensor, grad_name(), value); });
+  return failed != 0 ? nullptr : py::none().release().ptr();
+}
 
 }  // namespace
 
 void bind_torch(py::module_& module) {
   module.def("hook_before_accumulation", hook_for<before_accumulation>);
   module.def("hook_after_accumulation", hook_for<after_accumulation>);
-  module.def("grad_attribute", GradAttribute::make);
+  module.def("intercept_grad", intercept);
+  static std::array functions{PyMethodDef{"raw_grad", raw_grad, METH_O, nullptr},
+                              PyMethodDef{"set_raw_grad", set_raw_grad, METH_VARARGS, nullptr},
+                              PyMethodDef{}};
+  PyModule_AddFunctions(module.ptr(), functions.data());
 }
 
 }  // namespace hvd

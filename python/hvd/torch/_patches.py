@@ -16,11 +16,6 @@ T = TypeVar("T")
 
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
-# `.grad` as autograd has it. The attribute itself may wait for a reduction.
-_GRAD: Any = torch.Tensor.grad
-raw_grad: Callable[[torch.Tensor], Any] = _GRAD.__get__
-set_raw_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = _GRAD.__set__
-
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1

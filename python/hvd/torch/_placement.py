@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hvd._core import raw_grad
 from hvd._process_set import ProcessSet
 from hvd.torch._group import Group
-from hvd.torch._patches import raw_grad
 
 _placements: Any = WeakIdKeyDictionary()
 

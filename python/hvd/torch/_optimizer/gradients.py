@@ -13,8 +13,8 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
+from hvd._core import raw_grad, set_raw_grad
 from hvd.torch._optimizer.reduction import sharing_memory, unshared, zero_gradient
-from hvd.torch._patches import raw_grad, set_raw_grad
 
 _run = deque[object](maxlen=0).extend  # a loop over a `map`, at half the cost of `for`
 

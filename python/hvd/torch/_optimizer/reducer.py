@@ -17,6 +17,7 @@ from torch.autograd import Variable
 
 from hvd import _runtime
 from hvd._common import ops
+from hvd._core import raw_grad, set_raw_grad
 from hvd.torch import _patches
 from hvd.torch._optimizer.agreement import (
     A_DROP,
@@ -35,7 +36,7 @@ from hvd.torch._optimizer.slow_path import SlowPath
 from hvd.torch._optimizer.sums import SteppedSums
 from hvd.torch._optimizer.taps import Tap
 from hvd.torch._optimizer.versions import Versions
-from hvd.torch._patches import in_backward, raw_grad, set_raw_grad
+from hvd.torch._patches import in_backward
 from hvd.torch._sharding import Route
 
 

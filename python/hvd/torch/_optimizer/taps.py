@@ -1,7 +1,7 @@
 """How a reducer hears of all that happens to a parameter's gradient.
 
 Autograd has hooks, and the program's every use goes through the attribute `Tensor.grad`, which is
-replaced. Both are native (csrc/bindings/python/torch.cpp), and call Python only when they must.
+intercepted. Both are native (csrc/bindings/python/torch.cpp), and call Python only when they must.
 """
 
 import functools
@@ -120,7 +120,7 @@ def zero(params: Iterable[Tensor], zero_grad: Callable[..., T], *args: Any, **kw
 @functools.cache
 def _install() -> None:
     for name in "grad", "_grad":
-        setattr(Tensor, name, _core.grad_attribute(getattr(Tensor, name), attached))
+        _core.intercept_grad(getattr(Tensor, name), attached)
     _patches.wrap(torch.nn.Module, "zero_grad", _zero_module)
     _patches.wrap(torch.nn.Module, "_apply", _convert)
     _patches.wrap(torch.optim.Optimizer, "zero_grad", _zero_optimizer)

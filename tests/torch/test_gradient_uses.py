@@ -351,6 +351,40 @@ def test_a_rank_without_a_pass_follows_a_change_that_leaves_the_sum_alone(on_ran
     assert on_ranks(2, run) == [[-1, 1]] * 2
 
 
+@pytest.mark.parametrize("synchronizes", [False, True])
+@pytest.mark.parametrize("length", [4, 1 << 15])
+def test_a_change_on_one_rank_that_keeps_the_sum_and_the_norm(on_ranks, length, synchronizes):
+    def run():
+        weight = nn.Parameter(torch.zeros(length))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        (2 * weight[0]).backward()
+        if synchronizes:
+            optimizer.synchronize()
+        weight.grad.data.copy_(weight.grad.roll(hvd.rank()))
+        if synchronizes:
+            optimizer.step()
+        else:
+            with pytest.raises(AssertionError, match=r"was changed.*rank 0 has other values"):
+                optimizer.step()
+        return weight[:3].tolist()
+
+    assert on_ranks(2, run) == [[-1, -1, 0] if synchronizes else [0, 0, 0]] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_versions_that_differ_in_one_last_bit_leave_the_replicas_identical(on_ranks, dtype):
+    def run():
+        weight = nn.Parameter(torch.zeros(1000, dtype=dtype))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        (weight[1:].sum() + weight[0] / 1024).backward()
+        weight.grad[0] *= 1 + hvd.rank() % 2 * torch.finfo(dtype).eps
+        optimizer.step()
+        assert_replicas_identical(weight.detach().float())
+        assert weight[0].item() == pytest.approx(-1 / 1024, rel=2 * torch.finfo(dtype).eps)
+
+    on_ranks(3, run)
+
+
 def test_no_pass_is_added_to_a_maximum_that_has_been_read(on_ranks):
     def run():
         weight = nn.Parameter(torch.zeros(()))

@@ -1,14 +1,13 @@
 """Settles what buckets cannot: a first step, further passes, and sparse or dropped gradients."""
 
-import zlib
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from hvd import _runtime
 from hvd._common import explain, ops
 from hvd.exceptions import MismatchError
+from hvd.torch._checksum import checksums
 from hvd.torch._optimizer.agreement import Agreement, Standing
 from hvd.torch._optimizer.buckets import Buckets
 from hvd.torch._optimizer.gradients import Gradients
@@ -115,15 +114,9 @@ class SlowPath:
             list(self._buckets.sent),
             gradients.dropped - withheld,
             dict(zip(present, forms_of(list(present.values())), strict=True)),
-            {index: _checksum(grad) for index, grad in made.items()},
+            dict(zip(made, checksums(made.values()), strict=True)),
             not everyone.is_for_a_hook and self._buckets.has_frozen(),
         )
-
-
-def _checksum(grad: Tensor) -> int:
-    return zlib.crc32(
-        grad.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-    )
 
 
 def _dropped_unevenly(name: str) -> Exception:

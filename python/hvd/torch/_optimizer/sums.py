@@ -6,7 +6,7 @@ step is its own gradient, and does count once for each rank.
 
 from torch import Tensor
 
-from hvd.torch._optimizer.versions import digests
+from hvd.torch._checksum import checksums
 
 
 class SteppedSums:
@@ -28,6 +28,7 @@ class SteppedSums:
                     del self._sums[index]
 
     def _current_marks(self) -> dict[int, object]:
-        sums = list(self._sums.values())
-        marks = zip([each._version for each in sums], map(repr, digests(sums)), strict=True)
+        # Unlike `_version`, the checksum shows a change made through `.data`.
+        sums = self._sums.values()
+        marks = zip([each._version for each in sums], checksums(sums), strict=True)
         return dict(zip(self._sums, marks, strict=True))

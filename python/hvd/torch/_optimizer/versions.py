@@ -1,15 +1,15 @@
 """Keeps the replicas equal, whatever each rank's program does to the reduced gradients."""
 
 import math
-import zlib
-from collections.abc import Iterable, Sequence
-from typing import Final
+from collections.abc import Iterable
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvd import _runtime
 from hvd._common import ops
+from hvd.torch._checksum import checksums, joint_checksum
 from hvd.torch._optimizer.agreement import Agreement
 from hvd.torch._optimizer.gradients import Gradients
 from hvd.torch._optimizer.options import bad_argument
@@ -45,58 +45,69 @@ class Versions:
 
         A rank that has neither added nor looked takes the others' version.
 
-        Cost: two passes over the gradients and a tiny allreduce, unless they differ.
+        Cost: a pass over the gradients and a tiny allreduce, unless they differ.
         """
         gradients, agreement = self._gradients, self._agreement
         grads = {index: gradients.reduced[index] for index in indices}
-        found = digests(list(grads.values()))
-        if agreement.is_same(zlib.crc32(repr(found).encode())):
+        if agreement.is_same(joint_checksum(grads.values())):
             return
-        has_a_say = self.has_looked or self.has_added
-        everyone = agreement.gather(
-            (_runtime.rank(), has_a_say, dict(zip(grads, found, strict=True)))
-        )
+        found = dict(zip(grads, checksums(grads.values()), strict=True))
+        everyone = agreement.gather((_runtime.rank(), self.has_looked or self.has_added, found))
         theirs = {rank: each for rank, _, each in everyone}
         voters = [rank for rank, has_a_say, _ in everyone if has_a_say] or list(theirs)
         common = sorted(set(grads).intersection(*theirs.values()))
-        differing = [i for i in common if len({repr(each[i]) for each in theirs.values()}) > 1]
-        # In a sum, nothing tells what a rank has added by hand from what all have.
-        if not self.were_synchronized or self._reduction.op == ops.Sum:
-            for index in differing:
-                _check_alike(gradients.names[index], {r: abs(theirs[r][index][1]) for r in voters})
+        differing = [i for i in common if len({each[i] for each in theirs.values()}) > 1]
 
         votes = _runtime.rank() in voters
+        # These are aliases, so the reduction takes copies.
         own = [grads[index].detach() if votes else None for index in differing]
         mean = Reduction(self._reduction.process_set, ops.Sum, postscale=1 / len(voters))
         name, params = f"{gradients.names[0]}.mean", [gradients.params[i] for i in differing]
-        results = mean.run(own, params, mean.agree(own, name), name)
-        for index, result in zip(differing, results, strict=True):
+        means = dict(
+            zip(differing, mean.run(own, params, mean.agree(own, name), name), strict=True)
+        )
+        # In a sum, nothing tells what a rank has added by hand from what all have.
+        if not self.were_synchronized or self._reduction.op == ops.Sum:
+            measures = {i: _measure(grads[i], means[i]) for i in differing if votes}
+            reports = dict(agreement.gather((_runtime.rank(), measures)))
+            for index in differing:
+                _check_alike(gradients.names[index], {r: reports[r][index] for r in voters})
+        for index, result in means.items():
             gradients.put(index, result)
 
 
-def digests(grads: Sequence[Tensor]) -> list[list[complex]]:
-    """Each one's sum and norm. Unlike `_version`, they show a change made through `.data`."""
-    values = [
-        grad.detach().coalesce().values() if grad.is_sparse else grad.detach() for grad in grads
+class _Measure(NamedTuple):
+    norm: float
+    is_apart: bool  # from the mean of the versions, by more than rounding
+
+
+def _measure(version: Tensor, mean: Tensor) -> _Measure:
+    norm, rounding = _norm(version), max(_ROUNDING, 4 * torch.finfo(version.dtype).eps)
+    gap = mean - version if version.is_sparse else version - mean  # torch wants a dense one first
+    return _Measure(norm, _norm(gap) > rounding * norm)
+
+
+def _norm(grad: Tensor) -> float:
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return float(torch.linalg.vector_norm(values, dtype=wide))
+
+
+def _check_alike(name: str, measures: dict[int, _Measure]) -> None:
+    (first, (expected, _)), *others = measures.items()
+    differences = [
+        f"has the norm {expected:.4g} on rank {first} but {norm:.4g} on rank {rank}"
+        for rank, (norm, _) in others
+        if repr(norm) != repr(expected) and not math.isclose(norm, expected, rel_tol=_ROUNDING)
+    ] or [
+        f"on rank {rank} has other values than on some other rank"
+        for rank, measure in measures.items()
+        if measure.is_apart
     ]
-    wide = [(each, torch.promote_types(each.dtype, torch.float32)) for each in values]
-    measures = torch.sum, torch.linalg.vector_norm
-    found = [measure(each, dtype=dtype) for each, dtype in wide for measure in measures]
-    return (
-        torch.stack([each.to(found[0].device) for each in found]).view(-1, 2).tolist()
-        if found
-        else []
-    )
-
-
-def _check_alike(name: str, norms: dict[int, float]) -> None:
-    (first, expected), *others = norms.items()
-    for rank, norm in others:
-        if repr(norm) != repr(expected) and not math.isclose(norm, expected, rel_tol=_ROUNDING):
-            problem = (
-                f"the reduced gradient of {name} was changed, and has the norm {expected:.4g} on "
-                f"rank {first} but {norm:.4g} on rank {rank}. After all passes, call "
-                "optimizer.synchronize() and make the same change on every rank. To weigh one "
-                "rank's batch, scale its loss."
-            )
-            raise bad_argument(problem, AssertionError)
+    if differences:
+        problem = (
+            f"the reduced gradient of {name} was changed, and {differences[0]}. After all passes, "
+            "call optimizer.synchronize() and make the same change on every rank. To weigh one "
+            "rank's batch, scale its loss."
+        )
+        raise bad_argument(problem, AssertionError)

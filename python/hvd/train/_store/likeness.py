@@ -6,7 +6,7 @@ the rounding in which unlike processors differ.
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,8 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._process_set import ProcessSet, global_process_set
+from hvd.torch._checksum import checksums
 from hvd.torch._sharding import looks_like_slice, replicas_of
-
-_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size in bytes
-# A checksum's sums. More make the message longer, and with a prime an element that has moved to
-# another row of a matrix lands in another sum.
-_SUMS: Final = 61
 
 Held = Mapping[str, tuple[object, Tensor | None]]  # values, each with its parameter if it has one
 
@@ -103,17 +99,9 @@ def _summary(value: object) -> _Summary:
     form = tuple(value.shape), str(value.dtype)
     if value.is_meta or value.is_quantized:
         return _Summary(form)
+    [checksum] = checksums([value])
     rounds = (value.is_floating_point() or value.is_complex()) and value.element_size() > 1
-    return _Summary(form, _checksum(value)) if rounds else _Summary((form, _checksum(value)))
-
-
-def _checksum(tensor: Tensor) -> list[int]:
-    """Adds the bits as integers, which every device and number of threads does alike."""
-    dtype = _INTEGERS.get(tensor.element_size(), torch.int64)
-    bits = tensor.detach().contiguous().view(-1).view(dtype)
-    rows = len(bits) // _SUMS
-    sums = bits[: rows * _SUMS].view(rows, _SUMS).sum(0, dtype=dtype)
-    return torch.cat([sums, bits[rows * _SUMS :]]).tolist()
+    return _Summary(form, checksum) if rounds else _Summary((form, checksum))
 
 
 def _is_close(own: Tensor, roots: Tensor) -> bool:

@@ -1,8 +1,7 @@
 """What may have been reduced already, so that an optimizer reduces neither twice nor never.
 
-The notes are attributes of the tensors and variables that they describe, and so die with them.
-A rank may trace a function again alone, so what happened outside a graph never changes which
-collectives it has.
+The notes die with the tensors and variables that they describe. A rank may trace a function again
+alone, so what happened outside a graph never changes which collectives it has.
 """
 
 import enum
@@ -39,6 +38,14 @@ class _Cover(NamedTuple):
     function: "weakref.ref[Any]"
 
 
+class _Reduced(NamedTuple):
+    process_set: ProcessSet
+    is_local: bool
+    tensor: "weakref.ref[Any]"  # whose end removes this
+
+
+# By id, since tensors have no hash, and TensorFlow 2.15 never frees an eager one's attributes.
+_reduced: dict[int, _Reduced] = {}
 # For each function, when the program last combined tensors: by process set, and whether 0-d.
 _by_hand: "weakref.WeakKeyDictionary[Any, dict[tuple[Any, bool], int]]" = (
     weakref.WeakKeyDictionary()
@@ -51,12 +58,18 @@ def note_reduced(tensor: Any, process_set: ProcessSet, *, is_local: bool = False
     is_sparse = isinstance(tensor, tf.IndexedSlices)
     for part in (tensor, tensor.values, tensor.indices) if is_sparse else (tensor,):
         if tf.is_tensor(part):
-            part._hvd_reduced_over, part._hvd_is_local = process_set, is_local
+            watch = weakref.ref(part, functools.partial(_reduced.pop, id(part)))
+            _reduced[id(part)] = _Reduced(process_set, is_local, watch)
     return tensor
 
 
 def is_reduced(gradient: Any, process_set: ProcessSet) -> bool:
-    return getattr(gradient, "_hvd_reduced_over", None) is process_set
+    return _reduced_over(gradient) is process_set
+
+
+def _reduced_over(gradient: Any) -> ProcessSet | None:
+    note = _reduced.get(id(gradient))
+    return None if note is None else note.process_set
 
 
 def note_by_hand(results: Iterable[Any], process_set: ProcessSet) -> None:
@@ -103,7 +116,7 @@ def origins(
     otherwise = _uncovered_origin(variables, process_set, since)
 
     def origin(gradient: Any, variable: Any, is_local: bool) -> Origin:
-        reduced_over = getattr(gradient, "_hvd_reduced_over", None)
+        reduced_over = _reduced_over(gradient)
         if reduced_over is process_set or (any_set and reduced_over is not None):
             return Origin.SETTLED
         note: _Cover | None = getattr(identity(variable), "_hvd_cover", None)
@@ -150,7 +163,7 @@ def _follows(
     keeps the cost linear in the number of ops.
     """
     if is_reduced(tensor, process_set):
-        return not tensor._hvd_is_local
+        return not _reduced[id(tensor)].is_local
     if depth == 0 or not tf.is_symbolic_tensor(tensor):
         return False
     op = tensor.op

@@ -10,6 +10,7 @@ import torch
 from hvd import _collectives
 from hvd._common import explain
 from hvd.parallel._base.checks import collective
+from hvd.torch._optimizer import wide_norm
 from hvd.torch._patches import replace_everywhere
 from hvd.torch._sharding import Group, Placement, placement_of, placements_of
 
@@ -92,22 +93,13 @@ def _total_norm(
     norms: dict[Group | None, list[torch.Tensor]] = {}
     for tensor, placement in zip(tensors, placements, strict=True):
         group = placement.group if placement else None
-        norms.setdefault(group, []).append(_norm(tensor, order).to(zero))
+        norms.setdefault(group, []).append(wide_norm(tensor, order).to(zero))
     parts = []
     for group, listed in norms.items():
-        own = _norm(torch.stack(listed), order)[None]
+        own = wide_norm(torch.stack(listed), order)[None]
         parts.append(own if group is None else collective(_collectives.allgather, group, own))
-    total = _norm(torch.cat(parts), order)
+    total = wide_norm(torch.cat(parts), order)
     if error_if_nonfinite and not math.isfinite(total):
         problem = f"the norm is non-finite ({total}). To clip anyway, drop error_if_nonfinite."
         raise RuntimeError(explain(operation, problem))
     return total
-
-
-def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    if not values.numel():
-        return torch.zeros(())
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    norm: torch.Tensor = torch.linalg.vector_norm(values, order, dtype=dtype)
-    return norm

@@ -11,7 +11,7 @@ from hvd.torch._optimizer.options import (
 )
 from hvd.torch._optimizer.pairing import Pairing
 from hvd.torch._optimizer.reducers import Reducers, around_join, has_peers, local_gradients
-from hvd.torch._optimizer.reduction import Reduction, zero_gradient
+from hvd.torch._optimizer.reduction import Reduction, wide_norm, zero_gradient
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
 from hvd.torch._optimizer.taps import zero
 
@@ -31,6 +31,7 @@ __all__ = [
     "load_exactly",
     "local_gradients",
     "steers_by_loss",
+    "wide_norm",
     "zero",
     "zero_gradient",
 ]

@@ -150,6 +150,16 @@ def zero_gradient(param: Tensor, sparse_dim: int = 0) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
 
 
+def wide_norm(tensor: Tensor, order: float = 2) -> Tensor:
+    """Of a dense or sparse tensor, in at least single precision."""
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    if not values.numel():
+        return torch.zeros(())
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(values, order, dtype=dtype)
+    return norm
+
+
 def sharing_memory(tensors: list[Tensor]) -> set[int]:
     """The positions of those in whose storage another tensor lies."""
     if _count_users is None or _storage_of is None:

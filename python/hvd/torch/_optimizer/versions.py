@@ -13,7 +13,7 @@ from hvd.torch._checksum import checksums, joint_checksum
 from hvd.torch._optimizer.agreement import Agreement
 from hvd.torch._optimizer.gradients import Gradients
 from hvd.torch._optimizer.options import bad_argument
-from hvd.torch._optimizer.reduction import Reduction
+from hvd.torch._optimizer.reduction import Reduction, wide_norm
 
 # Ranks whose CPUs or thread counts differ clip by norms that differ, but by less than this.
 _ROUNDING: Final = 1e-4
@@ -63,9 +63,8 @@ class Versions:
         own = [grads[index].detach() if votes else None for index in differing]
         mean = Reduction(self._reduction.process_set, ops.Sum, postscale=1 / len(voters))
         name, params = f"{gradients.names[0]}.mean", [gradients.params[i] for i in differing]
-        means = dict(
-            zip(differing, mean.run(own, params, mean.agree(own, name), name), strict=True)
-        )
+        results = mean.run(own, params, mean.agree(own, name), name)
+        means = dict(zip(differing, results, strict=True))
         # In a sum, nothing tells what a rank has added by hand from what all have.
         if not self.were_synchronized or self._reduction.op == ops.Sum:
             measures = {i: _measure(grads[i], means[i]) for i in differing if votes}
@@ -82,15 +81,9 @@ class _Measure(NamedTuple):
 
 
 def _measure(version: Tensor, mean: Tensor) -> _Measure:
-    norm, rounding = _norm(version), max(_ROUNDING, 4 * torch.finfo(version.dtype).eps)
+    norm, rounding = float(wide_norm(version)), max(_ROUNDING, 4 * torch.finfo(version.dtype).eps)
     gap = mean - version if version.is_sparse else version - mean  # torch wants a dense one first
-    return _Measure(norm, _norm(gap) > rounding * norm)
-
-
-def _norm(grad: Tensor) -> float:
-    values = grad.coalesce().values() if grad.is_sparse else grad
-    wide = torch.promote_types(values.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(values, dtype=wide))
+    return _Measure(norm, float(wide_norm(gap)) > rounding * norm)
 
 
 def _check_alike(name: str, measures: dict[int, _Measure]) -> None:

@@ -30,22 +30,34 @@ class Library(NamedTuple):
 
 def load(name: str) -> Library:
     if name == "hvd":
-        import hvd
-
-        return _horovod_api(hvd, np.asarray, None)
+        return _hvd()
     if name in ("Horovod", "hvd on torch"):
-        import torch
-
-        import horovod.torch
-
-        # A name lets Horovod use its response cache.
-        return _horovod_api(horovod.torch, torch.from_numpy, "x")
+        return _horovod_api()
     return _gloo() if name == "Gloo" else _mpi()
 
 
-def _horovod_api(api: Any, wrap: Callable[[Any], Any], name: str | None) -> Library:
+def _hvd() -> Library:
+    import hvd
+
+    hvd.init()
+    collectives = {
+        "allreduce": lambda x, _: hvd.allreduce_(x, op=hvd.Sum),
+        "allgather": lambda x, out: hvd.allgather(x, out=out),
+        "reducescatter": lambda x, out: hvd.reducescatter(x, op=hvd.Sum, out=out),
+        "broadcast": lambda x, _: hvd.broadcast_(x, 0),
+        "alltoall": lambda x, out: hvd.alltoall(x, out=out),
+    }
+    return Library(hvd.rank(), hvd.size(), np.asarray, collectives)
+
+
+def _horovod_api() -> Library:
     """It takes no output, and so allocates one in each call that is not in place."""
+    import torch
+
+    import horovod.torch as api
+
     api.init()
+    name = "x"  # lets Horovod use its response cache
     collectives = {
         "allreduce": lambda x, _: api.allreduce_(x, name=name, op=api.Sum),
         "untimed": lambda x, _: api.allreduce_(x, name=f"untimed.{len(x)}", op=api.Sum),
@@ -54,7 +66,7 @@ def _horovod_api(api: Any, wrap: Callable[[Any], Any], name: str | None) -> Libr
         "broadcast": lambda x, _: api.broadcast_(x, 0, name),
         "alltoall": lambda x, _: api.alltoall(x, None, name),
     }
-    return Library(api.rank(), api.size(), wrap, collectives)
+    return Library(api.rank(), api.size(), torch.from_numpy, collectives)
 
 
 def _mpi() -> Library:

@@ -59,17 +59,17 @@ class Kernel {
     const T* a = reinterpret_cast<const T*>(first.data);
     const T* b = reinterpret_cast<const T*>(second.data);
     T* out = reinterpret_cast<T*>(sink.data);
-    T* copy = sink.copy != nullptr ? reinterpret_cast<T*>(sink.copy) : out;
+    T* copy = reinterpret_cast<T*>(sink.copy);
     std::size_t at = 0;
     for (; at + kBlock <= count; at += kBlock) {
       alignas(64) T sum[kBlock];
       prefetch_ahead<Access::kWrite>(out + at, sizeof(sum));
-      prefetch_ahead<Access::kWrite>(copy + at, sizeof(sum));
+      if (copy != nullptr) prefetch_ahead<Access::kWrite>(copy + at, sizeof(sum));
       prefetch_ahead<Access::kRead>(a + at, sizeof(sum));
       prefetch_ahead<Access::kRead>(b + at, sizeof(sum));
       add_block(a + at, b + at, scales, factor, sum);
-#pragma omp simd
-      for (std::size_t i = 0; i < kBlock; ++i) out[at + i] = copy[at + i] = sum[i];
+      put(sum, out + at, kBlock);
+      if (copy != nullptr) put(sum, copy + at, kBlock);
     }
     return at;
   }
@@ -164,10 +164,15 @@ class Kernel {
         return;
       }
     }
-    W* out = reinterpret_cast<W*>(sink.data) + at;
-    W* copy = sink.copy != nullptr ? reinterpret_cast<W*>(sink.copy) + at : out;
+    put(values, reinterpret_cast<W*>(sink.data) + at, n);
+    if (sink.copy != nullptr) put(values, reinterpret_cast<W*>(sink.copy) + at, n);
+  }
+
+  // One destination a loop: with two that may be the same, GCC stores an element at a time.
+  template <class Value>
+  HVD_INLINE static void put(const Value* values, Value* out, std::size_t n) {
 #pragma omp simd
-    for (std::size_t i = 0; i < n; ++i) out[i] = copy[i] = values[i];
+    for (std::size_t i = 0; i < n; ++i) out[i] = values[i];
   }
 
   // Rounds to T where Horovod does, except that a sum too large for T may yet average to one.

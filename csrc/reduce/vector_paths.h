@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <tuple>
@@ -67,9 +68,10 @@ struct Avx2 {
     Kernel<T, Avx2>(how).run(sources, sink, n);
   }
 
-  // glibc copies a segment's worth with `rep movsb`, which AMD's Zen runs at a fraction of this
+  // glibc copies a segment's worth with `rep movsb`, which AMD's Zen 3 runs at a fraction of this
   // speed when the two addresses are aligned differently, as a tensor and a slot usually are.
   HVD_AVX2 static void copy(const std::byte* from, std::size_t n, std::byte* to) {
+    if (n >= kBeyondCache) return stream(from, n, to);
     std::size_t at = 0;
     for (; at + 64 <= n; at += 64) {
       prefetch_ahead<Access::kRead>(from + at);
@@ -80,6 +82,23 @@ struct Avx2 {
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at + 32), high);
       asm volatile("");  // or the compiler makes a memcpy of the loop
     }
+    std::copy_n(from + at, n - at, to + at);
+  }
+
+  // More than a core's share of any cache, so that storing past the caches only saves reading.
+  static constexpr std::size_t kBeyondCache = std::size_t{16} << 20;
+
+  HVD_AVX2 static void stream(const std::byte* from, std::size_t n, std::byte* to) {
+    std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
+    std::copy_n(from, at, to);
+    for (; at + 64 <= n; at += 64) {
+      prefetch_ahead<Access::kRead>(from + at);
+      for (const std::size_t half : {at, at + 32}) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + half),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half)));
+      }
+    }
+    _mm_sfence();
     std::copy_n(from + at, n - at, to + at);
   }
 };
@@ -120,6 +139,16 @@ struct Avx512 : Avx2 {
   HVD_AVX512 static void run(const Reduction& how, std::span<const Source> sources, Sink sink,
                              std::size_t n) {
     Kernel<T, Avx512>(how).run(sources, sink, n);
+  }
+
+  // `rep movsb` overwrites a line without first fetching it from the core that last read it, which
+  // fills a slot up to three times as fast. It is slow to start, and on Zen 4 it crawls if the
+  // destination lies just further into its page than the source (glibc's bug 30994).
+  static void copy(const std::byte* from, std::size_t n, std::byte* to) {
+    const std::uintptr_t lead =
+        (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
+    if (n < 1024 || n >= kBeyondCache || (0 < lead && lead < 64)) return Avx2::copy(from, n, to);
+    asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(n) : : "memory");
   }
 };
 

@@ -92,21 +92,19 @@ bool swap_directly(Group& group, Memory& memory, const Chunks& chunks) {
                          std::max(blocks[0].bytes, blocks[1].bytes));
 }
 
+// Whether a tensor is summed in the order of recursive doubling. Like all else that decides its
+// bits, this depends on the tensor and the topology alone.
+bool is_small(const Group& group, const Reduction& reduction, const Piece& tensor) {
+  if (group.tuning().algorithm != Algorithm::kAuto) {
+    return group.tuning().algorithm == Algorithm::kDoubling;
+  }
+  return RunningSum{reduction, tensor}.bytes() <= group.small_bytes();
+}
+
 }  // namespace
 
-bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes) {
-  if (reduction.op == Op::kAdasum || group.tuning().algorithm == Algorithm::kRing) return false;
-  if (group.tuning().algorithm == Algorithm::kDoubling) return true;
-  // Within a host, two barriers cost about as much as moving this once more.
-  constexpr std::size_t kWithinHost = std::size_t{4} << 10;
-  // Each host adds two steps to a ring, worth about this much of a link's time. But in doubling
-  // every rank of a host uses that link.
-  constexpr std::size_t kPerHost = std::size_t{8} << 10;
-  constexpr std::size_t kAtMost = std::size_t{256} << 10;
-  const std::size_t hosts = group.topology().hosts.size();
-  const std::size_t limit =
-      std::clamp(kPerHost * hosts * hosts / group.size(), kWithinHost, kAtMost);
-  return RunningSum{reduction, {nullptr, nullptr, bytes}}.bytes() <= limit;
+bool doubles_in_rank_order(const Group& group) {
+  return group.topology().one_host() && group.size() <= 3;
 }
 
 void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
@@ -115,15 +113,14 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
     for (const Piece& tensor : tensors) adasum_allreduce(group, memory, tensor, reduction);
     return;
   }
+  // Where the bits are the same either way, only a device's lone small tensor gains by doubling.
+  if (doubles_in_rank_order(group) && group.tuning().algorithm == Algorithm::kAuto &&
+      (memory.is_host() || tensors.size() > 1)) {
+    return allreduce_large(group, memory, tensors, reduction);
+  }
   std::vector<Piece> small, large;
   for (const Piece& tensor : tensors) {
-    (is_small(group, reduction, tensor.bytes) ? small : large).push_back(tensor);
-  }
-  // Fused, small tensors are as good as a large one, provided that their bits stay the same. Up to
-  // three ranks they do: the butterfly then adds in rank order, as the shared-memory buffer does.
-  if (small.size() > 1 && group.size() <= 3 && group.topology().one_host() &&
-      group.tuning().algorithm == Algorithm::kAuto) {
-    return allreduce_large(group, memory, tensors, reduction);
+    (is_small(group, reduction, tensor) ? small : large).push_back(tensor);
   }
   if (!small.empty()) doubling_allreduce(group, memory, small, reduction);
   if (!large.empty()) allreduce_large(group, memory, large, reduction);

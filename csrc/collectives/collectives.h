@@ -12,9 +12,8 @@
 
 namespace hvd {
 
-// Whether a tensor is reduced by recursive doubling. Like all else that decides the order of its
-// summation, this depends on the tensor and the topology alone.
-bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes);
+// Whether recursive doubling adds as the shared-memory buffer does, from the first rank to the last.
+bool doubles_in_rank_order(const Group& group);
 
 void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
                const Reduction& reduction);
@@ -32,7 +31,7 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root);
 void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
               std::span<const Piece> incoming, std::size_t longest);
 
-// The error of the lowest rank that has one, or nothing. Cost: one butterfly.
+// The error of the first rank, by host, that has one, or nothing. Cost: one butterfly.
 std::string first_error(Group& group, const std::string& own);
 
 }  // namespace hvd

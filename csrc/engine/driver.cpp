@@ -21,26 +21,19 @@ class CommonFailure : public Failure {
   explicit CommonFailure(const Failure& failure) : Failure(failure) {}
 };
 
-std::vector<int> partners_in(const Membership& membership) {
-  std::vector<int> ranks =
-      Butterfly::partners(membership.rank, static_cast<int>(membership.members.size()));
-  for (int& rank : ranks) rank = membership.members[rank];
-  return ranks;
-}
-
 }  // namespace
 
 Driver::Driver(ContextId context_id, const Membership& membership, Services& services,
                RequestQueue& queue, const Demands& demands)
     : context_id_(context_id),
       members_(membership.members),
-      partners_(partners_in(membership)),
       crowded_(services.settings.spare_cores < 0),
       services_(services),
       queue_(queue),
       demands_(demands),
       protocol_(
           std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
+      partners_(protocol_->partners()),
       stalls_(services.health, context_id, members_, membership.rank) {}
 
 Driver::~Driver() {

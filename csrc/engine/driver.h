@@ -43,7 +43,6 @@ class Driver final : private Waiter {
   void look_for_trouble();
 
   const Protocol& protocol() const { return *protocol_; }
-  // The global ranks that this one waits for in a round, and that wait for it.
   const std::vector<int>& partners() const { return partners_; }
 
  private:
@@ -57,12 +56,13 @@ class Driver final : private Waiter {
   void close(const Failure& reason);
 
   ContextId context_id_;
-  std::vector<int> members_, partners_;
+  std::vector<int> members_;
   bool crowded_;  // more ranks on this host than they have cores
   Services& services_;
   RequestQueue& queue_;
   const Demands& demands_;
   std::unique_ptr<Protocol> protocol_;
+  std::vector<int> partners_;
   StallWatch stalls_;
 
   const Interrupt* interrupt_ = nullptr;

@@ -83,18 +83,16 @@ std::vector<int> Protocol::global(std::vector<int> ranks) const {
 }
 
 void Protocol::accept_unanimous() {
-  const std::size_t inlined = round_.deliver();
   for (std::size_t i = 0; i < news_.size(); ++i) {
     Request& request = *news_[i];
     if (services_.timeline.recording()) services_.timeline.announced(request, members_);
-    if (i < inlined) {
+    if (request.error = check_match(request.name, request.signature, members_); request.error) {
+      finish(request);
+    } else if (round_.deliver(i)) {
       if (services_.timeline.recording()) services_.timeline.started(request);
       finish(request);
-    } else if (request.error = check_match(request.name, request.signature, members_);
-               request.error) {
-      finish(request);
     } else {
-      tasks_.push_back({news_[i], {}});
+      tasks_.push_back({std::move(news_[i]), {}});
     }
   }
 }

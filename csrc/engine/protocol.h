@@ -35,6 +35,9 @@ class Protocol {
   std::vector<int> absent_from(const Request& request) const;
   std::map<std::string, std::vector<int>> summonses() const;
 
+  // The global ranks that this one waits for in a round, and that wait for it.
+  std::vector<int> partners() { return global(group_.butterfly().partners()); }
+
   // Whether `advance` has anything to look out for, the unsent requests apart.
   bool listening() const { return round_.is_open() || queue_.awaits_match(); }
 

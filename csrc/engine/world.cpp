@@ -23,8 +23,10 @@ World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<B
                                std::move(backends),
                                {settings.alarms, network.rank(), Control(network, report)}});
   is_forked_child();  // starts watching
-  // Those in the global set, even if this rank should fail to add it.
-  for (const int rank : Butterfly::partners(network.rank(), network.size())) partners_.insert(rank);
+  // Some in the global set, even if this rank should fail to add it. They tell the rest.
+  for (const Pairing::Step& step : Pairing(network.size()).steps(network.rank())) {
+    partners_.insert(step.peer);
+  }
 }
 
 ContextId World::context_ids() const {

@@ -14,6 +14,19 @@ void RankSet::add(const RankSet& other) {
   }
 }
 
+RankSet RankSet::renumbered(std::span<const int> numbers) const {
+  if (count() == std::ssize(numbers)) return *this;
+  std::vector<int> ranks = list();
+  for (int& rank : ranks) rank = numbers[rank];
+  std::ranges::sort(ranks);
+  RankSet set;
+  for (const int rank : ranks) {
+    if (set.empty() || set.runs_.back().end < rank) set.runs_.push_back({rank, rank});
+    ++set.runs_.back().end;
+  }
+  return set;
+}
+
 int RankSet::count() const {
   int total = 0;
   for (const Block run : runs_) total += run.end - run.first;

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
-#include "collectives/group/butterfly.h"
+#include "collectives/group/pairing.h"
 #include "common/wire.h"
 
 namespace hvd {
@@ -15,6 +16,8 @@ class RankSet {
   explicit RankSet(Block block) : runs_{block} {}
 
   void add(const RankSet& other);
+  // With `numbers[i]` for each i. They are a permutation. O(k log k) for k ranks, unless all.
+  RankSet renumbered(std::span<const int> numbers) const;
 
   bool empty() const { return runs_.empty(); }
   int count() const;

@@ -114,7 +114,7 @@ void a_departure_reaches_all_over_few_links(int size) {
     const std::string why = barrier(*engine).value().what();
     check(why.find("shut down on rank " + std::to_string(early) + ",") != std::string::npos);
   });
-  check(std::ranges::max(peers) <= Butterfly::link_count(size));
+  check(std::ranges::max(peers) <= Pairing(size).link_count());
 }
 
 // Between the members, the tree leads through ranks that do not poll.

@@ -1,8 +1,10 @@
 #include "collectives/algorithms/doubling.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
+#include "collectives/algorithms/folding.h"
 #include "common/errors.h"
 
 namespace hvd {
@@ -22,41 +24,69 @@ void RunningSum::end(const std::byte* sum) const {
   convert(reduction, {sum, Form::kWide}, {tensor.out, Form::kTensor}, count());
 }
 
+namespace {
+
+// Calls visit(sum, where in `sums` it lies) for all of a range. A device's tensors pass through
+// scratch, on their way in or, if `ending`, out.
+template <class Visitor>
+void for_each_sum(Memory& memory, const Pieces& data, Range range, const Reduction& reduction,
+                  std::byte* sums, bool ending, Visitor visit) {
+  const auto visit_at = [&](Piece piece, std::size_t at) {
+    visit(RunningSum{reduction, piece}, sums + RunningSum{reduction, {{}, {}, at}}.bytes());
+  };
+  if (memory.is_host()) return data.for_each(range, visit_at);
+  std::byte* staging = memory.scratch(0);
+  for (std::size_t at = range.begin; at < range.end; at += memory.segment_bytes()) {
+    const Range segment{at, std::min(range.end, at + memory.segment_bytes())};
+    if (!ending) data.gather(memory, segment, staging);
+    memory.finish();
+    visit_at({staging, staging, segment.size()}, at - range.begin);
+    if (ending) data.scatter(memory, segment, staging);
+    memory.finish();
+  }
+}
+
+void merge_in_butterfly(Group& group, const RunningSum& whole, Bytes& state) {
+  const auto check_length = [&](std::size_t bytes) {
+    if (bytes != whole.bytes()) throw Failure("received a partial sum of the wrong length");
+  };
+  const auto merge = [&](Bytes& own, Block own_block, ByteView other, Block other_block) {
+    check_length(other.size());
+    whole.merge(own.data(), other.data(), other_block.first < own_block.first);
+  };
+  Butterfly& butterfly = group.butterfly();
+  group.waiter().until([&] { return butterfly.advance(state, merge); }, butterfly.awaited());
+  check_length(state.size());
+}
+
+}  // namespace
+
 void doubling_allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
                         const Reduction& reduction) {
   const Chunks fused = split_each(tensors, 1);
   const Pieces& data = fused[0];
-  const std::size_t segment_bytes = memory.segment_bytes();
-  const std::size_t growth = size_of(wide(reduction.dtype)) / size_of(reduction.dtype);
-  std::byte* staging = memory.is_host() ? nullptr : memory.scratch(0);
+  const bool folds = group.tuning().algorithm == Algorithm::kAuto &&
+                     RunningSum{reduction, {{}, {}, data.size()}}.bytes() > group.small_bytes();
+  // Within a host, a batch stays in cache. Between hosts, it outlasts the wait at each step.
+  const std::size_t batch_bytes =
+      group.tuning().segment_bytes * (folds && !group.topology().one_host() ? 32 : 1);
   Bytes state;
-  for (std::size_t segment = 0; segment < segment_count(fused, segment_bytes); ++segment) {
-    const Range range = data.segment(segment, segment_bytes);
-    const RunningSum whole{reduction, {nullptr, nullptr, range.size()}};
-    const auto check_length = [&](std::size_t bytes) {
-      if (bytes != whole.bytes()) throw Failure("received a partial sum of the wrong length");
-    };
-    const auto merge = [&](Bytes& own, Block own_block, ByteView other, Block other_block) {
-      check_length(other.size());
-      whole.merge(own.data(), other.data(), other_block.first < own_block.first);
-    };
-    state.resize(whole.bytes());
-    const auto for_each_sum = [&](auto visit) {
-      if (staging != nullptr)
-        return visit({reduction, {staging, staging, range.size()}}, state.data());
-      data.for_each(range, [&](Piece piece, std::size_t at) {
-        visit({reduction, piece}, &state[at * growth]);
-      });
-    };
-    if (staging != nullptr) data.gather(memory, range, staging);
-    memory.finish();
-    for_each_sum([](const RunningSum& sum, std::byte* at) { sum.begin(at); });
-    Butterfly& butterfly = group.butterfly();
-    group.waiter().until([&] { return butterfly.advance(state, merge); }, butterfly.awaited());
-    check_length(state.size());
-    for_each_sum([](const RunningSum& sum, std::byte* at) { sum.end(at); });
-    if (staging != nullptr) data.scatter(memory, range, staging);
-    memory.finish();
+  for (std::size_t batch = 0; batch < segment_count(fused, batch_bytes); ++batch) {
+    const Range range = data.segment(batch, batch_bytes);
+    const RunningSum whole{reduction, {{}, {}, range.size()}};
+    const std::size_t padded = round_up(whole.bytes(), kCacheLine);
+    if (!folds) state.resize(whole.bytes());
+    const ByteSpan room =
+        folds ? group.workspace(padded + folding_spare_bytes(group, padded)) : ByteSpan(state);
+    for_each_sum(memory, data, range, reduction, room.data(), false,
+                 [](const RunningSum& sum, std::byte* at) { sum.begin(at); });
+    if (folds) {
+      fold_sums(group, reduction, room.first(whole.bytes()), room.subspan(padded));
+    } else {
+      merge_in_butterfly(group, whole, state);
+    }
+    for_each_sum(memory, data, range, reduction, folds ? room.data() : state.data(), true,
+                 [](const RunningSum& sum, std::byte* at) { sum.end(at); });
   }
 }
 

@@ -2,7 +2,8 @@
 // Partial sums travel in the wide dtype, so a 16-bit float is rounded only at the end. The host
 // sums a device's tensors too, since a launch for each step would take longer than the step.
 //
-// Cost: about log2(n) steps, each carrying all S bytes.
+// Cost: about log2(n) steps, each carrying all S bytes. Tensors that are not small together are
+// folded instead, to the same bits.
 #pragma once
 
 #include <cstddef>

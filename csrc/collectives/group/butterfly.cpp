@@ -1,53 +1,50 @@
 #include "collectives/group/butterfly.h"
 
 #include <algorithm>
-#include <bit>
+#include <numeric>
+#include <span>
 
 namespace hvd {
 
-std::size_t Butterfly::link_count(int size) { return std::bit_width(static_cast<unsigned>(size)); }
-
-std::vector<int> Butterfly::partners(int rank, int size) {
-  std::vector<int> peers;
-  const Butterfly unconnected(rank, size, [&](int peer, std::size_t) {
-    peers.push_back(peer);
-    return nullptr;
-  });
-  return peers;
-}
-
-Butterfly::Butterfly(int rank, int size, const Connect& connect) {
-  // The doubling runs among a power of two of *positions*. The first `pairs` positions hold two
-  // ranks each, of which the second speaks for both.
-  const int positions = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
-  const int pairs = size - positions;
-  const auto first_rank = [&](int position) { return position + std::min(position, pairs); };
-  const auto link_to = [&](int peer, std::size_t index) {
-    return links_.emplace_back(connect(peer, index)).get();
+Butterfly::Butterfly(const Topology& topology, const Connect& connect) {
+  // `ranks` are the pairing's members, and member i speaks for the places from edges[i] on.
+  const auto add = [&](const std::vector<Pairing::Step>& steps, std::span<const int> ranks,
+                       std::span<const int> edges) {
+    const auto places = [&](Block members) {
+      return Block{edges[members.first], edges[members.end]};
+    };
+    for (const Pairing::Step& step : steps) {
+      const int peer = ranks[step.peer];
+      const auto known = std::ranges::find(steps_, peer, &Step::peer);
+      Link* link =
+          known != steps_.end() ? known->link : links_.emplace_back(connect(peer, step.link)).get();
+      steps_.push_back({step.role, peer, link, places(step.own), places(step.other)});
+    }
   };
 
-  const bool paired = rank < 2 * pairs;
-  const int twin = rank ^ 1;
-  if (paired) {
-    steps_.push_back({Role::kSwap, twin, link_to(twin, 0), {rank, rank + 1}, {twin, twin + 1}});
-    if (rank < twin) {
-      steps_.push_back({Role::kTakeResult, twin, steps_[0].link});
-      return;
+  const std::vector<int>& neighbours = topology.neighbours();
+  const Pairing within_host(static_cast<int>(neighbours.size()));
+  std::vector<int> own_edges(neighbours.size() + 1);
+  std::iota(own_edges.begin(), own_edges.end(), topology.place_of[neighbours[0]]);
+  add(within_host.steps(topology.local_rank()), neighbours, own_edges);
+  if (topology.one_host()) return;
+
+  if (topology.local_rank() == 0) {
+    std::vector<int> host_edges{0};
+    for (const std::vector<int>& host : topology.hosts) {
+      host_edges.push_back(host_edges.back() + static_cast<int>(host.size()));
     }
+    add(Pairing(topology.rail.size()).steps(topology.host()), topology.rail.ranks, host_edges);
   }
-  const int position = paired ? rank / 2 : rank - pairs;
-  std::size_t index = 1;
-  for (int width = 1; width < positions; width *= 2, ++index) {
-    const auto block_around = [&](int member) {
-      const int start = member / width * width;
-      return Block{first_rank(start), first_rank(start + width)};
-    };
-    const int partner = position ^ width;
-    const int peer = first_rank(partner + 1) - 1;
-    steps_.push_back(
-        {Role::kSwap, peer, link_to(peer, index), block_around(position), block_around(partner)});
+  add(within_host.steps_from_first(topology.local_rank()), neighbours, own_edges);
+}
+
+std::vector<int> Butterfly::partners() const {
+  std::vector<int> peers;
+  for (const Step& step : steps_) {
+    if (step.role == Role::kSwap) peers.push_back(step.peer);
   }
-  if (paired) steps_.push_back({Role::kGiveResult, twin, steps_[0].link});
+  return peers;
 }
 
 bool Butterfly::invited() {

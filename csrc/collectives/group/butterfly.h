@@ -1,10 +1,11 @@
 // Recursive doubling: every rank comes to hold the merge of all ranks' states.
 //
-// At each step a rank swaps states with a partner, and both merge them the same way, so that the
-// *block* of consecutive ranks that a state speaks for doubles. If n is no power of two, the first
-// few pairs merge beforehand and one of each sits out until it is sent the result.
+// The ranks of each host merge theirs, the hosts' first ranks merge those, and each hands the result
+// down. So a host's link carries one rank's messages, and a host's sum is a term of the whole. A
+// block counts ranks by their *place* in the topology's `by_host`.
 //
-// Cost: log2(n) steps, or floor(log2(n)) + 2, each carrying one state.
+// Cost: a pairing within the host. Among several, one more of the hosts, and a step down for each
+// of the first's.
 #pragma once
 
 #include <cstddef>
@@ -14,13 +15,11 @@
 #include <optional>
 #include <vector>
 
+#include "collectives/group/pairing.h"
+#include "collectives/group/topology.h"
 #include "transport/link.h"
 
 namespace hvd {
-
-struct Block {
-  int first, end;
-};
 
 // What one rank has sent.
 struct Traffic {
@@ -29,13 +28,13 @@ struct Traffic {
 
 class Butterfly {
  public:
-  // Makes the link to `peer`. Both ends give it the same `index`, which is below `link_count`.
+  // Makes the link to `peer`. Both ends give it the same `index`: see Pairing::Step.
   using Connect = std::function<std::unique_ptr<Link>(int peer, std::size_t index)>;
-  static std::size_t link_count(int size);
-  // The ranks to which `rank` has links.
-  static std::vector<int> partners(int rank, int size);
 
-  Butterfly(int rank, int size, const Connect& connect);
+  Butterfly(const Topology& topology, const Connect& connect);
+
+  // The ranks to which this one has links.
+  std::vector<int> partners() const;
 
   // Goes as far as it can without waiting, and returns true when `state` is the result. The next
   // call starts anew. merge(state, own block, other state, other block) updates the state.
@@ -74,7 +73,7 @@ class Butterfly {
   Traffic traffic() const { return traffic_; }
 
  private:
-  enum class Role : std::uint8_t { kSwap, kGiveResult, kTakeResult };
+  using Role = Pairing::Role;
 
   struct Step {
     Role role;

@@ -9,7 +9,7 @@ namespace hvd {
 
 SharedLayout shared_layout(int size, std::size_t segment_bytes) {
   // Two ranks get a segment each; any number get at least a cache line.
-  return {Butterfly::link_count(size), std::max(2 * segment_bytes, size * kCacheLine)};
+  return {Pairing(size).link_count(), std::max(2 * segment_bytes, size * kCacheLine)};
 }
 
 Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter, Warn warn)
@@ -25,8 +25,17 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
                ? std::make_optional<ShmBuffer>(memory_, layout_, topology_.neighbours(),
                                                topology_.local_rank(), waiter)
                : std::nullopt),
-      butterfly_(rank(), size(), [this](int peer, std::size_t i) { return connect(peer, i); }),
+      butterfly_(topology_, [this](int peer, std::size_t i) { return connect(peer, i); }),
       host_(tuning.segment_bytes, shm()) {}
+
+std::size_t Group::small_bytes() const {
+  // Within a host, two barriers cost about as much as moving this once more.
+  constexpr std::size_t kWithinHost = std::size_t{4} << 10;
+  // Each host adds two steps to a ring, worth about this much of a link's time.
+  constexpr std::size_t kPerHost = std::size_t{8} << 10;
+  constexpr std::size_t kAtMost = std::size_t{256} << 10;
+  return topology_.one_host() ? kWithinHost : std::min(kPerHost * topology_.hosts.size(), kAtMost);
+}
 
 Counters Group::counters() const {
   return {data_.bytes_sent(), butterfly_.traffic(), shm_ ? shm_->direct_reads() : 0};

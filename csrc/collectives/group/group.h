@@ -62,6 +62,8 @@ class Group {
   std::span<const int> members() const { return data_.members(); }  // their global ranks
   const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
+  // Up to this length, a message through the butterfly is quicker than any other algorithm.
+  std::size_t small_bytes() const;
 
   Channel& channel() { return data_; }
   Butterfly& butterfly() { return butterfly_; }

@@ -21,8 +21,9 @@ Topology::Topology(std::span<const int> labels, int own_rank)
     rails = std::min(rails, members.size());
     by_host.ranks.insert(by_host.ranks.end(), members.begin(), members.end());
   }
-  by_host.position =
-      static_cast<int>(std::ranges::find(by_host.ranks, rank) - by_host.ranks.begin());
+  place_of.resize(size());
+  for (int place = 0; place < size(); ++place) place_of[by_host.ranks[place]] = place;
+  by_host.position = place_of[rank];
   if (std::cmp_less(local_rank(), rails)) {
     for (const std::vector<int>& members : hosts) rail.ranks.push_back(members[local_rank()]);
     rail.position = host();

@@ -36,7 +36,8 @@ struct Topology {
   std::size_t rails;
   RingOrder rail;
 
-  RingOrder by_host;  // all ranks, such that a ring enters each host once
+  RingOrder by_host;          // all ranks, such that a ring enters each host once
+  std::vector<int> place_of;  // each rank's position in that order
 };
 
 }  // namespace hvd

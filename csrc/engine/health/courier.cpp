@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "collectives/group/butterfly.h"
+#include "collectives/group/pairing.h"
 
 namespace hvd {
 namespace {
@@ -17,12 +17,9 @@ std::vector<int> everyone(int size) {
   return ranks;
 }
 
-// Each rank's link to its lowest partner in the butterfly. Those links span all ranks, and have no
-// cycle.
 std::vector<int> tree_neighbours(int rank, int size) {
-  const auto parent = [&](int of) { return std::ranges::min(Butterfly::partners(of, size)); };
-  std::vector<int> ranks = Butterfly::partners(rank, size);
-  std::erase_if(ranks, [&](int other) { return parent(rank) != other && parent(other) != rank; });
+  std::vector<int> ranks;
+  for (const Pairing::Step& step : Pairing(size).steps_from_first(rank)) ranks.push_back(step.peer);
   return ranks;
 }
 

@@ -6,21 +6,17 @@
 #include <string>
 #include <unordered_map>
 
-#include "collectives/collectives.h"
-
 namespace hvd {
 namespace {
 
 // A message is one of
-//   kUnanimous,     count, (name, signature)..., padding, sums
-//   kAnnouncements, count, (name, signature, ranks)...
+//   kUnanimous,     count, (name, signature)..., padding, payloads
+//   kAnnouncements, count, (name, signature, places)...
 enum class Style : std::uint8_t { kUnanimous, kAnnouncements };
 
-// Sums that a disagreement would waste. Beyond this, a second exchange costs little beside them.
-constexpr std::size_t kMostInlineBytes = std::size_t{64} << 10;
-constexpr std::size_t kSumAlignment = 8;
+constexpr std::size_t kPayloadAlignment = 8;
 
-// `senders` are the ranks for which the message speaks.
+// `senders` are the places for which the message speaks.
 std::vector<EncodedAnnouncement> read_announcements(ByteView message, Block senders, int size) {
   Reader in(message);
   const Style style = in.choice(Style::kAnnouncements);
@@ -79,36 +75,11 @@ void Round::open(std::span<const RequestPtr> news) {
     out.bytes(signature_);
   }
 
-  payloads_.clear();
-  sums_bytes_ = inline_requests_ = 0;
-  while (inline_requests_ < news.size() && try_inline(*news[inline_requests_])) ++inline_requests_;
-  sums_at_ = round_up(message_.size(), kSumAlignment);
-  message_.resize(sums_at_ + sums_bytes_);
-  for (const InlinePayload& payload : payloads_)
-    payload.sum.begin(message_.data() + sums_at_ + payload.offset);
+  payloads_at_ = round_up(message_.size(), kPayloadAlignment);
+  payloads_end_ = payloads_at_ + payloads_.choose(news);
+  message_.resize(payloads_end_);
+  payloads_.begin(message_.data() + payloads_at_);
   open_ = true;
-}
-
-// Takes all of the request's tensors or none.
-bool Round::try_inline(const Request& request) {
-  if (request.signature.kind != Kind::kAllreduce || !request.signature.error.empty()) return false;
-  const std::size_t earlier = payloads_.size();
-  std::size_t end = sums_bytes_;
-  for (std::size_t i = 0; i < request.operands.size(); ++i) {
-    const Layout& tensor = request.signature.tensors[i];
-    const RunningSum sum{request.signature.reduction(tensor, group_.size()),
-                         {request.operands[i].in, request.operands[i].out, tensor.bytes()}};
-    payloads_.push_back({sum, end});
-    end += round_up(sum.bytes(), kSumAlignment);
-    // A device's tensor may not be ready yet, and a round waits for nothing.
-    if (tensor.on_device || end > kMostInlineBytes ||
-        !is_small(group_, sum.reduction, sum.tensor.bytes)) {
-      payloads_.resize(earlier);
-      return false;
-    }
-  }
-  sums_bytes_ = end;
-  return true;
 }
 
 bool Round::advance() {
@@ -119,18 +90,13 @@ bool Round::advance() {
 }
 
 void Round::merge(Block own, ByteView other, Block others) {
-  const bool other_is_lower = others.first < own.first;
   if (unanimous() && other.size() == message_.size() &&
-      std::memcmp(other.data(), message_.data(), sums_at_) == 0) {
-    for (const InlinePayload& payload : payloads_) {
-      const std::size_t at = sums_at_ + payload.offset;
-      payload.sum.merge(message_.data() + at, other.data() + at, other_is_lower);
-    }
-    return;
+      std::memcmp(other.data(), message_.data(), payloads_at_) == 0) {
+    return payloads_.merge(message_.data() + payloads_at_, own, other.data() + payloads_at_, others);
   }
   std::vector<EncodedAnnouncement> lower = read_announcements(message_, own, group_.size());
   std::vector<EncodedAnnouncement> upper = read_announcements(other, others, group_.size());
-  if (other_is_lower) lower.swap(upper);
+  if (others.first < own.first) lower.swap(upper);
   message_ = merged(std::move(lower), upper);
 }
 
@@ -139,14 +105,20 @@ bool Round::unanimous() const {
 }
 
 std::vector<EncodedAnnouncement> Round::announcements() const {
-  return read_announcements(message_, {0, group_.size()}, group_.size());
+  std::vector<EncodedAnnouncement> all =
+      read_announcements(message_, {0, group_.size()}, group_.size());
+  if (const std::vector<int>& ranks = group_.topology().by_host.ranks;
+      !std::ranges::is_sorted(ranks)) {
+    for (EncodedAnnouncement& encoded : all) encoded.ranks = encoded.ranks.renumbered(ranks);
+  }
+  return all;
 }
 
-std::size_t Round::deliver() const {
-  Reader::expect(message_.size() == sums_at_ + sums_bytes_);
-  for (const InlinePayload& payload : payloads_)
-    payload.sum.end(message_.data() + sums_at_ + payload.offset);
-  return inline_requests_;
+bool Round::deliver(std::size_t index) const {
+  if (index >= payloads_.requests()) return false;
+  Reader::expect(message_.size() == payloads_end_);
+  payloads_.deliver(index, message_.data() + payloads_at_);
+  return true;
 }
 
 }  // namespace hvd

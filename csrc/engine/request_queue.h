@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/spin_lock.h"
 #include "request/arguments.h"
 #include "request/request.h"
 #include "trace/timeline.h"
@@ -70,7 +71,7 @@ class RequestQueue {
   bool insert(const RequestPtr& request);
   std::vector<RequestPtr> first(std::size_t count) const;
 
-  mutable std::mutex mutex_;
+  mutable SpinLock mutex_;
   std::unordered_map<std::string_view, Entry> pending_;  // keys are the requests' own names
   decltype(pending_)::node_type spare_;  // the last to be removed, which saves an allocation
   Entry *oldest_ = nullptr, *newest_ = nullptr;

@@ -14,6 +14,7 @@
 
 #include "common/bytes.h"
 #include "common/errors.h"
+#include "common/spin_lock.h"
 #include "common/waiter.h"
 #include "device/current.h"
 #include "request/signature.h"
@@ -39,8 +40,8 @@ class Request {
   bool grouped = false;
   bool will_be_awaited = false;  // by a caller, who can then do the work
   Signature signature;
-  std::vector<Operand> operands;     // one for each of signature.tensors
-  std::vector<std::int64_t> splits;  // the rows that an alltoall sends to each rank, if uneven
+  SmallVector<Operand, 1> operands;  // one for each of signature.tensors
+  PerRank<std::int64_t> splits;  // the rows that an alltoall sends to each rank, if uneven
   // The device's work that must end before the operands are touched. Ours ends before `done`.
   std::vector<Device::Event> after;
 
@@ -49,7 +50,7 @@ class Request {
   std::optional<Failure> error;
   // It failed in mid-transfer, and the transport or a GPU may yet touch its memory.
   bool abandoned = false;
-  std::vector<std::int64_t> received_splits;
+  PerRank<std::int64_t> received_splits;
   int last_to_join = 0;
 
   // The engine's own.
@@ -63,7 +64,7 @@ class Request {
   void complete();
 
  private:
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::vector<std::function<void()>> callbacks_;
 };
 

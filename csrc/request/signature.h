@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "common/small_vector.h"
 #include "common/wire.h"
 #include "reduce/reduce.h"
 
@@ -34,13 +34,15 @@ constexpr std::string_view name_of(Kind kind) {
 // Whether the ranks' tensors may differ in their rows, so that the result's are known only later.
 constexpr bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
 
+using Extents = SmallVector<std::int64_t, 4>;
+
 // A C-contiguous tensor, less its data.
 struct Layout {
   static constexpr std::size_t kMostDimensions = 64;
 
   DType dtype = DType::kOpaque;
   std::size_t item_bytes = 0;
-  std::vector<std::int64_t> shape;
+  Extents shape;
   bool on_device = false;
   std::string opaque_name{};  // tells apart the types that have no arithmetic
 
@@ -64,9 +66,9 @@ struct Signature {
   bool may_overflow = false;
   // Its caller waits for it, and ranks that wait for that caller should submit it meanwhile.
   bool summons = false;
-  std::vector<Layout> tensors;
+  SmallVector<Layout, 1> tensors;
   // If the caller gave an allgather or alltoall its outputs, the rows of each.
-  std::vector<std::size_t> output_rows{};
+  SmallVector<std::size_t, 1> output_rows{};
   // Why this rank cannot do its part, if so. The request then fails on every rank, in these words.
   std::string error{};
   std::string error_cause{};  // see Failure::cause

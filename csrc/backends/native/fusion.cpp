@@ -51,9 +51,9 @@ void Fusion::add_scatter(Chunks& chunks, const Layout& tensor, const Operand& op
   }
 }
 
-void Fusion::add_gather(const std::vector<std::size_t>& rows, const Layout& tensor,
+void Fusion::add_gather(const PerRank<std::size_t>& rows, const Layout& tensor,
                         const Operand& operand) {
-  std::vector<Piece> blocks = blocks_of(tensor, operand, rows);
+  PerRank<Piece> blocks = blocks_of(tensor, operand, rows);
   blocks[group_.rank()].in = operand.in;
   allgathers_.resize(blocks.size());
   for (std::size_t rank = 0; rank < blocks.size(); ++rank) allgathers_[rank].append(blocks[rank]);

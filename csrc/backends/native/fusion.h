@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <map>
-#include <vector>
 
 #include "collectives/group/group.h"
 #include "collectives/memory/pieces.h"
@@ -21,12 +20,12 @@ class Fusion {
 
  private:
   void add_scatter(Chunks& chunks, const Layout& tensor, const Operand& operand) const;
-  void add_gather(const std::vector<std::size_t>& rows, const Layout& tensor,
+  void add_gather(const PerRank<std::size_t>& rows, const Layout& tensor,
                   const Operand& operand);
 
   Group& group_;
   // The maps are ordered, so every rank runs the collectives in the same order.
-  std::map<Reduction, std::vector<Piece>> allreduces_;
+  std::map<Reduction, SmallVector<Piece, 1>> allreduces_;
   std::map<Reduction, Chunks> reducescatters_;
   Chunks allgathers_;
   std::map<int, Pieces> broadcasts_;
@@ -34,11 +33,10 @@ class Fusion {
 
 // Where each rank's rows go in the operand's output.
 template <class Count>
-std::vector<Piece> blocks_of(const Layout& tensor, const Operand& operand,
-                             const std::vector<Count>& rows) {
+PerRank<Piece> blocks_of(const Layout& tensor, const Operand& operand,
+                             const PerRank<Count>& rows) {
   const std::size_t row_bytes = tensor.row_bytes();
-  std::vector<Piece> blocks;
-  blocks.reserve(rows.size());
+  PerRank<Piece> blocks;
   std::byte* next = operand.out;
   for (const Count count : rows) {
     blocks.push_back({nullptr, next, count * row_bytes});

@@ -39,22 +39,21 @@ class NativeCommunicator final : public Communicator {
 
   Completion run(std::span<const Task> tasks) override {
     Fusion on_host(group_);
-    Fusion on_device(group_);
-    bool uses_device = false;
+    std::optional<Fusion> on_device;
     for (const Task& task : tasks) {
       Request& request = *task.request;
       if (request.signature.uses_device()) {
-        uses_device = true;
+        if (!on_device) on_device.emplace(group_);
         DeviceMemory& memory = device();  // at the same point on all ranks: the first is collective
         for (const Device::Event& event : std::exchange(request.after, {})) memory.await(event);
       }
       prepare(task);
       for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
-        (request.signature.tensors[i].on_device ? on_device : on_host).add(task, i);
+        (request.signature.tensors[i].on_device ? *on_device : on_host).add(task, i);
       }
     }
     on_host.run(group_.host());
-    if (uses_device) on_device.run(device());
+    if (on_device) on_device->run(device());
     return {};
   }
 
@@ -115,7 +114,7 @@ class NativeCommunicator final : public Communicator {
     for (std::size_t i = 0; i < request.operands.size(); ++i) {
       const Layout& tensor = request.signature.tensors[i];
       Operand& operand = request.operands[i];
-      const std::vector<std::size_t> rows = task.rows_by_rank(i, group_.size());
+      const PerRank<std::size_t> rows = task.rows_by_rank(i, group_.size());
       operand.gathered_rows = std::reduce(rows.begin(), rows.end());
       bytes += operand.gathered_rows * tensor.row_bytes();
       const std::size_t before = std::reduce(rows.begin(), rows.begin() + group_.rank());
@@ -137,8 +136,7 @@ class NativeCommunicator final : public Communicator {
     if (request.error) return;
     keep_apart(operand, tensor, operand.gathered_rows);
 
-    std::vector<Piece> outgoing;
-    outgoing.reserve(request.splits.size());
+    PerRank<Piece> outgoing;
     const std::byte* next = operand.in;
     for (const std::int64_t split : request.splits) {
       outgoing.push_back({next, nullptr, split * tensor.row_bytes()});

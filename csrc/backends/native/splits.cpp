@@ -42,7 +42,7 @@ std::size_t settle_splits(Group& group, const Task& task) {
   Request& request = *task.request;
   const std::int64_t size = group.size();
   if (!request.signature.uneven) {
-    request.splits.assign(size, request.signature.tensors[0].shape[0] / size);
+    request.splits = PerRank<std::int64_t>(size, request.signature.tensors[0].shape[0] / size);
   }
   if (task.on_any_rank(&Signature::uneven)) {
     return exchange_splits(group, request);

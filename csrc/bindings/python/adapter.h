@@ -38,7 +38,7 @@ class Adapter {
 struct Methods {
   pybind11::handle hold = PyUnicode_InternFromString("hold"),
                    still_holds = PyUnicode_InternFromString("still_holds"),
-                   note_write = PyUnicode_InternFromString("note_write"),
+                   note_writes = PyUnicode_InternFromString("note_writes"),
                    buffer = PyUnicode_InternFromString("buffer"),
                    exported = PyUnicode_InternFromString("exported"),
                    empty = PyUnicode_InternFromString("empty"),

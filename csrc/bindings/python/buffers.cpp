@@ -156,6 +156,12 @@ py::object numpy_like(py::handle like, std::span<const std::int64_t> shape) {
   return py::array(dtype, py::array::ShapeContainer(shape));
 }
 
+py::tuple as_tuple(std::span<const std::int64_t> numbers) {
+  py::tuple items(numbers.size());
+  for (std::size_t i = 0; i < numbers.size(); ++i) items[i] = numbers[i];
+  return items;
+}
+
 py::object as_array(Allocation memory, std::size_t bytes) {
   const py::capsule owner(memory.get(), [](void* data) { FreeMemory()(data); });
   const auto* data = reinterpret_cast<std::uint8_t*>(memory.release());

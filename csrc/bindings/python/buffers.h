@@ -27,6 +27,8 @@ bool is_numpy(pybind11::handle tensor);
 // A new NumPy array with the dtype of the array `like`.
 pybind11::object numpy_like(pybind11::handle like, std::span<const std::int64_t> shape);
 
+pybind11::tuple as_tuple(std::span<const std::int64_t> numbers);
+
 // A NumPy array of bytes that owns `memory`.
 pybind11::object as_array(Allocation memory, std::size_t bytes);
 

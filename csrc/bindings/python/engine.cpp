@@ -42,6 +42,7 @@ Kind kind_named(py::handle text) {
 }
 
 std::string utf8(py::handle text) {
+  if (PyUnicode_IS_COMPACT_ASCII(text.ptr())) return text.cast<std::string>();
   PyObject* encoded = PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace");
   if (encoded == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::bytes>(encoded);
@@ -89,7 +90,7 @@ struct Submit {
                          const std::array<py::handle, kParameters.size()>& values) {
     const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
                  joinable, summons, exclusive, error] = values;
-    auto& engine = self.cast<Engine&>();
+    auto& engine = unwrap<Engine>(self);
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
     signature.kind = kind_named(kind);
@@ -99,7 +100,9 @@ struct Submit {
     if (prescale) signature.prescale = user.number<double>("prescale_factor", prescale);
     if (postscale) signature.postscale = user.number<double>("postscale_factor", postscale);
     if (root) signature.root = user.number<int>("root_rank", root);
-    if (is_given(splits)) request->splits = splits.cast<std::vector<std::int64_t>>();
+    if (is_given(splits)) {
+      for (const py::handle split : splits) request->splits.push_back(split.cast<std::int64_t>());
+    }
     request->grouped = grouped.ptr() == Py_True;
     signature.joinable = joinable.ptr() == Py_True;
     signature.summons = summons.ptr() == Py_True;
@@ -122,7 +125,7 @@ struct Wait {
   static constexpr std::array<const char*, 0> kParameters{};
 
   static py::object call(py::handle self, std::span<const py::handle> /*values*/) {
-    return self.cast<Work&>().wait();
+    return unwrap<Work>(self).wait();
   }
 };
 

@@ -12,6 +12,13 @@
 
 namespace hvd {
 
+// The object behind a method's `self`, whose class Python has checked.
+template <class T>
+T& unwrap(pybind11::handle self) {
+  auto* instance = reinterpret_cast<pybind11::detail::instance*>(self.ptr());
+  return *instance->get_value_and_holder().value_ptr<T>();
+}
+
 // `Method` has `kParameters`, an array of their names, and `call(self, values)`. A value is null if
 // it was not given.
 template <class Method>

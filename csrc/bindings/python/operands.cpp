@@ -1,7 +1,5 @@
 #include "bindings/python/operands.h"
 
-#include <pybind11/stl.h>
-
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
@@ -9,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "bindings/python/buffers.h"
 #include "common/text.h"
 
 namespace py = pybind11;
@@ -52,7 +51,7 @@ class Operands::Reader {
         blocking_(blocking),
         exclusive_(exclusive) {}
 
-  Pair read(py::handle input, py::handle output) {
+  void read(py::handle input, py::handle output, Pair& pair) {
     const bool in_place =
         output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
     Layout& layout = request_.signature.tensors.emplace_back();
@@ -60,11 +59,11 @@ class Operands::Reader {
     const bool gathers_later = gathers(kind_) && !output && !blocking_;
     const Tensor::Use written = exclusive_ ? kOwn : kWrite;
     const Tensor::Use use = in_place ? written : gathers_later ? kGatherLater : kRead;
-    Pair pair{Tensor(name_of(kind_), input, use, layout, streams_), {}, static_cast<bool>(output)};
+    pair.input = Tensor(name_of(kind_), input, use, layout, streams_);
+    pair.is_callers = static_cast<bool>(output);
     const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
     if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
-      request_.operands.push_back({pair.input.data(), pair.input.data()});
-      return pair;
+      return request_.operands.push_back({pair.input.data(), pair.input.data()});
     }
     if (pair.is_callers) {
       pair.output = read_output(output, layout);
@@ -74,10 +73,9 @@ class Operands::Reader {
       pair.output = pair.input.empty_like(layout, std::nullopt, streams_);
     }
     request_.operands.push_back({pair.input.data(), pair.output.data()});
-    return pair;
   }
 
-  void require_one_device(const std::vector<Pair>& pairs) const {
+  void require_one_device(std::span<const Pair> pairs) const {
     if (std::ranges::all_of(pairs, &Tensor::is_plain, &Pair::input)) return;
     const py::str first = pairs[0].input.device();
     for (std::size_t i = 1; i < pairs.size(); ++i) {
@@ -147,14 +145,13 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
   try {
     Reader reader(engine, request, blocking, exclusive);
     const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
-    pairs_.reserve(count);
     // Tied weights list a tensor twice, and in place it must be reduced once.
     std::optional<std::unordered_set<PyObject*>> seen;
     if (outputs.is(inputs) && count > 1 && !exclusive) seen.emplace(count);
     for (std::size_t i = 0; i < count; ++i) {
       const py::handle input = item(inputs, i);
       if (seen && !seen->insert(input.ptr()).second) continue;
-      pairs_.push_back(reader.read(input, outputs ? item(outputs, i) : py::handle()));
+      reader.read(input, outputs ? item(outputs, i) : py::handle(), pairs_.emplace_back());
     }
     // A list kept for each of thousands of pending tensors would keep Python's collector busy.
     if (outputs.is(inputs) && (blocking || count > 1)) {
@@ -188,7 +185,7 @@ py::object Operands::results(Request& request) const {
       results[i] = input.gathered(request.signature.tensors[i], request.operands[i]);
     }
   }
-  if (request.signature.kind == Kind::kAlltoall) results.append(request.received_splits);
+  if (request.signature.kind == Kind::kAlltoall) results.append(as_tuple(request.received_splits));
   if (request.signature.kind == Kind::kJoin) results.append(request.last_to_join);
   return results;
 }

@@ -3,8 +3,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <vector>
-
 #include "bindings/python/tensor.h"
 #include "engine/engine.h"
 
@@ -34,7 +32,7 @@ class Operands {
   };
 
   bool blocking_ = false;  // if not, the caller may touch the tensors before their results
-  std::vector<Pair> pairs_;
+  SmallVector<Pair, 1> pairs_;
   pybind11::object in_place_;  // the list of inputs, if it serves as that of the results
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <utility>
-#include <vector>
 
 #include "bindings/python/buffers.h"
 
@@ -25,16 +24,10 @@ bool writes(Tensor::Use use) { return use == Tensor::Use::kWrite || use == Tenso
       "pending. Synchronize before changing it.");
 }
 
-std::vector<std::int64_t> with_rows(const Layout& layout, std::size_t rows) {
-  std::vector<std::int64_t> shape = layout.shape;
+Extents with_rows(const Layout& layout, std::size_t rows) {
+  Extents shape = layout.shape;
   shape[0] = static_cast<std::int64_t>(rows);
   return shape;
-}
-
-py::tuple as_tuple(const std::vector<std::int64_t>& shape) {
-  py::tuple lengths(shape.size());
-  for (std::size_t i = 0; i < shape.size(); ++i) lengths[i] = shape[i];
-  return lengths;
 }
 
 }  // namespace
@@ -62,7 +55,7 @@ bool Tensor::read_if_plain(Use use, Layout& layout) {
   if (use == Use::kGatherLater) return false;
   bytes_ = layout.bytes();
   dtype_ = layout.dtype;
-  owner_ = adapter_->call(methods().hold, given_);
+  owner_ = adapter_->call(methods().hold, given_, py::int_(bytes_));
   return !owner_.is_none();
 }
 
@@ -99,7 +92,7 @@ py::object Tensor::written(bool may_have_moved) const {
   if (!plain_) return adapter_->call(methods().write_back, buffer_, given_);
   if (plain_numpy_ || own_) return given_;
   if (may_have_moved && address_of(given_) != data_) follow_move();
-  adapter_->call(methods().note_write, given_);
+  adapter_->call(methods().note_writes, py::make_tuple(given_));
   return given_;
 }
 

@@ -59,16 +59,14 @@ void Call::submit(Engine& engine) {
   if (request_->signature.kind == Kind::kAlltoall) {
     request_->splits = integers_of(input(context_, --operands));
   }
-  request_->signature.tensors.reserve(operands);
-  request_->operands.reserve(operands);
   for (int i = 0; i < operands; ++i) add_operand(i, engine);
   engine.submit(request_);
   request_->when_done([self = shared_from_this()] { self->complete(); });
 }
 
 void Call::add_operand(int index, const Engine& engine) {
-  const Layout& layout =
-      request_->signature.tensors.emplace_back(layout_of(input(context_, index)));
+  request_->signature.tensors.push_back(layout_of(input(context_, index)));
+  const Layout& layout = request_->signature.tensors.back();
   Operand& operand = request_->operands.emplace_back();
   const auto hold = [&](Tensor tensor) {
     return data_of(tensors_.emplace_back(std::move(tensor)));

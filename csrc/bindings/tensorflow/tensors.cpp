@@ -18,7 +18,7 @@ TypeCode type_code(const Layout& layout) {
 
 int dimensions(const Layout& layout) { return static_cast<int>(layout.shape.size()); }
 
-std::int32_t* allocate_integers(Context* context, int index, std::vector<std::int64_t> shape) {
+std::int32_t* allocate_integers(Context* context, int index, Extents shape) {
   const Layout layout{DType::kInt32, sizeof(std::int32_t), std::move(shape)};
   // The context keeps its outputs alive.
   return reinterpret_cast<std::int32_t*>(data_of(allocate_output(context, index, layout)));
@@ -36,7 +36,7 @@ Layout layout_of(const Tensor& tensor) {
   // The ops' definitions admit no other types.
   const auto position = std::ranges::find(kTypeCodes, api().TensorType(tensor.get()));
   const auto dtype = static_cast<DType>(position - kTypeCodes.begin());
-  Layout layout{dtype, size_of(dtype), std::vector<std::int64_t>(api().NumDims(tensor.get()))};
+  Layout layout{dtype, size_of(dtype), Extents(api().NumDims(tensor.get()))};
   for (int i = 0; i < dimensions(layout); ++i) layout.shape[i] = api().Dim(tensor.get(), i);
   return layout;
 }
@@ -74,7 +74,7 @@ void set_output(Context* context, int index, std::span<const std::int64_t> value
                          [](std::int64_t value) { return static_cast<std::int32_t>(value); });
 }
 
-std::vector<std::int64_t> integers_of(const Tensor& tensor) {
+PerRank<std::int64_t> integers_of(const Tensor& tensor) {
   const auto* first = reinterpret_cast<const std::int32_t*>(data_of(tensor));
   return {first, first + (layout_of(tensor).bytes() / sizeof(std::int32_t))};
 }

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "bindings/tensorflow/c_api.h"
 #include "common/bytes.h"
@@ -30,6 +29,6 @@ void set_output(Context* context, int index, int value);
 void set_output(Context* context, int index, std::span<const std::int64_t> values);
 
 // The elements of an int32 tensor.
-std::vector<std::int64_t> integers_of(const Tensor& tensor);
+PerRank<std::int64_t> integers_of(const Tensor& tensor);
 
 }  // namespace hvd::tf

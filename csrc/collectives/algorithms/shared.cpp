@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 namespace hvd {
 namespace {
@@ -25,7 +24,7 @@ void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chu
   };
   // Writing where it has just read, the owner already holds the cache lines.
   const auto sum_cell = [&](int chunk) { return cell((chunk + 1) % shm.size(), chunk); };
-  std::vector<Source> sources(shm.size(), {nullptr, Form::kTensor});
+  PerRank<Source> sources(shm.size(), {nullptr, Form::kTensor});
 
   const std::size_t segments = segment_count(chunks, cell_bytes);
   for (std::size_t segment = 0; segment < segments; ++segment) {

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
-#include <vector>
 
 #include "collectives/memory/memory.h"
 #include "common/bytes.h"
+#include "common/small_vector.h"
 
 namespace hvd {
 
@@ -76,12 +76,12 @@ class Pieces {
   Pieces results() const;
 
  private:
-  std::vector<Piece> pieces_;
-  std::vector<std::size_t> ends_;
+  SmallVector<Piece, 1> pieces_;
+  SmallVector<std::size_t, 1> ends_;
 };
 
 // A *chunk* is all that one rank is responsible for in a collective. It moves in *segments*.
-using Chunks = std::vector<Pieces>;
+using Chunks = PerRank<Pieces>;
 
 // Splits each tensor on its own, so an element's chunk does not depend on what it is fused with.
 Chunks split_each(std::span<const Piece> tensors, std::size_t count);

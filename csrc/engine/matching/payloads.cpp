@@ -140,7 +140,7 @@ void Payloads::deliver_parts(const Payload& payload, const std::byte* parts) con
   const std::size_t rows = is_alltoall ? tensor.rows() / size : tensor.rows();
   const std::size_t bytes = rows * tensor.row_bytes();
   if (is_alltoall) {
-    request.received_splits.assign(size, static_cast<std::int64_t>(rows));
+    request.received_splits = PerRank<std::int64_t>(size, static_cast<std::int64_t>(rows));
     parts += group_.rank() * bytes;
   }
   operand.gathered_rows = size * rows;

@@ -16,17 +16,17 @@ class Adapter(Protocol):
     types: tuple[type, ...]  # the classes that it takes, with their subclasses
     # Exactly those whose instances the core reads by itself, through NumPy's interface or DLPack's
     # C exchange table, if they are contiguous, numeric and in host memory. For these, `hold` and
-    # `note_write` replace `buffer`, `exported`, `result` and `write_back`.
+    # `note_writes` replace `buffer`, `exported`, `result` and `write_back`.
     plain_types: tuple[type, ...]
 
-    def hold(self, value: Any) -> object:
-        """What keeps a plain tensor's memory alive; or None, to have it go through `buffer`."""
+    def hold(self, value: Any, size: int) -> object:
+        """What keeps a plain tensor's `size` bytes alive; or None, to have it go by `buffer`."""
 
     def still_holds(self, owner: Any, address: int) -> bool:
         """Whether what `hold` returned has not since traded that memory for other."""
 
-    def note_write(self, value: Any) -> None:
-        """A plain tensor has been changed in place."""
+    def note_writes(self, values: Sequence[Any], /) -> None:
+        """These plain tensors have been changed in place."""
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         """`value` as a buffer, copied only if it must be. `written` if a result goes back in."""

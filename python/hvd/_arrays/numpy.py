@@ -14,13 +14,13 @@ class NumPyAdapter:
     types: tuple[type, ...] = (np.ndarray,)
     plain_types: tuple[type, ...] = (np.ndarray,)
 
-    def hold(self, value: Any) -> object:
+    def hold(self, value: Any, size: int) -> object:
         return value
 
     def still_holds(self, owner: Any, address: int) -> bool:
         return True
 
-    def note_write(self, value: Any) -> None:
+    def note_writes(self, values: Sequence[Any], /) -> None:
         pass
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:

@@ -23,8 +23,8 @@ class TorchAdapter:
     types: tuple[type, ...] = (torch.Tensor,)
     plain_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if _CAN_HOLD else ()
 
-    def hold(self, value: Any) -> object:
-        # This is a tenth of a small allreduce, so it only asks whether `buffer` must look closer.
+    def hold(self, value: Any, size: int) -> object:
+        # This is a fifth of a small allreduce, so it only asks whether `buffer` must look closer.
         if (
             value.is_neg()
             or forward_ad._current_level >= 0
@@ -33,19 +33,17 @@ class TorchAdapter:
         ):
             return None
         storage = value.untyped_storage()
-        needed = value.nbytes
         if offset := value.storage_offset():
             # Without an offset, the address that the core has seen shows that the storage is real.
             if value.data_ptr() == offset * value.itemsize:
                 return None
-            needed += offset * value.itemsize
-        return storage if needed <= storage.nbytes() else None
+            size += offset * value.itemsize
+        return storage if size <= storage.nbytes() else None
 
     def still_holds(self, owner: Any, address: int) -> bool:
         return bool(0 <= address - owner.data_ptr() < owner.nbytes())
 
-    def note_write(self, value: Any) -> None:
-        torch._C._increment_version((value,))  # the public function takes twice as long
+    note_writes = staticmethod(torch._C._increment_version)  # the public one takes twice as long
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         torch_checks.check(operation, value)

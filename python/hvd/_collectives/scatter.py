@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from hvd._collectives.handles import issue
-from hvd._common import explain, ops
-from hvd._compression import Compression, run_compressed
+from hvd._common import Average, Sum, explain, ops
+from hvd._compression import Compression, NoneCompressor, run_compressed
 from hvd._process_set import ProcessSet, engine_of, global_process_set
 
 T = TypeVar("T")
@@ -27,22 +27,22 @@ def reducescatter(
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
     With `out`, the share is written there, and that is returned.
     """
-    op = ops.resolve("reducescatter", op)
+    result: T
+    if compression is not NoneCompressor:
+        if out is not None:
+            problem = "a compressed result cannot be written to out. Drop one of the two."
+            raise ValueError(explain("reducescatter", problem))
+        sent, context = compression.compress(tensor)
+        options = op, process_set, prescale_factor, postscale_factor
+        result = compression.decompress(reducescatter(sent, name, NoneCompressor, *options), context)
+        return result
+    if not (op is Sum or op is Average):  # as in `allreduce_`
+        op = ops.resolve("reducescatter", op)
     engine = engine_of(process_set, "reducescatter")
-    if out is not None and compression is not Compression.none:
-        problem = "a compressed result cannot be written to out. Drop one of the two."
-        raise ValueError(explain("reducescatter", problem))
-    sent, context = compression.compress(tensor)
-    (reduced,) = engine.run(
-        "reducescatter",
-        [sent],
-        None if out is None else [out],
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
+    outputs = None if out is None else [out]
+    (result,) = engine.run(
+        "reducescatter", [tensor], outputs, name, op, prescale_factor, postscale_factor
     )
-    result: T = compression.decompress(reduced, context)
     return result
 
 

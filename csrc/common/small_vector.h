@@ -41,9 +41,9 @@ class SmallVector {
   T& back() { return end()[-1]; }
   const T& back() const { return end()[-1]; }
 
-  // Only grows.
   void resize(std::size_t count) {
     if (many_.empty() && count <= kInline) {
+      while (count_ > count) few_[--count_] = T{};
       count_ = count;
       return;
     }
@@ -55,7 +55,7 @@ class SmallVector {
     return back();
   }
   void push_back(T item) { emplace_back() = std::move(item); }
-  void clear() { *this = {}; }
+  void clear() { resize(0); }
 
   bool operator==(const SmallVector& other) const { return std::ranges::equal(*this, other); }
 

@@ -12,6 +12,12 @@ std::size_t Layout::row_bytes() const {
   return bytes;
 }
 
+bool Layout::has_rows_like(const Layout& other) const {
+  return dtype == other.dtype && item_bytes == other.item_bytes && on_device == other.on_device &&
+         opaque_name == other.opaque_name && shape.size() == other.shape.size() &&
+         (shape.empty() || std::equal(shape.begin() + 1, shape.end(), other.shape.begin() + 1));
+}
+
 std::string Layout::dtype_text() const {
   if (dtype != DType::kOpaque) return std::string(name_of(dtype));
   const std::string named = opaque_name.empty() ? "" : " (" + escaped(opaque_name) + ")";

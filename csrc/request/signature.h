@@ -49,6 +49,8 @@ struct Layout {
   std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
   std::size_t row_bytes() const;
   std::size_t bytes() const { return rows() * row_bytes(); }
+  // Whether the two differ at most in how many rows they have.
+  bool has_rows_like(const Layout& other) const;
   std::string dtype_text() const;
   std::string shape_text(bool any_rows) const;  // "[2, 3]", or "[*, 3]"
 

@@ -21,14 +21,15 @@ class Work:
     def then(self, callback: Callable[[Work], object], /) -> None:
         """Have `callback(self)` called once this is done, on the one thread for such calls."""
 
+_Tensors = TypeVar("_Tensors", contravariant=True)
 _Result = TypeVar("_Result", covariant=True)
 
-class _Submit(Protocol[_Result]):
+class _Submit(Protocol[_Tensors, _Result]):
     def __call__(
         self,
         kind: str,
-        inputs: list[Any],
-        outputs: list[Any] | None = None,
+        inputs: _Tensors,
+        outputs: _Tensors | None = None,
         name: str | None = None,
         op: int | None = 1,  # Sum; None is Average
         prescale: float = 1.0,
@@ -58,8 +59,11 @@ class _Submit(Protocol[_Result]):
 class Engine:
     """One process set's requests."""
 
-    submit: _Submit[Work]
-    run: _Submit[list[Any]]  # `submit(...).wait()`, without waking the progress thread
+    submit: _Submit[list[Any], Work]
+    run: _Submit[list[Any], list[Any]]  # `submit(...).wait()`, without waking the progress thread
+    # The same for one tensor and its one result, neither in a list.
+    submit_one: _Submit[Any, Work]
+    run_one: _Submit[Any, Any]
     @property
     def rank(self) -> int: ...
     @property

@@ -51,12 +51,20 @@ DType dtype_of(const py::dtype& dtype) {
   }
 }
 
+// Field by field: a whole new Layout takes several times as long.
+void describe(Layout& layout, DType dtype, std::size_t item_bytes, const std::int64_t* shape,
+              std::size_t dimensions) {
+  layout.dtype = dtype;
+  layout.item_bytes = item_bytes;
+  layout.opaque_name.clear();
+  layout.shape.resize(dimensions);
+  std::copy_n(shape, dimensions, layout.shape.begin());
+}
+
 std::byte* borrow_array(const py::array& array, Layout* layout) {
   if ((array.flags() & py::array::c_style) == 0) throw std::logic_error("a strided buffer");
   if (layout != nullptr) {
-    *layout = {dtype_of(array.dtype()),
-               static_cast<std::size_t>(array.itemsize()),
-               {array.shape(), array.shape() + array.ndim()}};
+    describe(*layout, dtype_of(array.dtype()), array.itemsize(), array.shape(), array.ndim());
     if (layout->dtype == DType::kOpaque) layout->opaque_name = py::str(array.dtype());
   }
   return static_cast<std::byte*>(const_cast<void*>(array.data()));
@@ -87,9 +95,8 @@ std::byte* borrow_tensor(const dlpack::Tensor& tensor, Layout* layout) {
   if (!is_on_host(tensor)) throw std::logic_error("a buffer outside host memory");
   if (layout != nullptr) {
     const std::size_t bytes = ceil_div(std::size_t{tensor.bits} * tensor.lanes, 8);
-    *layout = {tensor.lanes == 1 ? dtype_of(tensor.code, bytes) : DType::kOpaque,
-               bytes,
-               {tensor.shape, tensor.shape + tensor.ndim}};
+    describe(*layout, tensor.lanes == 1 ? dtype_of(tensor.code, bytes) : DType::kOpaque, bytes,
+             tensor.shape, tensor.ndim);
     if (layout->dtype == DType::kOpaque) {
       layout->opaque_name = "DLPack code " + std::to_string(static_cast<int>(tensor.code));
     }

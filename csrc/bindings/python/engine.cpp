@@ -24,11 +24,7 @@ namespace {
 
 bool is_given(py::handle value) { return value && !value.is_none(); }
 
-py::handle as_list(py::handle value) {
-  if (!value || !PyList_Check(value.ptr()))
-    throw std::logic_error("tensors that are not in a list");
-  return value;
-}
+bool is_list(py::handle value) { return PyList_Check(value.ptr()) != 0; }
 
 Kind kind_named(py::handle text) {
   py::ssize_t length = 0;
@@ -80,7 +76,7 @@ class UserArguments {
 
 // A blocking call needs neither a Python object for its work nor the progress thread, and each of
 // those costs about as much as a small allreduce.
-template <bool kBlocking>
+template <bool kBlocking, bool kBare>
 struct Submit {
   static constexpr std::array kParameters{"kind",     "inputs",    "outputs",   "name",   "op",
                                           "prescale", "postscale", "root",      "splits", "grouped",
@@ -111,12 +107,14 @@ struct Submit {
       signature.error_cause = cause;
       signature.error = utf8(text);
     }
-    Operands operands(engine, *request, as_list(inputs),
-                      is_given(outputs) ? as_list(outputs) : py::handle(), kBlocking,
-                      exclusive.ptr() == Py_True);
-    if constexpr (kBlocking) return Work(engine, std::move(request), std::move(operands)).run();
-    auto work = std::make_unique<Work>(engine, std::move(request), std::move(operands));
-    if (exclusive.ptr() != Py_True || !engine.may_linger()) engine.progress_in_background();
+    if (!inputs || !(kBare || (is_list(inputs) && (!is_given(outputs) || is_list(outputs))))) {
+      throw std::logic_error("tensors that are not in a list");
+    }
+    const py::handle into = is_given(outputs) ? outputs : py::handle();
+    const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True};
+    if constexpr (kBlocking) return Work(engine, std::move(request), inputs, into, manner).run();
+    auto work = std::make_unique<Work>(engine, std::move(request), inputs, into, manner);
+    if (!manner.exclusive || !engine.may_linger()) engine.progress_in_background();
     return py::cast(std::move(work));
   }
 };
@@ -168,8 +166,10 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("size", &Engine::size)
       .def_property_readonly("counters", counters)
       .def("summonses_from", summonses_from);
-  FastCall<Submit<false>>::define(engine, "submit");
-  FastCall<Submit<true>>::define(engine, "run");
+  FastCall<Submit<false, false>>::define(engine, "submit");
+  FastCall<Submit<false, true>>::define(engine, "submit_one");
+  FastCall<Submit<true, false>>::define(engine, "run");
+  FastCall<Submit<true, true>>::define(engine, "run_one");
 
   module.def("find_adapters_with", Adapter::find_with);
   module.def("while_waiting", Work::while_waiting);

@@ -44,29 +44,25 @@ const char* shortage_mend(const py::error_already_set& error) {
 // Throws a local error as a Failure, in words for all ranks.
 class Operands::Reader {
  public:
-  Reader(const Engine& engine, Request& request, bool blocking, bool exclusive)
-      : engine_(engine),
-        request_(request),
-        kind_(request.signature.kind),
-        blocking_(blocking),
-        exclusive_(exclusive) {}
+  Reader(const Engine& engine, Request& request, Manner manner)
+      : engine_(engine), request_(request), kind_(request.signature.kind), manner_(manner) {}
 
   void read(py::handle input, py::handle output, Pair& pair) {
     const bool in_place =
         output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
     Layout& layout = request_.signature.tensors.emplace_back();
     using enum Tensor::Use;
-    const bool gathers_later = gathers(kind_) && !output && !blocking_;
-    const Tensor::Use written = exclusive_ ? kOwn : kWrite;
+    const bool gathers_later = gathers(kind_) && !output && !manner_.blocking;
+    const Tensor::Use written = manner_.exclusive ? kOwn : kWrite;
     const Tensor::Use use = in_place ? written : gathers_later ? kGatherLater : kRead;
-    pair.input = Tensor(name_of(kind_), input, use, layout, streams_);
+    pair.input.read(name_of(kind_), input, use, layout, streams_);
     pair.is_callers = static_cast<bool>(output);
     const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
     if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
       return request_.operands.push_back({pair.input.data(), pair.input.data()});
     }
     if (pair.is_callers) {
-      pair.output = read_output(output, layout);
+      read_output(output, layout, pair.output);
     } else if (kind_ == Kind::kReducescatter) {
       pair.output = pair.input.empty_like(layout, engine_.own_rows(layout.rows()), streams_);
     } else if (!gathers(kind_)) {
@@ -99,26 +95,25 @@ class Operands::Reader {
   }
 
  private:
-  Tensor read_output(py::handle output, Layout wanted) {
+  void read_output(py::handle output, const Layout& input, Tensor& tensor) {
     Layout layout;
-    Tensor tensor;
     try {
-      tensor = Tensor(name_of(kind_), output, Tensor::Use::kWrite, layout, streams_);
+      tensor.read(name_of(kind_), output, Tensor::Use::kWrite, layout, streams_);
     } catch (const py::error_already_set& error) {
       if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
       refuse("out cannot be written. " + std::string(py::str(error.value())));
     }
-    if (kind_ == Kind::kReducescatter) {
-      wanted.shape[0] = static_cast<std::int64_t>(engine_.own_rows(wanted.rows()));
-    } else if (gathers(kind_)) {  // the rows are checked once they are known
-      wanted.shape[0] = static_cast<std::int64_t>(layout.rows());
-      request_.signature.output_rows.push_back(layout.rows());
-    }
-    if (layout != wanted) {
+    // A gather's rows are checked once they are known.
+    if (gathers(kind_)) request_.signature.output_rows.push_back(layout.rows());
+    const std::size_t rows = gathers(kind_)                  ? layout.rows()
+                             : kind_ == Kind::kReducescatter ? engine_.own_rows(input.rows())
+                                                             : input.rows();
+    if (layout.rows() != rows || !layout.has_rows_like(input)) {
+      Layout wanted = input;
+      if (!wanted.shape.empty()) wanted.shape[0] = static_cast<std::int64_t>(rows);
       refuse("out is " + describe(layout, false) + ", and the result " +
              describe(wanted, gathers(kind_)) + ". Pass one that fits, or none.");
     }
-    return tensor;
   }
 
   [[noreturn]] void refuse(const std::string& problem) const {
@@ -128,13 +123,13 @@ class Operands::Reader {
   const Engine& engine_;
   Request& request_;
   Kind kind_;
-  bool blocking_, exclusive_;
+  Manner manner_;
   Streams streams_;
 };
 
 Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py::handle outputs,
-                   bool blocking, bool exclusive)
-    : blocking_(blocking) {
+                   Manner manner)
+    : manner_(manner) {
   Signature& signature = request.signature;
   const auto carry = [&](std::string error) {
     signature.error = std::move(error);
@@ -143,19 +138,11 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
     request.operands.clear();
   };
   try {
-    Reader reader(engine, request, blocking, exclusive);
-    const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
-    // Tied weights list a tensor twice, and in place it must be reduced once.
-    std::optional<std::unordered_set<PyObject*>> seen;
-    if (outputs.is(inputs) && count > 1 && !exclusive) seen.emplace(count);
-    for (std::size_t i = 0; i < count; ++i) {
-      const py::handle input = item(inputs, i);
-      if (seen && !seen->insert(input.ptr()).second) continue;
-      reader.read(input, outputs ? item(outputs, i) : py::handle(), pairs_.emplace_back());
-    }
-    // A list kept for each of thousands of pending tensors would keep Python's collector busy.
-    if (outputs.is(inputs) && (blocking || count > 1)) {
-      in_place_ = py::reinterpret_borrow<py::list>(inputs);
+    Reader reader(engine, request, manner);
+    if (manner.bare) {
+      reader.read(inputs, outputs, pairs_.emplace_back());
+    } else {
+      read_lists(reader, inputs, outputs);
     }
     if (request.grouped) reader.require_one_device(pairs_);
     reader.follow_streams();
@@ -169,22 +156,34 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
   }
 }
 
+void Operands::read_lists(Reader& reader, py::handle inputs, py::handle outputs) {
+  const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
+  // Tied weights list a tensor twice, and in place it must be reduced once.
+  std::optional<std::unordered_set<PyObject*>> seen;
+  if (outputs.is(inputs) && count > 1 && !manner_.exclusive) seen.emplace(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const py::handle input = item(inputs, i);
+    if (seen && !seen->insert(input.ptr()).second) continue;
+    reader.read(input, outputs ? item(outputs, i) : py::handle(), pairs_.emplace_back());
+  }
+  if (outputs.is(inputs)) in_place_ = py::reinterpret_borrow<py::list>(inputs);
+}
+
+py::object Operands::result(Request& request, std::size_t index) const {
+  const auto& [input, output, is_callers] = pairs_[index];
+  if (is_callers) return (output ? output : input).written(!manner_.blocking);
+  if (output) return output.filled();
+  return input.gathered(request.signature.tensors[index], request.operands[index]);
+}
+
 py::object Operands::results(Request& request) const {
+  if (manner_.bare) return result(request, 0);
   if (in_place_) {
-    for (const Pair& pair : pairs_) pair.input.written(!blocking_);
+    for (const Pair& pair : pairs_) pair.input.written(!manner_.blocking);
     return in_place_;
   }
   py::list results(pairs_.size());
-  for (std::size_t i = 0; i < pairs_.size(); ++i) {
-    const auto& [input, output, is_callers] = pairs_[i];
-    if (is_callers) {
-      results[i] = (output ? output : input).written(!blocking_);
-    } else if (output) {
-      results[i] = output.filled();
-    } else {
-      results[i] = input.gathered(request.signature.tensors[i], request.operands[i]);
-    }
-  }
+  for (std::size_t i = 0; i < pairs_.size(); ++i) results[i] = result(request, i);
   if (request.signature.kind == Kind::kAlltoall) results.append(as_tuple(request.received_splits));
   if (request.signature.kind == Kind::kJoin) results.append(request.last_to_join);
   return results;

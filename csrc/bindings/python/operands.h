@@ -8,17 +8,22 @@
 
 namespace hvd {
 
+// How Python made a call.
+struct Manner {
+  bool blocking;   // if not, the caller may touch the tensors before their results
+  bool bare;       // one tensor in and one result out, neither in a list
+  bool exclusive;  // the program cannot reach the tensors meanwhile
+};
+
 // Keeps the request's memory alive.
 class Operands {
  public:
-  Operands() = default;
-
-  // Both are lists. `outputs` is null for new ones, or `inputs` itself for an allreduce or a
+  // `outputs` is null for new ones, or `inputs` itself for an allreduce or a
   // broadcast in place. A bad input throws. A fault that the other ranks are unlikely to share
   // would leave them waiting, so it becomes the request's error instead: a bad output, mixed
   // devices, or a GPU's failure.
   Operands(const Engine& engine, Request& request, pybind11::handle inputs,
-           pybind11::handle outputs, bool blocking, bool exclusive);
+           pybind11::handle outputs, Manner manner);
 
   // One for each input, then an alltoall's received splits or a join's last rank. Call it once.
   pybind11::object results(Request& request) const;
@@ -31,7 +36,10 @@ class Operands {
     bool is_callers = false;
   };
 
-  bool blocking_ = false;  // if not, the caller may touch the tensors before their results
+  void read_lists(Reader& reader, pybind11::handle inputs, pybind11::handle outputs);
+  pybind11::object result(Request& request, std::size_t index) const;
+
+  Manner manner_{};
   SmallVector<Pair, 1> pairs_;
   pybind11::object in_place_;  // the list of inputs, if it serves as that of the results
 };

@@ -32,9 +32,10 @@ Extents with_rows(const Layout& layout, std::size_t rows) {
 
 }  // namespace
 
-Tensor::Tensor(std::string_view operation, py::handle given, Use use, Layout& layout,
-               Streams& streams)
-    : adapter_(&Adapter::of(operation, given)), given_(py::reinterpret_borrow<py::object>(given)) {
+void Tensor::read(std::string_view operation, py::handle given, Use use, Layout& layout,
+                  Streams& streams) {
+  adapter_ = &Adapter::of(operation, given);
+  given_ = py::reinterpret_borrow<py::object>(given);
   plain_ = adapter_->may_be_plain() && read_if_plain(use, layout);
   if (plain_) {
     ++plain_tensors;

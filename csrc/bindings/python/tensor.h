@@ -27,10 +27,9 @@ class Tensor {
     kGatherLater,  // read, and the pattern of a result that is made after the call has returned
   };
 
-  Tensor() = default;
   // Fills in `layout`, and adds to `streams` the one that a GPU tensor must follow.
-  Tensor(std::string_view operation, pybind11::handle given, Use use, Layout& layout,
-         Streams& streams);
+  void read(std::string_view operation, pybind11::handle given, Use use, Layout& layout,
+            Streams& streams);
 
   // A new tensor like this one, which has `layout`, but for its rows if those are given.
   Tensor empty_like(const Layout& layout, std::optional<std::size_t> rows, Streams& streams) const;

@@ -103,10 +103,10 @@ py::handle waiting_callback;  // guarded by the GIL
 
 }  // namespace
 
-Work::Work(Engine& engine, RequestPtr request, Operands operands)
+Work::Work(Engine& engine, RequestPtr request, py::handle inputs, py::handle outputs, Manner manner)
     : engine_(engine.shared_from_this()),
       request_(std::move(request)),
-      operands_(std::move(operands)) {
+      operands_(engine, *request_, inputs, outputs, manner) {
   Orphans::instance().release_among_oldest(2);  // keeps ahead of adoptions at a constant cost
   request_->will_be_awaited = true;
   engine_->submit(request_);

@@ -14,7 +14,8 @@ namespace hvd {
 class Work {
  public:
   // Submits the request. It makes no progress until it is waited for, or the engine is told to.
-  Work(Engine& engine, RequestPtr request, Operands operands);
+  Work(Engine& engine, RequestPtr request, pybind11::handle inputs, pybind11::handle outputs,
+       Manner manner);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   ~Work();

@@ -10,6 +10,7 @@
 namespace hvd {
 
 void RunningSum::begin(std::byte* sum) const {
+  if (!widens() && reduction.prescale == 1) return copy_bytes(tensor.in, tensor.bytes, sum);
   convert(reduction, {tensor.in, Form::kTensor}, {sum, Form::kWide}, count());
 }
 
@@ -21,6 +22,9 @@ void RunningSum::merge(std::byte* sum, const std::byte* other, bool other_is_low
 }
 
 void RunningSum::end(const std::byte* sum) const {
+  if (!widens() && reduction.postscale == 1 && reduction.divisor() == 1) {
+    return copy_bytes(sum, tensor.bytes, tensor.out);
+  }
   convert(reduction, {sum, Form::kWide}, {tensor.out, Form::kTensor}, count());
 }
 

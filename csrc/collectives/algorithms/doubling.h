@@ -22,7 +22,10 @@ struct RunningSum {
   Piece tensor;
 
   std::size_t count() const { return tensor.bytes / size_of(reduction.dtype); }
-  std::size_t bytes() const { return count() * size_of(wide(reduction.dtype)); }
+  bool widens() const { return wide(reduction.dtype) != reduction.dtype; }
+  std::size_t bytes() const {
+    return widens() ? count() * size_of(wide(reduction.dtype)) : tensor.bytes;
+  }
 
   void begin(std::byte* sum) const;
   void merge(std::byte* sum, const std::byte* other, bool other_is_lower) const;

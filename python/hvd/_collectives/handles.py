@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from hvd._common import explain
@@ -10,8 +9,6 @@ from hvd._core import Work
 from hvd.exceptions import ShutdownError
 
 Finish = Callable[[list[Any]], Any]  # makes a call's result from its work's
-
-_first: Finish = itemgetter(0)
 
 # Apart, since a tuple for each of thousands of pending calls would keep Python's collector busy.
 _pending: dict[int, Work] = {}
@@ -24,9 +21,11 @@ class ClearedHandleError(ShutdownError, ValueError):
     """A handle has outlived its job. Horovod raises ValueError for that."""
 
 
-def issue(work: Work, finish: Finish = _first) -> int:
+def issue(work: Work, finish: Finish | None = None) -> int:
     handle = next(_numbers)
-    _pending[handle], _finishes[handle] = work, finish
+    _pending[handle] = work
+    if finish is not None:
+        _finishes[handle] = finish
     return handle
 
 
@@ -53,12 +52,14 @@ def synchronize(handle: int) -> Any:
     if work is None:
         _refuse_if_cleared("synchronize", handle)
         return None
-    finish = _finishes.pop(handle, _first)
+    finish = _finishes.pop(handle, None)
     try:
-        return finish(work.wait())
+        return work.wait() if finish is None else finish(work.wait())
     except BaseException:
         if not work.done():  # an interrupted wait can be repeated
-            _pending[handle], _finishes[handle] = work, finish
+            _pending[handle] = work
+            if finish is not None:
+                _finishes[handle] = finish
         raise
 
 

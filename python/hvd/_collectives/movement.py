@@ -27,7 +27,7 @@ def allgather(
     With `out`, they are written there, and that is returned.
     """
     engine = engine_of(process_set, "allgather")
-    gathered: T = engine.run("allgather", [tensor], None if out is None else [out], name)[0]
+    gathered: T = engine.run_one("allgather", tensor, out, name)
     return gathered
 
 
@@ -40,7 +40,7 @@ def allgather_async(
 ) -> int:
     """Start an `allgather` and return a handle."""
     engine = engine_of(process_set, "allgather")
-    return issue(engine.submit("allgather", [tensor], None if out is None else [out], name))
+    return issue(engine.submit_one("allgather", tensor, out, name))
 
 
 def grouped_allgather(
@@ -64,7 +64,7 @@ def broadcast(
 ) -> T:
     """A copy of the root's tensor. `root_rank` is a global rank, also in a process set."""
     engine = engine_of(process_set, "broadcast")
-    copy: T = engine.run("broadcast", [tensor], None, name, root=root_rank)[0]
+    copy: T = engine.run_one("broadcast", tensor, None, name, root=root_rank)
     return copy
 
 
@@ -73,8 +73,7 @@ def broadcast_(
 ) -> T:
     """`broadcast` into `tensor` itself, which is returned."""
     engine = engine_of(process_set, "broadcast")
-    both = [tensor]
-    engine.run("broadcast", both, both, name, root=root_rank)
+    engine.run_one("broadcast", tensor, tensor, name, root=root_rank)
     return tensor
 
 
@@ -86,7 +85,7 @@ def broadcast_async(
 ) -> int:
     """Start a `broadcast` and return a handle."""
     engine = engine_of(process_set, "broadcast")
-    return issue(engine.submit("broadcast", [tensor], None, name, root=root_rank))
+    return issue(engine.submit_one("broadcast", tensor, None, name, root=root_rank))
 
 
 def broadcast_async_(
@@ -97,8 +96,7 @@ def broadcast_async_(
 ) -> int:
     """Start a `broadcast_` and return a handle."""
     engine = engine_of(process_set, "broadcast")
-    both = [tensor]
-    return issue(engine.submit("broadcast", both, both, name, root=root_rank))
+    return issue(engine.submit_one("broadcast", tensor, tensor, name, root=root_rank))
 
 
 def alltoall(
@@ -115,9 +113,9 @@ def alltoall(
     With `out`, what arrives is written there, and that is the tensor returned.
     """
     engine = engine_of(process_set, "alltoall")
-    outputs = None if out is None else [out]
     if splits is None:
-        return engine.run("alltoall", [tensor], outputs, name)[0]
+        return engine.run_one("alltoall", tensor, out, name)
+    outputs = None if out is None else [out]
     results = engine.run("alltoall", [tensor], outputs, name, splits=_listed(splits))
     return _with_counts(splits, results)
 

@@ -53,7 +53,7 @@ def allreduce(
         result = finish(engine.run("allgather", parts, None, name))
         return result
     sent, context = compression.compress(tensor)
-    (reduced,) = engine.run("allreduce", [sent], None, name, op, prescale_factor, postscale_factor)
+    reduced = engine.run_one("allreduce", sent, None, name, op, prescale_factor, postscale_factor)
     result = compression.decompress(reduced, context)
     return result
 
@@ -72,8 +72,7 @@ def allreduce_(
     if average is not None or not (op is Sum or op is None or op is Average):
         op = ops.resolve("allreduce", op, average)
     engine = engine_of(process_set, "allreduce")
-    both = [tensor]
-    engine.run("allreduce", both, both, name, op, prescale_factor, postscale_factor)
+    engine.run_one("allreduce", tensor, tensor, name, op, prescale_factor, postscale_factor)
     return tensor
 
 
@@ -93,7 +92,7 @@ def allreduce_async(
         parts, finish = sparse.as_allgather(tensor, op, prescale_factor, postscale_factor, engine)
         return issue(engine.submit("allgather", parts, None, name), finish)
     return issue(
-        engine.submit("allreduce", [tensor], None, name, op, prescale_factor, postscale_factor)
+        engine.submit_one("allreduce", tensor, None, name, op, prescale_factor, postscale_factor)
     )
 
 
@@ -110,9 +109,8 @@ def allreduce_async_(
     if average is not None or not (op is Sum or op is None or op is Average):
         op = ops.resolve("allreduce", op, average)
     engine = engine_of(process_set, "allreduce")
-    both = [tensor]
     return issue(
-        engine.submit("allreduce", both, both, name, op, prescale_factor, postscale_factor)
+        engine.submit_one("allreduce", tensor, tensor, name, op, prescale_factor, postscale_factor)
     )
 
 

@@ -39,9 +39,8 @@ def reducescatter(
     if not (op is Sum or op is Average):  # as in `allreduce_`
         op = ops.resolve("reducescatter", op)
     engine = engine_of(process_set, "reducescatter")
-    outputs = None if out is None else [out]
-    (result,) = engine.run(
-        "reducescatter", [tensor], outputs, name, op, prescale_factor, postscale_factor
+    result = engine.run_one(
+        "reducescatter", tensor, out, name, op, prescale_factor, postscale_factor
     )
     return result
 
@@ -59,7 +58,7 @@ def reducescatter_async(
     """Start a `reducescatter` and return a handle."""
     options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
     engine = engine_of(process_set, "reducescatter")
-    return issue(engine.submit("reducescatter", [tensor], None if out is None else [out], *options))
+    return issue(engine.submit_one("reducescatter", tensor, out, *options))
 
 
 def grouped_reducescatter(

@@ -1,7 +1,8 @@
 #include "collectives/collectives.h"
 
 #include <algorithm>
-#include <array>
+#include <functional>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -80,16 +81,45 @@ void allgather_across_hosts(Group& group, Memory& memory, const Chunks& chunks) 
   if (group.shm() != nullptr) shared_allgather(*group.shm(), memory, from_afar);
 }
 
-// Between two ranks, an allgather of one tensor is an alltoall. Among more, the shared-memory
-// buffer's second copy is shared by several readers, and reading directly saves little.
-bool swap_directly(Group& group, Memory& memory, const Chunks& chunks) {
-  if (group.size() != 2 || !group.topology().one_host()) return false;
-  const std::array blocks{chunks[0].direct(memory, chunks[0].all()),
-                          chunks[1].direct(memory, chunks[1].all())};
-  if (blocks[0].out == nullptr || blocks[1].out == nullptr) return false;
-  const Piece own = blocks[group.rank()];
-  return direct_alltoall(*group.shm(), memory, std::array{own, own}, blocks,
-                         std::max(blocks[0].bytes, blocks[1].bytes));
+// The three collectives below may copy directly, if each rank's part is one piece of host memory.
+using enum Routes::Collective;
+
+void alltoall_within_host(Group& group, Memory& memory, std::span<const Piece> outgoing,
+                          std::span<const Piece> incoming, std::size_t longest) {
+  ShmBuffer& shm = *group.shm();
+  const auto buffered = [&] { shared_alltoall(shm, memory, outgoing, incoming, longest); };
+  if (!memory.is_host() || !group.routes().has_choice(longest)) return buffered();
+  const auto direct = [&] { return direct_alltoall(shm, memory, outgoing, incoming, longest); };
+  group.routes().take_quicker(shm, kAlltoall, longest, std::cref(direct), std::cref(buffered));
+}
+
+void allgather_within_host(Group& group, Memory& memory, const Chunks& chunks) {
+  ShmBuffer& shm = *group.shm();
+  const auto buffered = [&] { shared_allgather(shm, memory, chunks); };
+  const std::size_t longest = std::ranges::max(chunks | std::views::transform(&Pieces::size));
+  if (!memory.is_host() || !group.routes().has_choice(longest) ||
+      std::ranges::any_of(chunks, &Pieces::is_fused)) {
+    return buffered();
+  }
+  const auto direct = [&] {
+    PerRank<Piece> blocks;
+    for (const Pieces& chunk : chunks) blocks.push_back(chunk.direct(memory, chunk.all()));
+    const PerRank<Piece> own(blocks.size(), blocks[shm.rank()]);
+    return direct_alltoall(shm, memory, own, blocks, longest);
+  };
+  group.routes().take_quicker(shm, kAllgather, longest, std::cref(direct), std::cref(buffered));
+}
+
+void broadcast_within_host(Group& group, Memory& memory, const Pieces& data, int root) {
+  ShmBuffer& shm = *group.shm();
+  const auto buffered = [&] { shared_broadcast(shm, memory, data, root); };
+  if (!memory.is_host() || !group.routes().has_choice(data.size()) || data.is_fused()) {
+    return buffered();
+  }
+  const auto direct = [&] {
+    return direct_broadcast(shm, memory, data.direct(memory, data.all()), root);
+  };
+  group.routes().take_quicker(shm, kBroadcast, data.size(), std::cref(direct), std::cref(buffered));
 }
 
 // Whether a tensor is summed in the order of recursive doubling. Like all else that decides its
@@ -138,10 +168,10 @@ void reducescatter(Group& group, Memory& memory, const Chunks& chunks, const Red
 }
 
 void allgather(Group& group, Memory& memory, const Chunks& chunks) {
-  if (swap_directly(group, memory, chunks)) return;
   const Topology& topology = group.topology();
-  if (ShmBuffer* shm = group.shm()) {
-    shared_allgather(*shm, memory, select(chunks, topology.neighbours()));
+  if (group.shm() != nullptr) {
+    if (topology.one_host()) return allgather_within_host(group, memory, chunks);
+    allgather_within_host(group, memory, select(chunks, topology.neighbours()));
   } else {
     chunks[group.rank()].keep(memory, chunks[group.rank()].all());
     memory.finish();
@@ -151,6 +181,7 @@ void allgather(Group& group, Memory& memory, const Chunks& chunks) {
 
 void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
   const Topology& topology = group.topology();
+  if (topology.one_host() && group.size() > 1) return broadcast_within_host(group, memory, data, root);
   // One rank of each host receives for it: the first, or the root itself.
   RingOrder receivers{{}, topology.host()};
   for (const std::vector<int>& host : topology.hosts) receivers.ranks.push_back(host[0]);
@@ -160,8 +191,8 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
   if (!topology.one_host() && group.rank() == receiver) {
     tree_broadcast(group, memory, receivers, data, topology.host_of[root]);
   }
-  if (ShmBuffer* shm = group.shm()) {
-    shared_broadcast(*shm, memory, receiver == root ? data : data.results(),
+  if (group.shm() != nullptr) {
+    broadcast_within_host(group, memory, receiver == root ? data : data.results(),
                      topology.local_rank_of[receiver]);
   } else if (group.rank() == root) {
     data.keep(memory, data.all());
@@ -172,11 +203,11 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
 // Across hosts: n - 1 steps, in each of which a rank sends to one peer and receives from another.
 void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
               std::span<const Piece> incoming, std::size_t longest) {
+  if (group.topology().one_host() && group.size() > 1) {
+    return alltoall_within_host(group, memory, outgoing, incoming, longest);
+  }
   const int me = group.rank();
-  ShmBuffer* shm = group.topology().one_host() ? group.shm() : nullptr;
-  if (shm != nullptr && direct_alltoall(*shm, memory, outgoing, incoming, longest)) return;
   Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
-  if (shm != nullptr) return shared_alltoall(*shm, memory, outgoing, incoming, longest);
   for (int distance = 1; distance < group.size(); ++distance) {
     const int to = (me + distance) % group.size();
     const int from = (me + group.size() - distance) % group.size();

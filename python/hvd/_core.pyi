@@ -12,7 +12,7 @@ class Work:
     """A submitted request. It keeps its tensors alive, and runs to its end even if dropped."""
 
     def done(self) -> bool: ...
-    def wait(self) -> list[Any]:
+    def wait(self) -> Any:
         """Wait without the GIL, and return the results or raise the failure.
 
         There is a result for each input. An alltoall adds its received splits, and a join the last
@@ -76,7 +76,7 @@ class Engine:
 
         data_bytes: sent by the ring, tree and pairwise algorithms.
         round_messages, round_bytes: sent in matching rounds and recursive doubling.
-        direct_reads: collectives that read their neighbours' memory.
+        direct_transfers: collectives that copied straight between neighbours' tensors.
         plain_tensors: read without their adapter, in any process set.
         """
 

@@ -145,9 +145,9 @@ py::list summonses_from(const Engine& engine, const std::vector<int>& ranks) {
 }
 
 py::dict counters(const Engine& engine) {
-  const auto [data_bytes, butterfly, direct_reads] = engine.protocol().counters();
+  const auto [data_bytes, butterfly, direct_transfers] = engine.protocol().counters();
   return py::dict("data_bytes"_a = data_bytes, "round_messages"_a = butterfly.messages,
-                  "round_bytes"_a = butterfly.bytes, "direct_reads"_a = direct_reads,
+                  "round_bytes"_a = butterfly.bytes, "direct_transfers"_a = direct_transfers,
                   "plain_tensors"_a = Tensor::plain_count());
 }
 

@@ -1,15 +1,18 @@
 #include "collectives/algorithms/shared.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <utility>
 
 namespace hvd {
 namespace {
 
-void barrier(ShmBuffer& shm, Memory& memory) {
+std::uint64_t arrive(ShmBuffer& shm, Memory& memory) {
   memory.finish();
-  shm.barrier();
+  return shm.arrive();
 }
+
+void barrier(ShmBuffer& shm, Memory& memory) { shm.await_all(arrive(shm, memory)); }
 
 // Cell j of rank i's slot carries i's input for chunk j.
 void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks,
@@ -75,11 +78,10 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
   for (std::size_t segment = 0; segment < segments; ++segment) {
     const auto range = [&](int chunk) { return chunks[chunk].segment(segment, slots.bytes); };
     shm.next_step();
-    if (me < owners) {
-      chunks[me].gather(memory, range(me), slot(me));
-      chunks[me].keep(memory, range(me));
-    }
-    barrier(shm, memory);
+    if (me < owners) chunks[me].gather(memory, range(me), slot(me));
+    const auto posted = arrive(shm, memory);
+    if (me < owners) chunks[me].keep(memory, range(me));
+    shm.await_all(posted);
     for (int chunk = 0; chunk < owners; ++chunk) {
       if (chunk != me) chunks[chunk].scatter(memory, range(chunk), slot(chunk));
     }
@@ -88,24 +90,27 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
 }
 
 void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int root) {
-  // The first segment and the last are copied by one side alone, so a short message is cut finer.
-  // A device copies a whole slot in less time than its barrier takes.
-  constexpr std::size_t kStages = 8;
-  constexpr std::size_t kWorthABarrier = std::size_t{16} << 10;
+  // The first part and the last are copied by one side alone, so a slot is posted in parts. A
+  // device copies a whole slot in less time than it takes to wait for the copy.
+  constexpr std::size_t kPart = std::size_t{16} << 10;
   const Slots& slots = memory.slots();
-  const std::size_t least = memory.is_host() ? kWorthABarrier : slots.bytes;
-  const std::size_t bytes =
-      std::min(slots.bytes, std::max(least, round_up(data.size() / kStages, kCacheLine)));
-  for (std::size_t segment = 0; segment < ceil_div(data.size(), bytes); ++segment) {
-    const Range range = data.segment(segment, bytes);
+  const std::size_t part_bytes = memory.is_host() ? kPart : slots.bytes;
+  for (std::size_t index = 0; index < ceil_div(data.size(), slots.bytes); ++index) {
+    const Range segment = data.segment(index, slots.bytes);
     shm.next_step();
-    if (shm.rank() == root) data.gather(memory, range, slots.at(root, shm.side()));
-    barrier(shm, memory);
-    if (shm.rank() == root) {
-      data.keep(memory, range);
-    } else {
-      data.scatter(memory, range, slots.at(root, shm.side()));
+    std::byte* slot = slots.at(root, shm.side());
+    std::uint64_t begun = 0;
+    for (std::size_t at = 0; at < segment.size(); at += part_bytes) {
+      const Range part = Range{segment.begin + at, segment.begin + at + part_bytes}.within(segment.end);
+      if (shm.rank() == root) data.gather(memory, part, slot + at);
+      const auto posted = arrive(shm, memory);
+      if (at == 0) begun = posted;
+      if (shm.rank() == root) continue;
+      shm.await(root, posted);
+      data.scatter(memory, part, slot + at);
     }
+    if (shm.rank() == root) data.keep(memory, segment);
+    shm.await_all(begun);  // so that nobody gets two steps ahead
   }
   memory.finish();
 }
@@ -121,14 +126,16 @@ void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
   };
   for (std::size_t at = 0; at < longest; at += cell_bytes) {
     const auto segment = [&](Piece piece) {
-      return piece.slice({std::min(at, piece.bytes), std::min(at + cell_bytes, piece.bytes)});
+      return piece.slice(Range{at, at + cell_bytes}.within(piece.bytes));
     };
     shm.next_step();
     for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(outgoing[rank]);
       if (rank != me) memory.copy(piece.in, piece.bytes, cell(me, rank));
     }
-    barrier(shm, memory);
+    const auto posted = arrive(shm, memory);
+    if (at == 0) Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
+    shm.await_all(posted);
     for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(incoming[rank]);
       if (rank != me) memory.copy(cell(rank, me), piece.bytes, piece.out);

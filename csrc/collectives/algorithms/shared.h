@@ -27,13 +27,13 @@ void shared_reducescatter(ShmBuffer& shm, Memory& memory, std::span<const Pieces
 // Cost: 1 barrier a segment; each rank copies S + S / n bytes.
 void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks);
 
-// The root posts one segment while the others copy the one before.
-// Cost: 1 barrier a segment; each rank copies S bytes.
+// The others copy each part as soon as the root has posted it. The root waits only to reuse a slot.
+// Cost: each rank copies S bytes.
 void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int root);
 
-// Sends the input of outgoing[i] to each other rank i, and fills the output of incoming[i] from it.
-// `longest` is the longest piece on any rank. Cost: 1 barrier a segment; 2 copies of all that
-// moves.
+// Sends the input of outgoing[i] to rank i, and fills the output of incoming[i] from it. `longest`
+// is the longest piece on any rank.
+// Cost: 1 barrier a segment; 2 copies of all that moves.
 void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outgoing,
                      std::span<const Piece> incoming, std::size_t longest);
 

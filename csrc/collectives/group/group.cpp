@@ -38,7 +38,7 @@ std::size_t Group::small_bytes() const {
 }
 
 Counters Group::counters() const {
-  return {data_.bytes_sent(), butterfly_.traffic(), shm_ ? shm_->direct_reads() : 0};
+  return {data_.bytes_sent(), butterfly_.traffic(), routes_.direct_transfers()};
 }
 
 std::unique_ptr<Link> Group::connect(int peer, std::size_t index) {
@@ -69,8 +69,8 @@ ByteSpan Group::workspace(std::size_t bytes) {
 
 bool Group::close() {
   butterfly_.close();
-  if (shm_) shm_->abort();
-  return data_.quiet() && links_.quiet();
+  const bool unwritten = !shm_ || shm_->abort();
+  return unwritten && data_.quiet() && links_.quiet();
 }
 
 }  // namespace hvd

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "collectives/group/butterfly.h"
+#include "collectives/group/routes.h"
 #include "collectives/group/topology.h"
 #include "collectives/memory/memory.h"
 #include "common/waiter.h"
@@ -46,7 +47,7 @@ struct Membership {
 struct Counters {
   std::uint64_t data_bytes;    // that the ring, tree and pairwise algorithms have sent
   Traffic butterfly;           // in matching rounds and recursive doubling
-  std::uint64_t direct_reads;  // collectives that read their neighbours' memory
+  std::uint64_t direct_transfers;  // collectives that copied straight between neighbours
 };
 
 SharedLayout shared_layout(int size, std::size_t segment_bytes);
@@ -68,6 +69,7 @@ class Group {
   Channel& channel() { return data_; }
   Butterfly& butterfly() { return butterfly_; }
   ShmBuffer* shm() { return shm_ ? &*shm_ : nullptr; }  // null for a rank alone on its host
+  Routes& routes() { return routes_; }
   Waiter& waiter() { return waiter_; }
   Counters counters() const;
   void warn(const std::string& message) const { warn_(message); }
@@ -85,8 +87,8 @@ class Group {
   // that grows on demand.
   ByteSpan workspace(std::size_t bytes);
 
-  // Ends all traffic. False if the transport may still touch this object's buffers, or a
-  // collective's.
+  // Ends all traffic. False if the transport or a neighbour may still touch this object's buffers,
+  // or a collective's.
   bool close();
 
  private:
@@ -100,6 +102,7 @@ class Group {
   SharedLayout layout_;
   Channel data_, links_;
   std::optional<ShmBuffer> shm_;
+  Routes routes_;
   Butterfly butterfly_;
   HostMemory host_;
   Bytes workspace_;

@@ -15,6 +15,8 @@ struct Range {
   std::size_t begin = 0, end = 0;
 
   std::size_t size() const { return end - begin; }
+  // What of it lies in the first `bytes`.
+  Range within(std::size_t bytes) const { return {std::min(begin, bytes), std::min(end, bytes)}; }
 };
 
 // Part `index` of `total` bytes cut into `parts`, as evenly as whole cache lines allow.
@@ -44,11 +46,12 @@ class Pieces {
   void append(const Pieces& other, Range range);
 
   std::size_t size() const { return ends_.empty() ? 0 : ends_.back(); }
+  bool is_fused() const { return pieces_.size() > 1; }
   Range all() const { return {0, size()}; }
 
   // Segment `index` of those `bytes` long. The last is shorter, and those beyond it are empty.
   Range segment(std::size_t index, std::size_t bytes) const {
-    return {std::min(size(), index * bytes), std::min(size(), (index + 1) * bytes)};
+    return Range{index * bytes, (index + 1) * bytes}.within(size());
   }
 
   // Calls visit(piece, offset within `range`) for all that lies in `range`. O(log n + visits).

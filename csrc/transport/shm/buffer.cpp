@@ -16,14 +16,34 @@ ShmBuffer::ShmBuffer(std::shared_ptr<SharedMemory> memory, SharedLayout layout,
   for (int i = 0; i < size(); ++i) host_slots_.first.push_back(memory_->data() + layout.slots(i));
 }
 
-void ShmBuffer::barrier() {
+std::uint64_t ShmBuffer::arrive() {
   counters(rank_).barriers.store(++barriers_, std::memory_order_release);
+  return barriers_;
+}
+
+void ShmBuffer::await(int rank, std::uint64_t arrival) {
+  waiter_->until([&] { return counters(rank).barriers.load(std::memory_order_acquire) >= arrival; },
+                 members_[rank]);
+}
+
+void ShmBuffer::await_all(std::uint64_t arrival) {
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank_) continue;
-    waiter_->until(
-        [&] { return counters(peer).barriers.load(std::memory_order_acquire) >= barriers_; },
-        members_[peer]);
+    if (peer != rank_) await(peer, arrival);
   }
+}
+
+bool ShmBuffer::abort() {
+  counters(rank_).aborted = true;
+  // A write takes milliseconds, unless its process has been stopped or killed.
+  constexpr std::chrono::seconds kPatience(1);
+  Backoff backoff;
+  for (int peer = 0; peer < size(); ++peer) {
+    while (counters(peer).writes_to == rank_ + 1) {
+      if (backoff.waited() > kPatience) return false;
+      backoff.pause({});
+    }
+  }
+  return true;
 }
 
 bool ShmBuffer::all_have_left() const {

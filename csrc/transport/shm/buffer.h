@@ -49,18 +49,24 @@ class ShmBuffer {
   bool returning() const { return steps_ / 2 % 2 != 0; }
 
   // A barrier, after which all that was written before it can be read.
-  void barrier();
+  void barrier() { await_all(arrive()); }
+  // Its halves. Every rank arrives equally often, and each time gets the same number.
+  std::uint64_t arrive();
+  void await(int rank, std::uint64_t arrival);
+  void await_all(std::uint64_t arrival);
 
-  // Whether to try PeerMemory. All ranks must stop at the same step.
-  bool may_read_peers() const { return may_read_peers_; }
-  void stop_reading_peers() { may_read_peers_ = false; }
-  // The collectives that it has served.
-  std::uint64_t direct_reads() const { return direct_reads_; }
-  void count_direct_read() { ++direct_reads_; }
-
-  // Says that this rank's tensors are its caller's again.
-  void abort() { counters(rank_).aborted = true; }
+  // Says that this rank's tensors are its caller's again. False if a neighbour may yet write them.
+  bool abort();
   bool has_aborted(int rank) const { return counters(rank).aborted; }
+
+  // Calls `write`, which writes the tensors of `rank`, unless that has aborted.
+  template <class Write>
+  void write_unless_aborted(int rank, Write write) {
+    // Each side sets its flag and then reads the other's, so at least one of them sees both.
+    counters(rank_).writes_to = rank + 1;
+    if (!has_aborted(rank)) write();
+    counters(rank_).writes_to = 0;
+  }
 
   // Says that this rank has let go of the others' device slots.
   void leave() { counters(rank_).left = true; }
@@ -69,6 +75,7 @@ class ShmBuffer {
  private:
   struct Counters {
     std::atomic<std::uint64_t> barriers;
+    std::atomic<int> writes_to;  // a rank plus one, or 0
     std::atomic<bool> aborted, left;
   };
 
@@ -83,8 +90,7 @@ class ShmBuffer {
   std::vector<int> members_;
   int rank_;
   Waiter* waiter_;
-  std::uint64_t barriers_ = 0, steps_ = 0, direct_reads_ = 0;
-  bool may_read_peers_ = true;
+  std::uint64_t barriers_ = 0, steps_ = 0;
 };
 
 }  // namespace hvd

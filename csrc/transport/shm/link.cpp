@@ -1,13 +1,13 @@
-
 #include "transport/shm/link.h"
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "common/errors.h"
+#include "reduce/reduce.h"
 
 namespace hvd {
 namespace {
@@ -41,7 +41,10 @@ class SharedLink final : public Link {
       if (!has_room()) return false;
       Frame& frame = outbox_.frames[produced_ % kFrames];
       const ByteView part = message.subspan(sent_, std::min(kFrameBytes, message.size() - sent_));
-      std::ranges::copy(part, frame.data.begin());
+      // The receiver keeps reading the first line, so that is written last, and all at once.
+      const std::size_t head = std::min(kCacheLine - offsetof(Frame, data), part.size());
+      copy_bytes(part.data() + head, part.size() - head, frame.data.data() + head);
+      std::copy_n(part.data(), head, frame.data.data());
       frame.message_bytes = static_cast<std::uint32_t>(message.size());
       frame.number.store(++produced_, std::memory_order_release);
       sent_ += part.size();

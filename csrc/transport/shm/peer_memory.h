@@ -1,4 +1,4 @@
-// Reading the memory of another process on this host, in one copy.
+// Reading and writing the memory of another process on this host, in one copy.
 #pragma once
 
 #include <sys/types.h>
@@ -15,11 +15,13 @@ class PeerMemory {
  public:
   explicit PeerMemory(const std::byte* own);
 
-  // False if the kernel refuses, as it does in many containers. `into` may then hold anything.
-  bool read(ByteSpan into) const;
+  // These take less than 2 GiB, and return false if the kernel refuses, as it does in many
+  // containers. The destination may then hold anything.
+  bool read(std::size_t offset, ByteSpan into) const;
+  bool write(std::size_t offset, ByteView from) const;
 
  private:
-  const std::byte* data_;
+  std::byte* data_;
   pid_t process_;
   // A random number and its address. From another container, the id may name another process.
   std::uint64_t proof_;

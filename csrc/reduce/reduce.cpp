@@ -54,11 +54,12 @@ struct PathEntry {
   bool (*supported)();
   decltype(hvd::reduce)* reduce;
   decltype(hvd::copy_bytes)* copy;
+  decltype(hvd::stream_bytes)* stream;
 };
 
 constexpr auto kPaths = std::apply(
     []<class... Path>(Path...) {
-      return std::array{PathEntry{Path::kName, Path::supported, dispatch<Path>, Path::copy}...};
+      return std::array{PathEntry{Path::kName, Path::supported, dispatch<Path>, Path::copy, Path::stream}...};
     },
     VectorPaths{});
 
@@ -74,6 +75,10 @@ void reduce(const Reduction& reduction, std::span<const Source> sources, Sink si
 
 void copy_bytes(const std::byte* from, std::size_t bytes, std::byte* to) {
   chosen.load(std::memory_order_relaxed)->copy(from, bytes, to);
+}
+
+void stream_bytes(const std::byte* from, std::size_t bytes, std::byte* to) {
+  chosen.load(std::memory_order_relaxed)->stream(from, bytes, to);
 }
 
 float partial_scale(const Reduction& reduction) {

@@ -65,6 +65,8 @@ inline void convert(const Reduction& reduction, Source source, Sink sink, std::s
 
 // memcpy, for pieces that stay in cache on their way between ranks.
 void copy_bytes(const std::byte* from, std::size_t bytes, std::byte* to);
+// For a destination that would not stay there: it is written past the caches, without being read.
+void stream_bytes(const std::byte* from, std::size_t bytes, std::byte* to);
 
 // The power of two by which kPartial values are scaled, so that a float16 sum cannot overflow on
 // its way to an average that would not. It costs small values their low bits, so it is 1 unless

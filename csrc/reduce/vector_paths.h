@@ -35,6 +35,7 @@ struct Portable {
   static void copy(const std::byte* from, std::size_t n, std::byte* to) {
     std::copy_n(from, n, to);
   }
+  static void stream(const std::byte* from, std::size_t n, std::byte* to) { copy(from, n, to); }
 };
 
 #if defined(__x86_64__)
@@ -71,7 +72,6 @@ struct Avx2 {
   // glibc copies a segment's worth with `rep movsb`, which AMD's Zen 3 runs at a fraction of this
   // speed when the two addresses are aligned differently, as a tensor and a slot usually are.
   HVD_AVX2 static void copy(const std::byte* from, std::size_t n, std::byte* to) {
-    if (n >= kBeyondCache) return stream(from, n, to);
     std::size_t at = 0;
     for (; at + 64 <= n; at += 64) {
       prefetch_ahead<Access::kRead>(from + at);
@@ -85,10 +85,8 @@ struct Avx2 {
     std::copy_n(from + at, n - at, to + at);
   }
 
-  // More than a core's share of any cache, so that storing past the caches only saves reading.
-  static constexpr std::size_t kBeyondCache = std::size_t{16} << 20;
-
   HVD_AVX2 static void stream(const std::byte* from, std::size_t n, std::byte* to) {
+    if (n < 4096) return copy(from, n, to);  // the fence would cost more than it saves
     std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
     std::copy_n(from, at, to);
     for (; at + 64 <= n; at += 64) {
@@ -147,7 +145,12 @@ struct Avx512 : Avx2 {
   static void copy(const std::byte* from, std::size_t n, std::byte* to) {
     const std::uintptr_t lead =
         (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
-    if (n < 1024 || n >= kBeyondCache || (0 < lead && lead < 64)) return Avx2::copy(from, n, to);
+    if (n < 1024 || (0 < lead && lead < 64)) return Avx2::copy(from, n, to);
+    const std::size_t ragged = -reinterpret_cast<std::uintptr_t>(to) % 64;
+    std::copy_n(from, 64, to);
+    from += ragged;
+    to += ragged;
+    n -= ragged;
     asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(n) : : "memory");
   }
 };

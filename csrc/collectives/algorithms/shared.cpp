@@ -83,7 +83,7 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
     if (me < owners) chunks[me].keep(memory, range(me));
     shm.await_all(posted);
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), slot(chunk));
+      if (chunk != me) chunks[chunk].deliver(memory, range(chunk), slot(chunk));
     }
   }
   memory.finish();
@@ -92,9 +92,11 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
 void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int root) {
   // The first part and the last are copied by one side alone, so a slot is posted in parts. A
   // device copies a whole slot in less time than it takes to wait for the copy.
-  constexpr std::size_t kPart = std::size_t{16} << 10;
+  constexpr std::size_t kShortPart = std::size_t{16} << 10;
   const Slots& slots = memory.slots();
-  const std::size_t part_bytes = memory.is_host() ? kPart : slots.bytes;
+  const std::size_t part_bytes = !memory.is_host()            ? slots.bytes
+                                 : data.size() > slots.bytes ? 2 * kShortPart
+                                                             : kShortPart;
   for (std::size_t index = 0; index < ceil_div(data.size(), slots.bytes); ++index) {
     const Range segment = data.segment(index, slots.bytes);
     shm.next_step();
@@ -107,7 +109,7 @@ void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int ro
       if (at == 0) begun = posted;
       if (shm.rank() == root) continue;
       shm.await(root, posted);
-      data.scatter(memory, part, slot + at);
+      data.deliver(memory, part, slot + at);
     }
     if (shm.rank() == root) data.keep(memory, segment);
     shm.await_all(begun);  // so that nobody gets two steps ahead
@@ -138,7 +140,7 @@ void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
     shm.await_all(posted);
     for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(incoming[rank]);
-      if (rank != me) memory.copy(cell(rank, me), piece.bytes, piece.out);
+      if (rank != me) memory.deliver(cell(rank, me), piece.bytes, piece.out, incoming[rank].bytes);
     }
   }
   memory.finish();

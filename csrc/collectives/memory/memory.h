@@ -21,6 +21,11 @@ class Memory {
   virtual ~Memory() = default;
 
   virtual void copy(const std::byte* from, std::size_t bytes, std::byte* to) = 0;
+  // `copy`, to a part of a result that is `whole` bytes long.
+  virtual void deliver(const std::byte* from, std::size_t bytes, std::byte* to,
+                       std::size_t /*whole*/) {
+    copy(from, bytes, to);
+  }
   // All sources but the first have the same form.
   virtual void reduce(const Reduction& reduction, std::span<const Source> sources, Sink sink,
                       std::size_t count) = 0;
@@ -52,6 +57,11 @@ class HostMemory final : public Memory {
 
   void copy(const std::byte* from, std::size_t bytes, std::byte* to) override {
     copy_bytes(from, bytes, to);
+  }
+  void deliver(const std::byte* from, std::size_t bytes, std::byte* to, std::size_t whole) override {
+    // With its input, such a result is more than a core's share of the last cache, of 2 to 4 MiB.
+    constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
+    (whole < kBeyondCache ? copy_bytes : stream_bytes)(from, bytes, to);
   }
   void reduce(const Reduction& reduction, std::span<const Source> sources, Sink sink,
               std::size_t count) override {

@@ -36,8 +36,16 @@ void Pieces::scatter(Memory& memory, Range range, const std::byte* from) const {
            [&](Piece piece, std::size_t at) { memory.copy(from + at, piece.bytes, piece.out); });
 }
 
+void Pieces::deliver(Memory& memory, Range range, const std::byte* from) const {
+  for_each(range, [&](Piece piece, std::size_t at) {
+    memory.deliver(from + at, piece.bytes, piece.out, size());
+  });
+}
+
 void Pieces::keep(Memory& memory, Range range) const {
-  for_each(range, [&](Piece piece, std::size_t) { piece.keep(memory); });
+  for_each(range, [&](Piece piece, std::size_t) {
+ if (piece.in != piece.out) memory.deliver(piece.in, piece.bytes, piece.out, size());
+ });
 }
 
 ByteView Pieces::view(Memory& memory, Range range, std::byte* spare) const {

@@ -36,7 +36,7 @@ struct Piece {
 
   // Copies the input to the output.
   void keep(Memory& memory) const {
-    if (in != out) memory.copy(in, bytes, out);
+    if (in != out) memory.deliver(in, bytes, out, bytes);
   }
 };
 
@@ -70,6 +70,8 @@ class Pieces {
 
   void gather(Memory& memory, Range range, std::byte* to) const;           // from the inputs
   void scatter(Memory& memory, Range range, const std::byte* from) const;  // to the outputs
+  // `scatter`, to outputs that were not just read. See Memory::deliver.
+  void deliver(Memory& memory, Range range, const std::byte* from) const;
   void keep(Memory& memory, Range range) const;
 
   // The inputs in one run: where they lie if that is direct, otherwise gathered into `spare`.

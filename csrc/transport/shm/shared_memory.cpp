@@ -13,8 +13,10 @@ namespace {
 constexpr std::size_t kCounterBytes = 2 * kCacheLine;  // CPUs fetch lines in pairs
 constexpr std::size_t kPage = 4096;
 
+// Large tensors start near the start of a page. A copy slows down if its two ends lie at nearly the
+// same place in theirs, so slots start in the middle.
 std::size_t slots_offset(const SharedLayout& layout) {
-  return round_up(kCounterBytes + (layout.inboxes * kMailboxBytes), kPage);
+  return round_up(kCounterBytes + (layout.inboxes * kMailboxBytes), kPage) + (kPage / 2);
 }
 
 }  // namespace

@@ -34,8 +34,7 @@ def allreduce(launch: Launch) -> None:
 
 
 def others(launch: Launch) -> None:
-    small = [f"{kind}:8" for kind in cases.KINDS]
-    compare(launch, "hvd", [WORKER, *small, *cases.OTHERS.values()])
+    compare(launch, "hvd", [WORKER, *cases.OTHERS.values()])
 
 
 def dtypes(launch: Launch) -> None:

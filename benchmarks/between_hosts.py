@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from on_one_host import HERE, MIB, timed, trained
+from on_one_host import HERE, KIB, MIB, timed, trained
 from peers import Launch, Table, print_steps, print_table, run, size_text
 
 TCP_PAYLOAD = 0.956  # of the line rate, at an MTU of 1500
@@ -31,6 +31,17 @@ def bandwidth(launch: Launch, line_rate: float) -> None:
         times = timed(["hvd", "Gloo", "MPICH"], on_hosts(launch, hosts), {"": f"allreduce:{size}"})
         ideal = ring_bytes(size, hosts) / line_rate * 1e6
         table[f"{hosts} hosts, %"] = {name: 100 * ideal / row[""] for name, row in times.items()}
+    print_table(table, transposed=True)
+
+
+def fused(launch: Launch, line_rate: float) -> None:
+    """Many small tensors, over one tensor of their total."""
+    count, size = 200, 16 * KIB
+    cases = {"many": f"many_of_16k:{count}", "one": f"allreduce:{count * size}"}
+    table: Table = {}
+    for hosts, each in (3, 1), (4, 1), (7, 1), (8, 1), (4, 2), (3, 3):
+        (times,) = timed(["hvd on torch"], on_hosts(launch, hosts, each), cases).values()
+        table[f"{hosts} x {each}"] = {"Many / one": times["many"] / times["one"]}
     print_table(table, transposed=True)
 
 
@@ -68,4 +79,4 @@ def overlap(launch: Launch, line_rate: float) -> None:
     print_steps(table, "DDP")
 
 
-SECTIONS = {section.__name__: section for section in (bandwidth, links, model, overlap)}
+SECTIONS = {section.__name__: section for section in (bandwidth, fused, links, model, overlap)}

@@ -1,7 +1,7 @@
 """One rank of compare.py: microseconds for each case. Also runs on Horovod's Python 3.9.
 
-Usage: collectives_worker.py KIND:COUNT... LIBRARY. For a collective, the count is the bytes of the
-whole float32 array, as in nccl-tests. `OTHER_KINDS` has the rest.
+Usage: collectives_worker.py [--refused] [--busy] KIND:COUNT... LIBRARY. For a collective, the count
+is the bytes of the whole float32 array, as in nccl-tests. `OTHER_KINDS` has the rest.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import conditions
 import numpy as np
 from libraries import Library, load
 
@@ -52,8 +53,8 @@ def typed_allreduce(dtype: str, library: Library, size: int) -> Work:
     return library.collectives["allreduce"], tensor.zero_(), None
 
 
-def many_tensors(library: Library, count: int) -> Work:
-    """`count` asynchronous allreduces of 4 KiB, then a wait for each."""
+def many_tensors(size: int, library: Library, count: int) -> Work:
+    """`count` asynchronous allreduces of `size` bytes, then a wait for each."""
     import torch
 
     import horovod.torch as api
@@ -63,7 +64,7 @@ def many_tensors(library: Library, count: int) -> Work:
         for handle in handles:
             api.synchronize(handle)
 
-    tensors = [torch.full((1024,), float(i)) for i in range(count)]
+    tensors = [torch.full((size // 4,), float(i)) for i in range(count)]
     names = [f"tensor.{i}" for i in range(count)]
     reduce_all(tensors, names)
     assert all((x == i * library.size).all() for i, x in enumerate(tensors))
@@ -72,13 +73,14 @@ def many_tensors(library: Library, count: int) -> Work:
 
 OTHER_KINDS = {
     "local": local_sum,
-    "many": many_tensors,
+    "many": partial(many_tensors, 4 << 10),
+    "many_of_16k": partial(many_tensors, 16 << 10),
     **{dtype: partial(typed_allreduce, dtype) for dtype in ("float32", "float16", "bfloat16")},
 }
 
 
-def microseconds(library: Library, case: str) -> float:
-    """The median of five batches of calls, each about 50 ms long and timed on its slowest rank."""
+def microseconds(library: Library, case: str, batch_seconds: float) -> float:
+    """The median of five batches of calls, each timed on its slowest rank."""
     kind, count = case.split(":")
     call, first, second = OTHER_KINDS.get(kind, partial(collective, kind))(library, int(count))
 
@@ -94,13 +96,18 @@ def microseconds(library: Library, case: str) -> float:
 
     calls = 1
     for _ in range(2):  # the first estimate is of a cold call
-        calls = max(1, min(10_000, int(0.05 / batch(calls))))
+        calls = max(1, min(10_000, int(batch_seconds / batch(calls))))
     return statistics.median(batch(calls) for _ in range(5)) * 1e6
 
 
 if __name__ == "__main__":
-    *cases, name = sys.argv[1:]
+    *cases, name = (word for word in sys.argv[1:] if not word.startswith("--"))
+    if "--refused" in sys.argv:
+        conditions.refuse_direct_access()
     loaded = load(name)
-    times = {case: microseconds(loaded, case) for case in cases}
+    if "--busy" in sys.argv:
+        conditions.occupy_cores(loaded)
+    length = 0.2 if "--busy" in sys.argv else 0.02  # many of the scheduler's slices
+    times = {case: microseconds(loaded, case, length) for case in cases}
     if loaded.rank == 0:
         print(json.dumps(times))

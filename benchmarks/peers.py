@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -113,14 +113,15 @@ def three_figures(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.9g}"
 
 
-def print_table(rows: Table, transposed: bool = False) -> None:
-    """As Markdown, to three figures."""
+def print_table(rows: Mapping[str, Mapping[str, float | str]], transposed: bool = False) -> None:
+    """As Markdown, with numbers to three figures."""
     cases = list(next(iter(rows.values())))
     if transposed:
         rows, cases = {case: {name: rows[name][case] for name in rows} for case in cases}, [*rows]
     print("| | " + " | ".join(cases) + " |\n|---|" + "---:|" * len(cases))
     for name, values in rows.items():
-        cells = [three_figures(values[case]) for case in cases]
+        row = (values[case] for case in cases)
+        cells = [value if isinstance(value, str) else three_figures(value) for value in row]
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
 
 

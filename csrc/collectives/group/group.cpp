@@ -30,7 +30,7 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
 
 std::size_t Group::small_bytes() const {
   // Within a host, two barriers cost about as much as moving this once more.
-  constexpr std::size_t kWithinHost = std::size_t{4} << 10;
+  constexpr std::size_t kWithinHost = std::size_t{8} << 10;
   // Each host adds two steps to a ring, worth about this much of a link's time.
   constexpr std::size_t kPerHost = std::size_t{8} << 10;
   constexpr std::size_t kAtMost = std::size_t{256} << 10;

@@ -17,7 +17,7 @@ namespace {
 struct Frame {
   std::atomic<std::uint32_t> number;  // written last
   std::uint32_t message_bytes;
-  std::array<std::byte, (8 << 10) - 8> data;
+  std::array<std::byte, (8 << 10) + 256 - 8> data;  // a round with the most payloads, and its names
 };
 
 struct Mailbox {

@@ -11,6 +11,11 @@
 namespace hvd {
 namespace {
 
+// No share of `share_of` is longer.
+std::size_t longest_share(std::size_t bytes, std::size_t parts) {
+  return round_up(ceil_div(bytes, parts), kCacheLine);
+}
+
 // What one of some members sends and receives to get every member's term of its own share.
 struct Terms {
   std::vector<Piece> outgoing, incoming;
@@ -42,19 +47,32 @@ struct Terms {
 void fold_across_hosts(Group& group, const Reduction& reduction, Piece sums, std::byte* spare) {
   const RingOrder& rail = group.topology().rail;
   const Terms terms(sums, rail.size(), rail.size(), rail.position, spare);
+  // A window of segments, as in the ring. With one peer at a time, each would begin with a
+  // handshake on an idle link; with all at once, their packets would crowd each other out.
+  const std::size_t segment_bytes = group.tuning().segment_bytes;
+  std::array<std::array<Transfer, 2>, Memory::kWindow> window;
+  const auto drain = [&](std::array<Transfer, 2>& pair) {
+    for (Transfer& transfer : pair) group.wait(transfer);
+  };
+  std::size_t started = 0;
   for (int distance = 1; distance < rail.size(); ++distance) {
     const int to = rail.around(distance);
     const int from = rail.around(-distance);
-    group.exchange(rail.ranks[to], {terms.outgoing[to].in, terms.outgoing[to].bytes},
-                   rail.ranks[from], {terms.incoming[from].out, terms.incoming[from].bytes});
+    for (std::size_t at = 0; at < longest_share(sums.bytes, rail.size()); at += segment_bytes) {
+      const auto segment = [&](Piece piece) {
+        return piece.slice(Range{at, at + segment_bytes}.within(piece.bytes));
+      };
+      const Piece sent = segment(terms.outgoing[to]);
+      const Piece received = segment(terms.incoming[from]);
+      auto& pair = window[started++ % window.size()];
+      drain(pair);
+      pair = {group.channel().receive(rail.ranks[from], {received.out, received.bytes}),
+              group.channel().send(rail.ranks[to], {sent.in, sent.bytes})};
+    }
   }
+  std::ranges::for_each(window, drain);
   terms.fold(reduction, rail.position);
   ring_allgather(group, group.host(), rail, split_each({&sums, 1}, rail.size()));
-}
-
-// No share of `share_of` is longer.
-std::size_t longest_share(std::size_t bytes, std::size_t parts) {
-  return round_up(ceil_div(bytes, parts), kCacheLine);
 }
 
 }  // namespace

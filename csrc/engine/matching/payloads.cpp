@@ -33,8 +33,10 @@ std::size_t Payloads::choose(std::span<const RequestPtr> news) {
       const std::size_t offset = round_up(end, kAlignment);
       end = offset + (reduces(signature.kind) ? sum.bytes() : parts * sum.tensor.bytes);
       if (end > group_.small_bytes()) {
+        // If small tensors are left over, the others may as well go with them.
+        if (end - offset <= group_.small_bytes()) ends_.clear();
         payloads_.resize(ends_.empty() ? 0 : ends_.back());
-        return room;
+        return ends_.empty() ? 0 : room;
       }
       payloads_.push_back({request.get(), i, sum, offset});
     }

@@ -38,7 +38,9 @@ def timed(libraries: list[str], launch: Launch, cases: dict[str, str], *flags: s
 
 
 def against_fastest(times: Table, peers: list[str], ours: str = "hvd") -> dict[str, float]:
-    return {case: min(times[peer][case] for peer in peers) / times[ours][case] for case in times[ours]}
+    return {
+        case: min(times[peer][case] for peer in peers) / times[ours][case] for case in times[ours]
+    }
 
 
 def print_ratios(
@@ -80,7 +82,9 @@ def others(launch: Launch) -> None:
 
 
 def refused(launch: Launch) -> None:
-    print_ratios(["hvd", *MPIS], launch, ["allreduce", *KINDS], SIZES[4::2] + SIZES[-1:], "--refused")
+    print_ratios(
+        ["hvd", *MPIS], launch, ["allreduce", *KINDS], SIZES[4::2] + SIZES[-1:], "--refused"
+    )
 
 
 def on_torch(launch: Launch) -> None:

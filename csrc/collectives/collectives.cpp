@@ -181,7 +181,8 @@ void allgather(Group& group, Memory& memory, const Chunks& chunks) {
 
 void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
   const Topology& topology = group.topology();
-  if (topology.one_host() && group.size() > 1) return broadcast_within_host(group, memory, data, root);
+  if (topology.one_host() && group.size() > 1)
+    return broadcast_within_host(group, memory, data, root);
   // One rank of each host receives for it: the first, or the root itself.
   RingOrder receivers{{}, topology.host()};
   for (const std::vector<int>& host : topology.hosts) receivers.ranks.push_back(host[0]);
@@ -193,7 +194,7 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
   }
   if (group.shm() != nullptr) {
     broadcast_within_host(group, memory, receiver == root ? data : data.results(),
-                     topology.local_rank_of[receiver]);
+                          topology.local_rank_of[receiver]);
   } else if (group.rank() == root) {
     data.keep(memory, data.all());
     memory.finish();

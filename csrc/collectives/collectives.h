@@ -12,7 +12,8 @@
 
 namespace hvd {
 
-// Whether recursive doubling adds as the shared-memory buffer does, from the first rank to the last.
+// Whether recursive doubling adds as the shared-memory buffer does, from the first rank to the
+// last.
 bool doubles_in_rank_order(const Group& group);
 
 void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,

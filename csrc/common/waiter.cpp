@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Whether this thread shares its core with a busy process, such as a data loader. A yield gives that
-// a whole time slice, and ranks in lock step then take a slice for each segment. A sleeper gets the
-// core back as it wakes.
+// Whether this thread shares its core with a busy process, such as a data loader. A yield gives
+// that a whole time slice, and ranks in lock step then take a slice for each segment. A sleeper
+// gets the core back as it wakes.
 class Rivalry {
  public:
   bool lasts(Clock::time_point now) const { return now < until_; }
@@ -42,7 +42,8 @@ bool Backoff::pause(SpinPolicy spin_policy) {
   now_ = Clock::now();
   if (start_ == Clock::time_point{}) start_ = last_look_ = now_;
   if (waited() < spin_policy.spin) return false;
-  if (rivalry.lasts(now_)) spin_policy = {.spin = kSpinsAmongRivals * spin_policy.spin, .yield = {}};
+  if (rivalry.lasts(now_))
+    spin_policy = {.spin = kSpinsAmongRivals * spin_policy.spin, .yield = {}};
   if (waited() < spin_policy.spin) return false;
   if (waited() < spin_policy.yield) {
     std::this_thread::yield();

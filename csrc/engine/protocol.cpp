@@ -89,6 +89,7 @@ void Protocol::accept_unanimous() {
     if (request.error = check_match(request.name, request.signature, members_); request.error) {
       finish(request);
     } else if (round_.deliver(i)) {
+      ++inline_requests_;
       if (services_.timeline.recording()) services_.timeline.started(request);
       finish(request);
     } else {

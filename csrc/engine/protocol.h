@@ -45,6 +45,7 @@ class Protocol {
 
   // Those whose collectives have finished too.
   std::uint64_t finished_rounds() const { return finished_rounds_; }
+  std::uint64_t inline_requests() const { return inline_requests_; }
   Counters counters() const { return group_.counters(); }
 
   // Ends all traffic and fails every request. False if this object's memory may still be touched.
@@ -69,7 +70,7 @@ class Protocol {
   mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
-  std::uint64_t finished_rounds_ = 0;
+  std::uint64_t finished_rounds_ = 0, inline_requests_ = 0;
 };
 
 }  // namespace hvd

@@ -59,7 +59,8 @@ struct PathEntry {
 
 constexpr auto kPaths = std::apply(
     []<class... Path>(Path...) {
-      return std::array{PathEntry{Path::kName, Path::supported, dispatch<Path>, Path::copy, Path::stream}...};
+      return std::array{
+          PathEntry{Path::kName, Path::supported, dispatch<Path>, Path::copy, Path::stream}...};
     },
     VectorPaths{});
 

@@ -41,7 +41,7 @@ class Request {
   bool will_be_awaited = false;  // by a caller, who can then do the work
   Signature signature;
   SmallVector<Operand, 1> operands;  // one for each of signature.tensors
-  PerRank<std::int64_t> splits;  // the rows that an alltoall sends to each rank, if uneven
+  PerRank<std::int64_t> splits;      // the rows that an alltoall sends to each rank, if uneven
   // The device's work that must end before the operands are touched. Ours ends before `done`.
   std::vector<Device::Event> after;
 

@@ -34,8 +34,7 @@ struct Task {
 
   // The length of a tensor's dimension 0 on each rank; zero on one that has joined.
   PerRank<std::size_t> rows_by_rank(std::size_t tensor, int size) const {
-    PerRank<std::size_t> rows(size,
-                                  announcements.empty() ? common().tensors[tensor].rows() : 0);
+    PerRank<std::size_t> rows(size, announcements.empty() ? common().tensors[tensor].rows() : 0);
     for (const auto& [signature, ranks] : announcements) {
       for (const int rank : ranks.list()) rows[rank] = signature.tensors[tensor].rows();
     }

@@ -77,6 +77,7 @@ class Engine:
         data_bytes: sent by the ring, tree and pairwise algorithms.
         round_messages, round_bytes: sent in matching rounds and recursive doubling.
         direct_transfers: collectives that copied straight between neighbours' tensors.
+        inline_requests: finished within their round.
         plain_tensors: read without their adapter, in any process set.
         """
 

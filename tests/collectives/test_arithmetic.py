@@ -27,6 +27,21 @@ def test_each_path_equals_numpy(on_two_ranks):
     on_two_ranks(lambda: cases.check_many(seed=5, batches=24))
 
 
+def test_each_path_copies_between_any_two_alignments(on_two_ranks):
+    def body():
+        rng = np.random.default_rng(0)
+        data = rng.integers(1, 256, (2, 5 << 20), np.uint8)
+        # The last is written past the caches.
+        for length in (1023, 1024, 9001, (4 << 20) + 77):
+            for start, into in rng.integers(1, 4096, (6, 2)):
+                room = np.zeros(2 * length + 4097, np.uint8)
+                parts = data[:, start : start + length]
+                hvd.allgather(parts[hvd.rank()], out=room[into : into + 2 * length])
+                assert np.array_equal(np.trim_zeros(room), parts.ravel())
+
+    on_two_ranks(body)
+
+
 def test_every_float16_is_summed_and_scaled_as_in_numpy(on_two_ranks):
     def body():
         every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)

@@ -42,7 +42,7 @@ def test_torch_tensors_equal_numpy(on_ranks, c_exchange):
         with pytest.MonkeyPatch.context() as patch:
             if not c_exchange:  # as with an older torch
                 patch.setattr(adapter, "_HAS_C_EXCHANGE", False)
-                patch.setattr(adapter.ADAPTER, "hold", lambda _: None)
+                patch.setattr(adapter.ADAPTER, "hold", lambda *_: None)
             cases.check_many(seed=1, wrap=wrap, unwrap=np.asarray)
 
     on_ranks(3, body)

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,6 +81,50 @@ def test_bits_depend_on_neither_rank_nor_timing_nor_fusion(run):
     assert len(set.union(*run(body))) == 1
 
 
+def test_many_small_tensors_get_the_bits_that_each_would_alone(run):
+    def body():
+        rng = np.random.default_rng(hvd.rank())
+        lengths = np.random.default_rng(0).integers(0, min(2000, longest() // 50), 100)
+        for dtype in ("float32", "float16", "complex128"):
+            tensors = [(rng.standard_normal(n) * 100).astype(dtype) for n in lengths]
+            for together, alone in (
+                (hvd.grouped_allreduce, hvd.allreduce),
+                (hvd.grouped_reducescatter, hvd.reducescatter),
+            ):
+                fused = together(tensors, prescale_factor=0.3)
+                for tensor, result in zip(tensors[::7], fused[::7], strict=True):
+                    assert alone(tensor, prescale_factor=0.3).tobytes() == result.tobytes()
+
+    run(body)
+
+
+@pytest.mark.parametrize("hosts", ["a", "aa", "aaa", "aaaa", "abc", "abab", "abbbbcb"])
+def test_a_small_collective_needs_only_its_round(on_ranks, hosts):
+    def body():
+        rank, size, engine = hvd.rank(), hvd.size(), hvd.global_process_set._engine
+        inputs = np.arange(size * size * 6, dtype=np.float16).reshape(size, 2 * size, 3)
+        own, shares = inputs[rank], inputs.reshape(size, size, 2, 3)[:, rank]
+        calls = [
+            (lambda: hvd.allgather(own), np.concatenate(inputs)),
+            (lambda: hvd.allgather(own, out=np.concatenate(inputs) * 0), np.concatenate(inputs)),
+            (lambda: hvd.grouped_allgather([own[:0], own, own[1]])[2], inputs[:, 1].ravel()),
+            (lambda: hvd.alltoall(own), np.concatenate(shares)),
+            (lambda: hvd.synchronize(hvd.alltoall_async(own))[1], [2] * size),
+            (lambda: hvd.alltoall(same := own.copy(), out=same), np.concatenate(shares)),
+            *[(partial(hvd.broadcast, own, root), inputs[root]) for root in range(size)],
+            (lambda: hvd.broadcast_(own.copy(), size // 2), inputs[size // 2]),
+        ]
+        if len(set(hosts)) == 1 and size <= 3:
+            expected = np.array_split(inputs[:, 1:].sum(0), size)[rank]
+            calls.append((lambda: hvd.reducescatter(own[1:], op=hvd.Sum), expected))
+        for call, expected in calls:
+            before = engine.counters["inline_requests"]
+            np.testing.assert_array_equal(call(), expected)
+            assert engine.counters["inline_requests"] == before + 1
+
+    on_ranks(len(hosts), body, hosts=hosts)
+
+
 def test_a_float16_average_survives_a_sum_that_would_overflow(run):
     def body():
         for length in (3, longest()):
@@ -131,17 +176,19 @@ def test_the_ring_sends_the_fewest_bytes_possible(on_ranks, size):
     assert on_ranks(size, body, env=RING) == [[2 * lap, lap, lap]] * size
 
 
-@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "abbb"])
-def test_a_host_sends_no_more_than_one_rank_would(on_ranks, hosts):
-    total = 1 << 20
+@pytest.mark.parametrize("tensors", [1, 192])
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "abbb", "abc", "abcd", "abcabca"])
+def test_a_host_sends_no_more_than_one_rank_would(on_ranks, hosts, tensors):
+    total = 3 << 19
 
     def body():
         engine = hvd.global_process_set._engine
-        before = engine.counters["data_bytes"]
-        hvd.allreduce(np.ones(total, np.uint8), op=hvd.Sum)
-        return engine.counters["data_bytes"] - before
+        before = engine.counters
+        hvd.grouped_allreduce(np.ones((tensors, total // tensors), np.uint8), op=hvd.Sum)
+        assert engine.counters["round_bytes"] - before["round_bytes"] < 10_000
+        return engine.counters["data_bytes"] - before["data_bytes"]
 
-    sent = on_ranks(4, body, hosts=hosts)
+    sent = on_ranks(len(hosts), body, hosts=hosts)
     count = len(set(hosts))
     for host in set(hosts):
         by_host = sum(n for n, where in zip(sent, hosts, strict=True) if where == host)

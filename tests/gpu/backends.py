@@ -90,7 +90,7 @@ class Backend:
                 patch.setattr(torch.Tensor, name, value)
             # The core turns down a real GPU's tensors, but would see through the disguise.
             patch.setattr(
-                importlib.import_module("hvd._arrays.torch").ADAPTER, "hold", lambda _: None
+                importlib.import_module("hvd._arrays.torch").ADAPTER, "hold", lambda *_: None
             )
             patch.setattr(torch.cuda, "current_stream", lambda _: stream)
             yield torch.device("cpu")

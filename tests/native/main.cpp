@@ -9,6 +9,7 @@ int main(int count, char** arguments) {
   const unsigned seeds = count > 1 ? std::stoul(arguments[1]) : 10;
   test_engine();
   test_leaving();
+  test_peer_writes();
   for (unsigned seed = 0; seed < seeds; ++seed) {
     std::fprintf(stderr, "\rseed %u", seed);
     for (unsigned i = 0; i < kQuickCasesPerSeed; ++i) {

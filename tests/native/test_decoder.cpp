@@ -31,7 +31,8 @@ Signature random_signature(Random& random) {
     for (std::int64_t& length : tensor.shape) length = random.below(1 << random.below(16));
   }
   if (random.below(2) != 0)
-    signature.output_rows = SmallVector<std::size_t, 1>(signature.tensors.size(), random.below(999));
+    signature.output_rows =
+        SmallVector<std::size_t, 1>(signature.tensors.size(), random.below(999));
   return signature;
 }
 

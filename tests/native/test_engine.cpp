@@ -74,8 +74,10 @@ void only_another_thread_completes(Engine& engine, Start start) {
 }  // namespace
 
 void test_engine() {
-  const Settings settings{
-      .tuning = {}, .fusion_bytes = 1024, .alarms = {Seconds(3600), Seconds(3600), false}};
+  // Under this algorithm nothing travels inline, past the back ends.
+  const Settings settings{.tuning = {Algorithm::kRing},
+                          .fusion_bytes = 1024,
+                          .alarms = {Seconds(3600), Seconds(3600), false}};
   const auto with_engine = [&](auto test) {
     World world(std::make_shared<SingleTransport>(),
                 {std::make_shared<LateBackend>(), native_backend()}, settings);

@@ -9,6 +9,7 @@ namespace hvd::tests {
 
 void test_engine();
 void test_leaving();
+void test_peer_writes();
 
 // Each runs one case, which the seed decides.
 void test_decoder(unsigned seed);

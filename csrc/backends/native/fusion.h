@@ -20,8 +20,7 @@ class Fusion {
 
  private:
   void add_scatter(Chunks& chunks, const Layout& tensor, const Operand& operand) const;
-  void add_gather(const PerRank<std::size_t>& rows, const Layout& tensor,
-                  const Operand& operand);
+  void add_gather(const PerRank<std::size_t>& rows, const Layout& tensor, const Operand& operand);
 
   Group& group_;
   // The maps are ordered, so every rank runs the collectives in the same order.
@@ -33,8 +32,7 @@ class Fusion {
 
 // Where each rank's rows go in the operand's output.
 template <class Count>
-PerRank<Piece> blocks_of(const Layout& tensor, const Operand& operand,
-                             const PerRank<Count>& rows) {
+PerRank<Piece> blocks_of(const Layout& tensor, const Operand& operand, const PerRank<Count>& rows) {
   const std::size_t row_bytes = tensor.row_bytes();
   PerRank<Piece> blocks;
   std::byte* next = operand.out;

@@ -148,6 +148,7 @@ py::dict counters(const Engine& engine) {
   const auto [data_bytes, butterfly, direct_transfers] = engine.protocol().counters();
   return py::dict("data_bytes"_a = data_bytes, "round_messages"_a = butterfly.messages,
                   "round_bytes"_a = butterfly.bytes, "direct_transfers"_a = direct_transfers,
+                  "inline_requests"_a = engine.protocol().inline_requests(),
                   "plain_tensors"_a = Tensor::plain_count());
 }
 

@@ -24,8 +24,8 @@ class GpuBuffer {
   Layout layout() const {
     auto name = field<std::string>(kDType);
     const auto shape = field<std::vector<std::int64_t>>(kShape);
-    Layout result{DType::kOpaque, field<std::size_t>(kItemBytes),
-                  {shape.begin(), shape.end()}, true};
+    Layout result{
+        DType::kOpaque, field<std::size_t>(kItemBytes), {shape.begin(), shape.end()}, true};
     if (const auto* known = std::ranges::find(kDTypes, name, &DTypeInfo::name);
         known != kDTypes.end()) {
       result.dtype = static_cast<DType>(known - kDTypes.begin());

@@ -47,9 +47,9 @@ struct Terms {
 void fold_across_hosts(Group& group, const Reduction& reduction, Piece sums, std::byte* spare) {
   const RingOrder& rail = group.topology().rail;
   const Terms terms(sums, rail.size(), rail.size(), rail.position, spare);
-  // A window of segments, as in the ring. With one peer at a time, each would begin with a
-  // handshake on an idle link; with all at once, their packets would crowd each other out.
-  const std::size_t segment_bytes = group.tuning().segment_bytes;
+  // A window as in the ring, but a single segment long in all. With less, each peer would begin
+  // with a handshake on an idle link; with more, senders drift apart and meet at one receiver.
+  const std::size_t segment_bytes = group.tuning().segment_bytes / Memory::kWindow;
   std::array<std::array<Transfer, 2>, Memory::kWindow> window;
   const auto drain = [&](std::array<Transfer, 2>& pair) {
     for (Transfer& transfer : pair) group.wait(transfer);

@@ -94,7 +94,7 @@ void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int ro
   // device copies a whole slot in less time than it takes to wait for the copy.
   constexpr std::size_t kShortPart = std::size_t{16} << 10;
   const Slots& slots = memory.slots();
-  const std::size_t part_bytes = !memory.is_host()            ? slots.bytes
+  const std::size_t part_bytes = !memory.is_host()           ? slots.bytes
                                  : data.size() > slots.bytes ? 2 * kShortPart
                                                              : kShortPart;
   for (std::size_t index = 0; index < ceil_div(data.size(), slots.bytes); ++index) {
@@ -103,7 +103,8 @@ void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int ro
     std::byte* slot = slots.at(root, shm.side());
     std::uint64_t begun = 0;
     for (std::size_t at = 0; at < segment.size(); at += part_bytes) {
-      const Range part = Range{segment.begin + at, segment.begin + at + part_bytes}.within(segment.end);
+      const Range part =
+          Range{segment.begin + at, segment.begin + at + part_bytes}.within(segment.end);
       if (shm.rank() == root) data.gather(memory, part, slot + at);
       const auto posted = arrive(shm, memory);
       if (at == 0) begun = posted;

@@ -1,8 +1,8 @@
 // Recursive doubling: every rank comes to hold the merge of all ranks' states.
 //
-// The ranks of each host merge theirs, the hosts' first ranks merge those, and each hands the result
-// down. So a host's link carries one rank's messages, and a host's sum is a term of the whole. A
-// block counts ranks by their *place* in the topology's `by_host`.
+// The ranks of each host merge theirs, the hosts' first ranks merge those, and each hands the
+// result down. So a host's link carries one rank's messages, and a host's sum is a term of the
+// whole. A block counts ranks by their *place* in the topology's `by_host`.
 //
 // Cost: a pairing within the host. Among several, one more of the hosts, and a step down for each
 // of the first's.

@@ -45,8 +45,8 @@ struct Membership {
 
 // What this rank has done in a process set. Tests tell by these which path was taken.
 struct Counters {
-  std::uint64_t data_bytes;    // that the ring, tree and pairwise algorithms have sent
-  Traffic butterfly;           // in matching rounds and recursive doubling
+  std::uint64_t data_bytes;        // that the ring, tree and pairwise algorithms have sent
+  Traffic butterfly;               // in matching rounds and recursive doubling
   std::uint64_t direct_transfers;  // collectives that copied straight between neighbours
 };
 

@@ -1,8 +1,8 @@
 // Who meets whom in recursive doubling among n members.
 //
 // At each step a member swaps states with a partner, and both merge them the same way, so that the
-// *block* of consecutive members that a state speaks for doubles. If n is no power of two, the first
-// few pairs merge beforehand and one of each sits out until it is sent the result.
+// *block* of consecutive members that a state speaks for doubles. If n is no power of two, the
+// first few pairs merge beforehand and one of each sits out until it is sent the result.
 //
 // Cost: log2(n) steps, or floor(log2(n)) + 2, each carrying one state.
 #pragma once

@@ -1,8 +1,8 @@
 // Whether the ranks of a host copy directly, or through the shared-memory buffer.
 //
 // No threshold tells: either route can be twice as fast as the other, by the CPU, the kernel, and
-// whether the tensors lie on huge pages. So for each collective and each power of two of its length,
-// the ranks now and then time both, and take the quicker until the next such *trial*. Only
+// whether the tensors lie on huge pages. So for each collective and each power of two of its
+// length, the ranks now and then time both, and take the quicker until the next such *trial*. Only
 // collectives that move bytes unchanged have a choice, so no result depends on it.
 #pragma once
 

@@ -58,7 +58,8 @@ class HostMemory final : public Memory {
   void copy(const std::byte* from, std::size_t bytes, std::byte* to) override {
     copy_bytes(from, bytes, to);
   }
-  void deliver(const std::byte* from, std::size_t bytes, std::byte* to, std::size_t whole) override {
+  void deliver(const std::byte* from, std::size_t bytes, std::byte* to,
+               std::size_t whole) override {
     // With its input, such a result is more than a core's share of the last cache, of 2 to 4 MiB.
     constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
     (whole < kBeyondCache ? copy_bytes : stream_bytes)(from, bytes, to);

@@ -44,8 +44,8 @@ void Pieces::deliver(Memory& memory, Range range, const std::byte* from) const {
 
 void Pieces::keep(Memory& memory, Range range) const {
   for_each(range, [&](Piece piece, std::size_t) {
- if (piece.in != piece.out) memory.deliver(piece.in, piece.bytes, piece.out, size());
- });
+    if (piece.in != piece.out) memory.deliver(piece.in, piece.bytes, piece.out, size());
+  });
 }
 
 ByteView Pieces::view(Memory& memory, Range range, std::byte* spare) const {

@@ -1,8 +1,8 @@
 // Carries short messages among the ranks of a world, and knows when the last has arrived.
 //
 // A transport may keep a socket for each peer that it has talked to. So news for all ranks is
-// relayed along a tree, in which each has few peers. A rank relays only while it polls, and one that
-// cannot wait for that is told directly. For one thread at a time.
+// relayed along a tree, in which each has few peers. A rank relays only while it polls, and one
+// that cannot wait for that is told directly. For one thread at a time.
 //
 // Cost of news for all: n - 1 messages, of which no rank sends more than log2(n) + 1.
 #pragma once

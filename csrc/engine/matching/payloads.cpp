@@ -146,7 +146,8 @@ void Payloads::deliver_parts(const Payload& payload, const std::byte* parts) con
     parts += group_.rank() * bytes;
   }
   operand.gathered_rows = size * rows;
-  if (!request.signature.has_outputs()) operand.out = (operand.owned = allocate(size * bytes)).get();
+  if (!request.signature.has_outputs())
+    operand.out = (operand.owned = allocate(size * bytes)).get();
   for (std::size_t rank = 0; rank < size; ++rank) {
     const std::byte* part = parts + (group_.topology().place_of[rank] * payload.sum.tensor.bytes);
     std::copy_n(part, bytes, operand.out + (rank * bytes));

@@ -92,7 +92,8 @@ bool Round::advance() {
 void Round::merge(Block own, ByteView other, Block others) {
   if (unanimous() && other.size() == message_.size() &&
       std::memcmp(other.data(), message_.data(), payloads_at_) == 0) {
-    return payloads_.merge(message_.data() + payloads_at_, own, other.data() + payloads_at_, others);
+    return payloads_.merge(message_.data() + payloads_at_, own, other.data() + payloads_at_,
+                           others);
   }
   std::vector<EncodedAnnouncement> lower = read_announcements(message_, own, group_.size());
   std::vector<EncodedAnnouncement> upper = read_announcements(other, others, group_.size());

@@ -34,8 +34,8 @@ PeerMemory::PeerMemory(const std::byte* own)
 bool PeerMemory::read(std::size_t offset, ByteSpan into) const {
   std::uint64_t proof = 0;
   const std::array<iovec, 2> local{{{&proof, sizeof(proof)}, {into.data(), into.size()}}};
-  const std::array<iovec, 2> remote{{{const_cast<std::uint64_t*>(proof_at_), sizeof(proof)},
-                                     {data_ + offset, into.size()}}};
+  const std::array<iovec, 2> remote{
+      {{const_cast<std::uint64_t*>(proof_at_), sizeof(proof)}, {data_ + offset, into.size()}}};
   const ssize_t got = process_vm_readv(process_, local.data(), 2, remote.data(), 2, 0);
   return std::cmp_equal(got, sizeof(proof) + into.size()) && proof == proof_;
 }

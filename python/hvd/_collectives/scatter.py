@@ -34,7 +34,9 @@ def reducescatter(
             raise ValueError(explain("reducescatter", problem))
         sent, context = compression.compress(tensor)
         options = op, process_set, prescale_factor, postscale_factor
-        result = compression.decompress(reducescatter(sent, name, NoneCompressor, *options), context)
+        result = compression.decompress(
+            reducescatter(sent, name, NoneCompressor, *options), context
+        )
         return result
     if not (op is Sum or op is Average):  # as in `allreduce_`
         op = ops.resolve("reducescatter", op)

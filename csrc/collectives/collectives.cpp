@@ -9,9 +9,11 @@
 #include "collectives/algorithms/adasum.h"
 #include "collectives/algorithms/direct.h"
 #include "collectives/algorithms/doubling.h"
+#include "collectives/algorithms/folding.h"
 #include "collectives/algorithms/pairwise.h"
 #include "collectives/algorithms/ring.h"
 #include "collectives/algorithms/shared.h"
+#include "collectives/algorithms/sums.h"
 #include "collectives/algorithms/tree.h"
 
 namespace hvd {
@@ -122,13 +124,13 @@ void broadcast_within_host(Group& group, Memory& memory, const Pieces& data, int
   group.routes().take_quicker(shm, kBroadcast, data.size(), std::cref(direct), std::cref(buffered));
 }
 
-// Whether a tensor is summed in the order of recursive doubling. Like all else that decides its
-// bits, this depends on the tensor and the topology alone.
-bool is_small(const Group& group, const Reduction& reduction, const Piece& tensor) {
+// Whether this many bytes are summed in the order of recursive doubling. Like all else that decides
+// a tensor's bits, this depends on the tensor and the topology alone.
+bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes) {
   if (group.tuning().algorithm != Algorithm::kAuto) {
     return group.tuning().algorithm == Algorithm::kDoubling;
   }
-  return RunningSum{reduction, tensor}.bytes() <= group.small_bytes();
+  return Sums{reduction}.length(bytes) <= group.small_bytes();
 }
 
 }  // namespace
@@ -148,11 +150,17 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
       (memory.is_host() || tensors.size() > 1)) {
     return allreduce_large(group, memory, tensors, reduction);
   }
-  std::vector<Piece> small, large;
+  Pieces small;
+  std::vector<Piece> large;
   for (const Piece& tensor : tensors) {
-    (is_small(group, reduction, tensor) ? small : large).push_back(tensor);
+    if (is_small(group, reduction, tensor.bytes)) {
+      small.append(tensor);
+    } else {
+      large.push_back(tensor);
+    }
   }
-  if (!small.empty()) doubling_allreduce(group, memory, small, reduction);
+  const bool small_together = is_small(group, reduction, small.size());
+  (small_together ? doubling_allreduce : folding_allreduce)(group, memory, small, reduction);
   if (!large.empty()) allreduce_large(group, memory, large, reduction);
 }
 

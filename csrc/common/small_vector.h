@@ -48,7 +48,7 @@ class SmallVector {
       return;
     }
     many_.resize(count);
-    std::move(few_.begin(), few_.begin() + std::exchange(count_, 0), many_.begin());
+    for (; count_ > 0; --count_) many_[count_ - 1] = std::exchange(few_[count_ - 1], T{});
   }
   T& emplace_back() {
     resize(size() + 1);

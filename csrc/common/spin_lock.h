@@ -5,7 +5,7 @@
 
 namespace hvd {
 
-// For what is held for an instant, and seldom by two threads. A small call takes half a dozen
+// For what is held briefly, and seldom wanted by two threads. A small call takes half a dozen
 // locks, and as mutexes they were a tenth of its time.
 class SpinLock {
  public:

@@ -23,7 +23,8 @@ World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<B
                                std::move(backends),
                                {settings.alarms, network.rank(), Control(network, report)}});
   is_forked_child();  // starts watching
-  // Some in the global set, even if this rank should fail to add it. They tell the rest.
+  // Should this rank fail to add the global set, it has no partners to tell. Those that it would
+  // have on one host stand in, and pass the news on.
   for (const Pairing::Step& step : Pairing(network.size()).steps(network.rank())) {
     partners_.insert(step.peer);
   }

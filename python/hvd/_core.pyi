@@ -16,7 +16,7 @@ class Work:
         """Wait without the GIL, and return the results or raise the failure.
 
         There is a result for each input. An alltoall adds its received splits, and a join the last
-        rank to join.
+        rank to join. From `submit_one` there is only the one result, in no list.
         """
     def then(self, callback: Callable[[Work], object], /) -> None:
         """Have `callback(self)` called once this is done, on the one thread for such calls."""

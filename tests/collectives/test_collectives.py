@@ -195,6 +195,28 @@ def test_a_host_sends_no_more_than_one_rank_would(on_ranks, hosts, tensors):
         assert by_host == 2 * total * (count - 1) // count
 
 
+def test_an_inline_gather_or_broadcast_sends_only_what_is_known(on_ranks):
+    def body():
+        engine, sent = hvd.global_process_set._engine, []
+        for call in (hvd.allgather, partial(hvd.broadcast, root_rank=2)):
+            before = engine.counters["round_bytes"]
+            call(np.ones(8000, np.uint8))
+            sent.append((engine.counters["round_bytes"] - before) // 8000)
+        return sent
+
+    assert on_ranks(4, body, hosts="abcd") == [[3, 0], [3, 0], [3, 2], [3, 1]]
+
+
+def test_small_16_bit_floats_travel_wide_only_until_they_are_summed(on_ranks):
+    def body():
+        engine = hvd.global_process_set._engine
+        before = engine.counters["data_bytes"]
+        hvd.grouped_allreduce(np.ones((64, 1024), np.float16))
+        return engine.counters["data_bytes"] - before
+
+    assert on_ranks(4, body, hosts="abcd") == [3 * 64 * 2048 * 3 // 4] * 4
+
+
 def adasum(vectors):
     if len(vectors) == 1:
         return vectors[0]

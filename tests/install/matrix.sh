@@ -44,7 +44,7 @@ run_tests() {
 }
 
 run_collective_tests() {
-  run_tests tests/collectives/test_{collectives,direct_reads}.py tests/runtime/test_engine.py
+  run_tests tests/collectives/test_{collectives,direct}.py tests/runtime/test_engine.py
 }
 
 run_torch_tests() {

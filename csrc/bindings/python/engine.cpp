@@ -167,10 +167,10 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("size", &Engine::size)
       .def_property_readonly("counters", counters)
       .def("summonses_from", summonses_from);
-  FastCall<Submit<false, false>>::define(engine, "submit");
-  FastCall<Submit<false, true>>::define(engine, "submit_one");
-  FastCall<Submit<true, false>>::define(engine, "run");
-  FastCall<Submit<true, true>>::define(engine, "run_one");
+  FastCall<Submit</*kBlocking=*/false, /*kBare=*/false>>::define(engine, "submit");
+  FastCall<Submit</*kBlocking=*/false, /*kBare=*/true>>::define(engine, "submit_one");
+  FastCall<Submit</*kBlocking=*/true, /*kBare=*/false>>::define(engine, "run");
+  FastCall<Submit</*kBlocking=*/true, /*kBare=*/true>>::define(engine, "run_one");
 
   module.def("find_adapters_with", Adapter::find_with);
   module.def("while_waiting", Work::while_waiting);

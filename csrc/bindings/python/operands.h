@@ -25,7 +25,8 @@ class Operands {
   Operands(const Engine& engine, Request& request, pybind11::handle inputs,
            pybind11::handle outputs, Manner manner);
 
-  // One for each input, then an alltoall's received splits or a join's last rank. Call it once.
+  // One for each input, then an alltoall's received splits or a join's last rank; or of a bare
+  // call, its one result. Call it once.
   pybind11::object results(Request& request) const;
 
  private:

@@ -1,9 +1,9 @@
 #include "collectives/algorithms/direct.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <memory>
 
-#include "common/errors.h"
 #include "transport/shm/peer_memory.h"
 
 namespace hvd {
@@ -60,10 +60,9 @@ class Noticeboard {
     return reinterpret_cast<T*>(shm_.host_slots().at(writer, shm_.side()) + (line * kCacheLine));
   }
 
+  // A rank that has given up arrives no more, so this wait ends in the failure that it has sent.
   void check(int rank) const {
-    if (shm_.has_aborted(rank)) {
-      throw Failure(ErrorKind::kPeerLost, "another rank gave up in mid-transfer.");
-    }
+    if (shm_.has_aborted(rank)) shm_.await(rank, UINT64_MAX);
   }
 
   ShmBuffer& shm_;

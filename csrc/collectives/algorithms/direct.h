@@ -19,7 +19,8 @@ bool direct_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
                      std::span<const Piece> incoming, std::size_t longest);
 
 // The root writes the first n-th to each of the others while they read the rest.
-// Cost: likewise, and each rank copies S (n - 1) / n bytes.
+// Cost: likewise, and each rank copies S (n - 1) / n bytes. Out of place, the root has its own
+// result to copy and does not help.
 bool direct_broadcast(ShmBuffer& shm, Memory& memory, Piece data, int root);
 
 }  // namespace hvd

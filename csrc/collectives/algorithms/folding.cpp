@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <ranges>
+#include <utility>
 #include <vector>
 
 #include "collectives/algorithms/ring.h"
 #include "collectives/algorithms/shared.h"
+#include "collectives/algorithms/sums.h"
 #include "collectives/group/pairing.h"
 
 namespace hvd {
@@ -16,37 +20,10 @@ std::size_t longest_share(std::size_t bytes, std::size_t parts) {
   return round_up(ceil_div(bytes, parts), kCacheLine);
 }
 
-// What one of some members sends and receives to get every member's term of its own share.
-struct Terms {
-  std::vector<Piece> outgoing, incoming;
-
-  // Only the first `owners` members have a share.
-  Terms(Piece sums, std::size_t owners, std::size_t members, std::size_t self, std::byte* spare)
-      : outgoing(members), incoming(members) {
-    for (std::size_t i = 0; i < owners; ++i) {
-      outgoing[i] = sums.slice(share_of(sums.bytes, owners, i));
-    }
-    const Piece& own = outgoing[self];
-    for (std::size_t i = 0; i < members; ++i) {
-      incoming[i] = i == self ? own : Piece{nullptr, spare + (i * own.bytes), own.bytes};
-    }
-  }
-
-  // Once they have arrived: leaves their sum in the share.
-  void fold(const Reduction& reduction, std::size_t self) const {
-    const std::size_t count = incoming[self].bytes / size_of(wide(reduction.dtype));
-    std::size_t left = incoming.size() - 1;
-    Pairing(static_cast<int>(incoming.size())).fold([&](int lower, int upper) {
-      const std::array sources{Source{incoming[lower].out, Form::kWide},
-                               Source{incoming[upper].out, Form::kWide}};
-      reduce(reduction, sources, {incoming[--left > 0 ? lower : self].out, Form::kWide}, count);
-    });
-  }
-};
-
-void fold_across_hosts(Group& group, const Reduction& reduction, Piece sums, std::byte* spare) {
+// Sends and receives a piece for each other member of the rail.
+void exchange_on_rail(Group& group, std::span<const Piece> outgoing,
+                      std::span<const Piece> incoming, std::size_t longest) {
   const RingOrder& rail = group.topology().rail;
-  const Terms terms(sums, rail.size(), rail.size(), rail.position, spare);
   // A window as in the ring, but a single segment long in all. With less, each peer would begin
   // with a handshake on an idle link; with more, senders drift apart and meet at one receiver.
   const std::size_t segment_bytes = group.tuning().segment_bytes / Memory::kWindow;
@@ -58,12 +35,10 @@ void fold_across_hosts(Group& group, const Reduction& reduction, Piece sums, std
   for (int distance = 1; distance < rail.size(); ++distance) {
     const int to = rail.around(distance);
     const int from = rail.around(-distance);
-    for (std::size_t at = 0; at < longest_share(sums.bytes, rail.size()); at += segment_bytes) {
-      const auto segment = [&](Piece piece) {
-        return piece.slice(Range{at, at + segment_bytes}.within(piece.bytes));
-      };
-      const Piece sent = segment(terms.outgoing[to]);
-      const Piece received = segment(terms.incoming[from]);
+    for (std::size_t at = 0; at < longest; at += segment_bytes) {
+      const Range segment{at, at + segment_bytes};
+      const Piece sent = outgoing[to].slice(segment.within(outgoing[to].bytes));
+      const Piece received = incoming[from].slice(segment.within(incoming[from].bytes));
       auto& pair = window[started++ % window.size()];
       drain(pair);
       pair = {group.channel().receive(rail.ranks[from], {received.out, received.bytes}),
@@ -71,34 +46,114 @@ void fold_across_hosts(Group& group, const Reduction& reduction, Piece sums, std
     }
   }
   std::ranges::for_each(window, drain);
-  terms.fold(reduction, rail.position);
-  ring_allgather(group, group.host(), rail, split_each({&sums, 1}, rail.size()));
+}
+
+// One batch of the tensors, in the group's workspace. Ranges count the tensors' bytes.
+class Folding {
+ public:
+  Folding(Group& group, const Reduction& reduction, std::size_t bytes)
+      : group_(group), topology_(group.topology()), sums_{reduction}, bytes_(bytes) {
+    const std::size_t of_rail = is_on_rail() ? longest_share(bytes, topology_.rails) : 0;
+    const std::size_t hosts = topology_.hosts.size();
+    const std::size_t padded = round_up(bytes, kCacheLine);
+    const std::size_t terms =
+        std::max(topology_.neighbours().size() * of_rail, hosts * longest_share(of_rail, hosts));
+    results_ = group.workspace(padded + sums_.length(padded + terms)).data();
+    running_ = results_ + padded;
+    terms_ = running_ + sums_.length(padded);
+  }
+
+  void begin(Piece piece, std::size_t at) const { sums_.begin(piece.in, piece.bytes, sum_at(at)); }
+  void deliver(Piece piece, std::size_t at) const {
+    copy_bytes(results_ + at, piece.bytes, piece.out);
+  }
+
+  void run() const {
+    Range of_rail{0, bytes_};
+    ShmBuffer* shm = group_.shm();
+    if (shm != nullptr) {
+      of_rail = fold(of_rail, topology_.rails, shm->size(), shm->rank(),
+                     [&](auto... pieces) { shared_alltoall(*shm, group_.host(), pieces...); });
+    }
+    if (topology_.one_host()) {
+      end(of_rail);
+    } else if (is_on_rail()) {
+      const RingOrder& rail = topology_.rail;
+      end(fold(of_rail, rail.size(), rail.size(), rail.position,
+               [&](auto... pieces) { exchange_on_rail(group_, pieces...); }));
+      ring_allgather(group_, group_.host(), rail, results(of_rail, rail.size()));
+    }
+    if (shm != nullptr)
+      shared_allgather(*shm, group_.host(), results({0, bytes_}, topology_.rails));
+  }
+
+ private:
+  bool is_on_rail() const { return topology_.rail.position >= 0; }
+  std::byte* sum_at(std::size_t at) const { return running_ + sums_.length(at); }
+  void end(Range share) const {
+    sums_.end(sum_at(share.begin), share.size(), results_ + share.begin);
+  }
+  Chunks results(Range range, std::size_t owners) const {
+    const Piece part = Piece{results_, results_, bytes_}.slice(range);
+    return split_each({&part, 1}, owners);
+  }
+
+  // Shares out `range` among the first `owners` of some members. Returns this one's share, which
+  // then holds the sum of them all.
+  template <class Exchange>
+  Range fold(Range range, std::size_t owners, int members, int self, Exchange exchange) const {
+    const auto share = [&](int member) {
+      const Range part =
+          std::cmp_less(member, owners) ? share_of(range.size(), owners, member) : Range{};
+      return Range{range.begin + part.begin, range.begin + part.end};
+    };
+    const Range own = share(self);
+    const std::size_t length = sums_.length(own.size());
+    std::vector<Piece> outgoing, incoming;
+    for (int member = 0; member < members; ++member) {
+      const Range theirs = share(member);
+      outgoing.push_back({sum_at(theirs.begin), nullptr, sums_.length(theirs.size())});
+      incoming.push_back(
+          {nullptr, member == self ? sum_at(own.begin) : terms_ + (member * length), length});
+    }
+    exchange(std::span(outgoing), std::span(incoming),
+             sums_.length(longest_share(range.size(), owners)));
+    Pairing(members).fold([&](int lower, int upper) {
+      sums_.merge(incoming[lower].out, incoming[upper].out, own.size(), incoming[lower].out);
+    });
+    Piece{incoming[0].out, incoming[self].out, length}.keep(group_.host());
+    return own;
+  }
+
+  Group& group_;
+  const Topology& topology_;
+  Sums sums_;
+  std::size_t bytes_;
+  std::byte *results_, *running_, *terms_;
+};
+
+// Within a host, a batch stays in cache. Between hosts it must outlast the wait at each step, but
+// is shorter where a few rails hold the terms of many neighbours.
+std::size_t segments_in_batch(const Topology& topology) {
+  if (topology.one_host()) return 1;
+  const std::size_t most_neighbours =
+      std::ranges::max(topology.hosts | std::views::transform(std::ranges::size));
+  return ceil_div(32 * topology.rails, most_neighbours);
 }
 
 }  // namespace
 
-std::size_t folding_spare_bytes(const Group& group, std::size_t bytes) {
-  const Topology& topology = group.topology();
-  const std::size_t of_rail = longest_share(bytes, topology.rails);
-  return std::max(topology.neighbours().size() * of_rail,
-                  topology.hosts.size() * longest_share(of_rail, topology.hosts.size()));
-}
-
-void fold_sums(Group& group, const Reduction& reduction, ByteSpan sums, ByteSpan spare) {
-  const Topology& topology = group.topology();
-  const Piece whole{sums.data(), sums.data(), sums.size()};
-  const int me = topology.local_rank();
-  const Terms terms(whole, topology.rails, topology.neighbours().size(), me, spare.data());
-  ShmBuffer* shm = group.shm();
-  if (shm != nullptr) {
-    shared_alltoall(*shm, group.host(), terms.outgoing, terms.incoming,
-                    longest_share(whole.bytes, topology.rails));
-    terms.fold(reduction, me);
+void folding_allreduce(Group& group, Memory& memory, const Pieces& data,
+                       const Reduction& reduction) {
+  const std::size_t bytes = segments_in_batch(group.topology()) * group.tuning().segment_bytes;
+  for (std::size_t index = 0; index < ceil_div(data.size(), bytes); ++index) {
+    const Range range = data.segment(index, bytes);
+    const Folding batch(group, reduction, range.size());
+    for_each_on_host<Access::kRead>(memory, data, range, std::bind_front(&Folding::begin, &batch));
+    batch.run();
+    for_each_on_host<Access::kWrite>(memory, data, range,
+                                     std::bind_front(&Folding::deliver, &batch));
   }
-  if (!topology.one_host() && topology.rail.position >= 0) {
-    fold_across_hosts(group, reduction, terms.outgoing[me], spare.data());
-  }
-  if (shm != nullptr) shared_allgather(*shm, group.host(), split_each({&whole, 1}, topology.rails));
 }
 
 }  // namespace hvd

@@ -19,6 +19,7 @@ void Routes::take_quicker(ShmBuffer& shm, Collective collective, std::size_t byt
   Record& record = records_[{collective, std::bit_width(bytes)}];
   const std::uint64_t call = record.calls++ % kCallsPerTrial;
   const bool on_trial = call < record.trial.size();
+  if (on_trial) shm.barrier();  // or the wait for a late rank would count
   const Clock::time_point start = on_trial ? Clock::now() : Clock::time_point();
   if (on_trial ? call < 2 : !record.direct) {
     buffered();

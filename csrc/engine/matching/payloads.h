@@ -1,16 +1,15 @@
 // Small tensors that travel *inline* in a unanimous round, so that they are finished when they are
 // matched.
 //
-// Each has room of its own in the message, as long at every step. A reduction's holds the running
-// sum, and a broadcast's the root's tensor once that has come by. A gather's has a part for each
-// rank's input, in the order of their places, of which the message's block is filled.
+// A message has what its block knows of each, one after the other: a reduction's running sum, a
+// gather's inputs in the order of their places, and a broadcast's tensor if the root is in it.
 #pragma once
 
 #include <cstddef>
 #include <span>
 #include <vector>
 
-#include "collectives/algorithms/doubling.h"
+#include "collectives/algorithms/sums.h"
 #include "collectives/group/group.h"
 #include "request/request.h"
 
@@ -18,30 +17,43 @@ namespace hvd {
 
 class Payloads {
  public:
+  static constexpr std::size_t kAlignment = 8;  // enough for the sums of any dtype
+
   explicit Payloads(const Group& group) : group_(group) {}
 
-  // Takes as many of the news as fit, from the first, and returns how much room they need.
-  std::size_t choose(std::span<const RequestPtr> news);
+  // Takes as many of the news as fit, from the first.
+  void choose(std::span<const RequestPtr> news);
   std::size_t requests() const { return ends_.size(); }
 
-  // These are given the start of that room.
+  // Of all the payloads of a block.
+  std::size_t length(Block block) const;
+
+  struct Half {
+    const std::byte* payloads;
+    Block block;
+  };
+
   void begin(std::byte* own) const;
-  void merge(std::byte* own, Block own_block, const std::byte* other, Block other_block) const;
+  void merge(Half lower, Half upper, std::byte* both) const;
   // Writes the results of request `index`, whose match has been checked.
-  void deliver(std::size_t index, const std::byte* merged) const;
+  void deliver(std::size_t index, const std::byte* all) const;
 
  private:
   struct Payload {
     Request* request;
     std::size_t index;  // among its tensors
-    RunningSum sum;     // but for a reduction, only its tensor counts
-    std::size_t offset;
+    Kind kind;
+    Piece tensor;
+    Sums sums;
+    int root_place;
+    std::size_t offset;  // in the message of all ranks
 
-    Kind kind() const { return request->signature.kind; }
+    std::size_t length(Block block) const;
+    std::size_t padded(Block block) const { return round_up(length(block), kAlignment); }
   };
 
   bool may_travel(const Signature& signature) const;
-  int root_place(const Payload& payload) const;
+  Payload payload_of(Request& request, std::size_t index, std::size_t offset) const;
   void deliver_rows(const Payload& payload, const std::byte* sum) const;
   void deliver_parts(const Payload& payload, const std::byte* parts) const;
 

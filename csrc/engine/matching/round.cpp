@@ -14,8 +14,6 @@ namespace {
 //   kAnnouncements, count, (name, signature, places)...
 enum class Style : std::uint8_t { kUnanimous, kAnnouncements };
 
-constexpr std::size_t kPayloadAlignment = 8;
-
 // `senders` are the places for which the message speaks.
 std::vector<EncodedAnnouncement> read_announcements(ByteView message, Block senders, int size) {
   Reader in(message);
@@ -75,9 +73,10 @@ void Round::open(std::span<const RequestPtr> news) {
     out.bytes(signature_);
   }
 
-  payloads_at_ = round_up(message_.size(), kPayloadAlignment);
-  payloads_end_ = payloads_at_ + payloads_.choose(news);
-  message_.resize(payloads_end_);
+  payloads_.choose(news);
+  const int place = group_.topology().by_host.position;
+  payloads_at_ = round_up(message_.size(), Payloads::kAlignment);
+  message_.resize(payloads_at_ + payloads_.length({place, place + 1}));
   payloads_.begin(message_.data() + payloads_at_);
   open_ = true;
 }
@@ -86,19 +85,29 @@ bool Round::advance() {
   open_ = !group_.butterfly().advance(
       message_,
       [this](Bytes&, Block own, ByteView other, Block others) { merge(own, other, others); });
+  Reader::expect(open_ || !unanimous() ||
+                 message_.size() == payloads_at_ + payloads_.length({0, group_.size()}));
   return !open_;
 }
 
 void Round::merge(Block own, ByteView other, Block others) {
-  if (unanimous() && other.size() == message_.size() &&
+  if (unanimous() && other.size() == payloads_at_ + payloads_.length(others) &&
       std::memcmp(other.data(), message_.data(), payloads_at_) == 0) {
-    return payloads_.merge(message_.data() + payloads_at_, own, other.data() + payloads_at_,
-                           others);
+    return merge_payloads({message_.data() + payloads_at_, own},
+                          {other.data() + payloads_at_, others});
   }
   std::vector<EncodedAnnouncement> lower = read_announcements(message_, own, group_.size());
   std::vector<EncodedAnnouncement> upper = read_announcements(other, others, group_.size());
   if (others.first < own.first) lower.swap(upper);
   message_ = merged(std::move(lower), upper);
+}
+
+void Round::merge_payloads(Payloads::Half lower, Payloads::Half upper) {
+  if (upper.block.first < lower.block.first) std::swap(lower, upper);
+  next_message_.resize(payloads_at_ + payloads_.length({lower.block.first, upper.block.end}));
+  std::copy_n(message_.begin(), payloads_at_, next_message_.begin());
+  payloads_.merge(lower, upper, next_message_.data() + payloads_at_);
+  message_.swap(next_message_);
 }
 
 bool Round::unanimous() const {
@@ -117,7 +126,6 @@ std::vector<EncodedAnnouncement> Round::announcements() const {
 
 bool Round::deliver(std::size_t index) const {
   if (index >= payloads_.requests()) return false;
-  Reader::expect(message_.size() == payloads_end_);
   payloads_.deliver(index, message_.data() + payloads_at_);
   return true;
 }

@@ -44,12 +44,13 @@ class Round {
 
  private:
   void merge(Block own, ByteView other, Block others);
+  void merge_payloads(Payloads::Half lower, Payloads::Half upper);
 
   Group& group_;
   bool open_ = false;
-  Bytes message_, signature_;
+  Bytes message_, next_message_, signature_;
   Payloads payloads_;
-  std::size_t payloads_at_ = 0, payloads_end_ = 0;  // within a unanimous message
+  std::size_t payloads_at_ = 0;  // within a unanimous message
 };
 
 }  // namespace hvd

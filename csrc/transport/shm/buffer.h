@@ -27,6 +27,7 @@ struct Slots {
 
 // A step is: `next_step`, write, `barrier`, read. Each rank has a slot on either side of the
 // shared-memory buffer, and nobody can be two steps ahead, so a step needs no closing barrier.
+// A step may arrive several times; before it ends, it must await all ranks' first arrival.
 // Ranks here are local ranks.
 class ShmBuffer {
  public:

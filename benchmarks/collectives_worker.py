@@ -1,14 +1,17 @@
 """One rank of compare.py: microseconds for each case. Also runs on Horovod's Python 3.9.
 
-Usage: collectives_worker.py [--refused] [--busy] KIND:COUNT... LIBRARY. For a collective, the count
-is the bytes of the whole float32 array, as in nccl-tests. `OTHER_KINDS` has the rest.
+Usage: collectives_worker.py [--refused] [--busy] [--turns=SOCKET] KIND:COUNT... LIBRARY
+
+For a collective, the count is the bytes of the whole float32 array, as in nccl-tests. `OTHER_KINDS`
+has the rest. With `--turns`, the cases come from turns.py.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
+import socket
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -94,20 +97,36 @@ def microseconds(library: Library, case: str, batch_seconds: float) -> float:
         library.sum_in_place(library.wrap(seconds))
         return float(seconds.max())
 
-    calls = 1
-    for _ in range(2):  # the first estimate is of a cold call
+    calls = 3  # the first few calls fault pages in, and a library may try its algorithms on them
+    for _ in range(2):
         calls = max(1, min(10_000, int(batch_seconds / batch(calls))))
     return statistics.median(batch(calls) for _ in range(5)) * 1e6
 
 
-if __name__ == "__main__":
-    *cases, name = (word for word in sys.argv[1:] if not word.startswith("--"))
-    if "--refused" in sys.argv:
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--refused", action="store_true")
+    parser.add_argument("--busy", action="store_true")
+    parser.add_argument("--turns")
+    parser.add_argument("words", nargs="+")
+    options = parser.parse_args()
+    *cases, name = options.words
+    if options.refused:
         conditions.refuse_direct_access()
-    loaded = load(name)
-    if "--busy" in sys.argv:
-        conditions.occupy_cores(loaded)
-    length = 0.2 if "--busy" in sys.argv else 0.02  # many of the scheduler's slices
-    times = {case: microseconds(loaded, case, length) for case in cases}
-    if loaded.rank == 0:
+    library = load(name)
+    if options.busy:
+        conditions.occupy_cores(library)
+    length = 0.2 if options.busy else 0.004  # on busy cores, many of the scheduler's slices
+    if options.turns:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(options.turns)
+            for line in connection.makefile():
+                connection.sendall(b"%f\n" % microseconds(library, line, length))
+        return
+    times = {case: microseconds(library, case, max(length, 0.05)) for case in cases}
+    if library.rank == 0:
         print(json.dumps(times))
+
+
+if __name__ == "__main__":
+    main()

@@ -21,6 +21,8 @@ SPIN = "import os, sys\nparent = os.getppid()\nwhile os.getppid() == parent: sum
 
 def refuse_direct_access() -> None:
     """Install a seccomp filter, as a container would. Call it before MPI starts."""
+    # MPICH would fail, and Open MPI complain at each call.
+    os.environ.update(MPIR_CVAR_CH4_CMA_ENABLE="0", OMPI_MCA_smsc="^cma")
     first = FIRST_DIRECT_CALL[platform.machine()]
     load, jump_if_equal, answer = 0x20, 0x15, 6
     steps = [

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import plots
+import turns
 from peers import Launch, Table, medians, print_steps, print_table, run, size_text, three_figures
 
 HERE = Path(__file__).parent
@@ -32,8 +33,11 @@ MANY = {f"{count:,} tensors": f"many:{count}" for count in (1000, 10_000)}
 
 def timed(libraries: list[str], launch: Launch, cases: dict[str, str], *flags: str) -> Table:
     """Microseconds for each library."""
-    command = [str(HERE / "collectives_worker.py"), *flags, *cases.values()]
-    times = medians(libraries, launch, command)
+    command = [str(HERE / "collectives_worker.py"), *flags]
+    if launch.hosts or "--busy" in flags or set(libraries) & set(ON_TORCH):
+        times = medians(libraries, launch, [*command, *cases.values()])
+    else:
+        times = turns.medians(libraries, launch, command, list(cases.values()))
     return {name: {title: times[name][case] for title, case in cases.items()} for name in times}
 
 
@@ -46,24 +50,22 @@ def against_fastest(times: Table, peers: list[str], ours: str = "hvd") -> dict[s
 def print_ratios(
     libraries: list[str], launch: Launch, kinds: list[str], sizes: list[int], *flags: str
 ) -> None:
-    """The first library's speed over the fastest other's, and the times of both.
-
-    Each collective has short launches of its own, so that the libraries meet the same machine.
-    """
+    """The first library's speed over the fastest other's, and the times of both."""
     ours, *peers = libraries
+    cases = {f"{kind}:{size}": (size_text(size), kind) for kind in kinds for size in sizes}
+    times = timed(libraries, launch, {case: case for case in cases}, *flags)
     rows: dict[str, dict[str, str]] = {size_text(size): {} for size in sizes}
-    for kind in kinds:
-        cases = {size_text(size): f"{kind}:{size}" for size in sizes}
-        times = timed(libraries, launch, cases, *flags)
-        for size, ratio in against_fastest(times, peers, ours).items():
-            both = (three_figures(times[ours][size] * factor) for factor in (1, ratio))
-            rows[size][kind] = f"**{ratio:.2f}** ({' / '.join(both)})"
+    for case, ratio in against_fastest(times, peers, ours).items():
+        size, kind = cases[case]
+        both = (three_figures(times[ours][case] * factor) for factor in (1, ratio))
+        rows[size][kind] = f"**{ratio:.2f}** ({' / '.join(both)})"
     print_table(rows)
 
 
 def allreduce(launch: Launch) -> None:
     floors = {f"a += b, {size_text(size)}": f"local:{size}" for size in SIZES[-2:]}
-    both = timed(["hvd", "hvd on torch", *MPIS, *ON_TORCH], launch, ALLREDUCES | floors)
+    both = timed(["hvd", "hvd on torch", *MPIS], launch, ALLREDUCES | floors)
+    both |= timed(ON_TORCH, launch, ALLREDUCES)
     times = {name: {title: row[title] for title in ALLREDUCES} for name, row in both.items()}
     ratios = {
         f"Fastest peer / {ours}": against_fastest(times, PEERS, ours)
@@ -122,7 +124,7 @@ def busy(launch: Launch) -> None:
 def steadiness(launch: Launch) -> None:
     """Samples from many launches, in the order of how long their cores took to swap a line."""
     command = [str(HERE / "steadiness_worker.py")]
-    found = [run("hvd", launch, command) for _ in range(10 * launch.runs)]
+    found = [run("hvd", launch, command) for _ in range(5 * launch.runs)]
     found.sort(key=lambda sample: sample["A cache line there and back"])
     fifth = len(found) // 5
     parts = {"Nearest fifth of launches": found[:fifth], "Farthest fifth": found[-fifth:]}

@@ -51,8 +51,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, float]:
-    """Launch `command` with the library's name appended. Rank 0's last line is its JSON result."""
+def invocation(
+    library: str, options: Launch, command: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment that launch `command`, with the library's name appended."""
     programs = Path(sys.executable).parent
     if library in ENVIRONMENTS:
         programs = options.peers.absolute() / ENVIRONMENTS[library] / "bin"
@@ -76,9 +78,13 @@ def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, floa
         env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
     hosts = ["-host", options.hosts] if options.hosts else []
     launch = [str(programs / "mpiexec"), "-n", str(options.ranks), *hosts, str(programs / "python")]
-    output = subprocess.run(
-        [*launch, *command, library], env=env, check=True, stdout=subprocess.PIPE, timeout=660
-    ).stdout
+    return [*launch, *command, library], env
+
+
+def run(library: str, options: Launch, command: Sequence[str]) -> dict[str, float]:
+    """Rank 0's last line is its JSON result."""
+    words, env = invocation(library, options, command)
+    output = subprocess.run(words, env=env, check=True, stdout=subprocess.PIPE, timeout=660).stdout
     return dict(json.loads(output.splitlines()[-1]))
 
 

@@ -79,7 +79,7 @@ bool direct_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
     if (rank != me) board.post(rank, {PeerMemory(outgoing[rank].in)});
   }
   const auto posted = shm.arrive();
-  Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
+  Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory, total_bytes(incoming));
   shm.await_all(posted);
   return board.in_strides(longest, [&](Range stride) {
     for (int distance = 1; distance < shm.size(); ++distance) {

@@ -72,6 +72,8 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
   const Slots& slots = memory.slots();
   const int owners = static_cast<int>(chunks.size());
   const std::size_t segments = segment_count(chunks, slots.bytes);
+  std::size_t whole = 0;
+  for (const Pieces& chunk : chunks) whole += chunk.size();
   const auto slot = [&](int owner) {
     return slots.at(shm.returning() ? (owner + 1) % shm.size() : owner, shm.side());
   };
@@ -80,10 +82,10 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
     shm.next_step();
     if (me < owners) chunks[me].gather(memory, range(me), slot(me));
     const auto posted = arrive(shm, memory);
-    if (me < owners) chunks[me].keep(memory, range(me));
+    if (me < owners) chunks[me].keep(memory, range(me), whole);
     shm.await_all(posted);
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].deliver(memory, range(chunk), slot(chunk));
+      if (chunk != me) chunks[chunk].deliver(memory, range(chunk), slot(chunk), whole);
     }
   }
   memory.finish();
@@ -110,7 +112,7 @@ void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int ro
       if (at == 0) begun = posted;
       if (shm.rank() == root) continue;
       shm.await(root, posted);
-      data.deliver(memory, part, slot + at);
+      data.deliver(memory, part, slot + at, data.size());
     }
     if (shm.rank() == root) data.keep(memory, segment);
     shm.await_all(begun);  // so that nobody gets two steps ahead
@@ -123,6 +125,7 @@ void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
   const int me = shm.rank();
   const Slots& slots = memory.slots();
   const std::size_t cell_bytes = slots.cell_bytes(shm.size());
+  const std::size_t whole = total_bytes(incoming);
   const auto cell = [&](int from, int to) {
     if (shm.returning()) std::swap(from, to);
     return slots.at(from, shm.side()) + (to * cell_bytes);
@@ -137,11 +140,11 @@ void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
       if (rank != me) memory.copy(piece.in, piece.bytes, cell(me, rank));
     }
     const auto posted = arrive(shm, memory);
-    if (at == 0) Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
+    if (at == 0) Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory, whole);
     shm.await_all(posted);
     for (int rank = 0; rank < shm.size(); ++rank) {
       const Piece piece = segment(incoming[rank]);
-      if (rank != me) memory.deliver(cell(rank, me), piece.bytes, piece.out, incoming[rank].bytes);
+      if (rank != me) memory.deliver(cell(rank, me), piece.bytes, piece.out, whole);
     }
   }
   memory.finish();

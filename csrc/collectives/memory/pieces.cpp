@@ -36,16 +36,14 @@ void Pieces::scatter(Memory& memory, Range range, const std::byte* from) const {
            [&](Piece piece, std::size_t at) { memory.copy(from + at, piece.bytes, piece.out); });
 }
 
-void Pieces::deliver(Memory& memory, Range range, const std::byte* from) const {
+void Pieces::deliver(Memory& memory, Range range, const std::byte* from, std::size_t whole) const {
   for_each(range, [&](Piece piece, std::size_t at) {
-    memory.deliver(from + at, piece.bytes, piece.out, size());
+    memory.deliver(from + at, piece.bytes, piece.out, whole);
   });
 }
 
-void Pieces::keep(Memory& memory, Range range) const {
-  for_each(range, [&](Piece piece, std::size_t) {
-    if (piece.in != piece.out) memory.deliver(piece.in, piece.bytes, piece.out, size());
-  });
+void Pieces::keep(Memory& memory, Range range, std::size_t whole) const {
+  for_each(range, [&](Piece piece, std::size_t) { piece.keep(memory, std::max(whole, size())); });
 }
 
 ByteView Pieces::view(Memory& memory, Range range, std::byte* spare) const {
@@ -68,6 +66,12 @@ Chunks split_each(std::span<const Piece> tensors, std::size_t count) {
     }
   }
   return chunks;
+}
+
+std::size_t total_bytes(std::span<const Piece> pieces) {
+  std::size_t total = 0;
+  for (const Piece& piece : pieces) total += piece.bytes;
+  return total;
 }
 
 std::size_t segment_count(std::span<const Pieces> chunks, std::size_t segment_bytes) {

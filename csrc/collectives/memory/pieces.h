@@ -34,9 +34,9 @@ struct Piece {
             out != nullptr ? out + range.begin : nullptr, range.size()};
   }
 
-  // Copies the input to the output.
-  void keep(Memory& memory) const {
-    if (in != out) memory.deliver(in, bytes, out, bytes);
+  // Copies the input to the output, which may be a part of a `whole` result.
+  void keep(Memory& memory, std::size_t whole = 0) const {
+    if (in != out) memory.deliver(in, bytes, out, std::max(whole, bytes));
   }
 };
 
@@ -71,8 +71,8 @@ class Pieces {
   void gather(Memory& memory, Range range, std::byte* to) const;           // from the inputs
   void scatter(Memory& memory, Range range, const std::byte* from) const;  // to the outputs
   // `scatter`, to outputs that were not just read. See Memory::deliver.
-  void deliver(Memory& memory, Range range, const std::byte* from) const;
-  void keep(Memory& memory, Range range) const;
+  void deliver(Memory& memory, Range range, const std::byte* from, std::size_t whole) const;
+  void keep(Memory& memory, Range range, std::size_t whole = 0) const;
 
   // The inputs in one run: where they lie if that is direct, otherwise gathered into `spare`.
   ByteView view(Memory& memory, Range range, std::byte* spare) const;
@@ -90,6 +90,8 @@ using Chunks = PerRank<Pieces>;
 
 // Splits each tensor on its own, so an element's chunk does not depend on what it is fused with.
 Chunks split_each(std::span<const Piece> tensors, std::size_t count);
+
+std::size_t total_bytes(std::span<const Piece> pieces);
 
 // The number of segments in the longest chunk.
 std::size_t segment_count(std::span<const Pieces> chunks, std::size_t segment_bytes);

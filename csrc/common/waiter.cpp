@@ -31,14 +31,13 @@ class Rivalry {
   Clock::duration period_ = kSlice;
 };
 
-thread_local Rivalry rivalry;
-
 // The shortest sleep takes about 60 us. Ranks that spin for less would take turns at sleeping.
 constexpr int kSpinsAmongRivals = 5;
 
 }  // namespace
 
 bool Backoff::pause(SpinPolicy spin_policy) {
+  thread_local Rivalry rivalry;
   now_ = Clock::now();
   if (start_ == Clock::time_point{}) start_ = last_look_ = now_;
   if (waited() < spin_policy.spin) return false;

@@ -39,11 +39,11 @@ class NativeCommunicator final : public Communicator {
 
   Completion run(std::span<const Task> tasks) override {
     Fusion on_host(group_);
-    std::optional<Fusion> on_device;
+    std::unique_ptr<Fusion> on_device;
     for (const Task& task : tasks) {
       Request& request = *task.request;
       if (request.signature.uses_device()) {
-        if (!on_device) on_device.emplace(group_);
+        if (!on_device) on_device = std::make_unique<Fusion>(group_);
         DeviceMemory& memory = device();  // at the same point on all ranks: the first is collective
         for (const Device::Event& event : std::exchange(request.after, {})) memory.await(event);
       }

@@ -159,8 +159,10 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
       large.push_back(tensor);
     }
   }
-  const bool small_together = is_small(group, reduction, small.size());
-  (small_together ? doubling_allreduce : folding_allreduce)(group, memory, small, reduction);
+  if (small.size() > 0) {
+    const bool small_together = is_small(group, reduction, small.size());
+    (small_together ? doubling_allreduce : folding_allreduce)(group, memory, small, reduction);
+  }
   if (!large.empty()) allreduce_large(group, memory, large, reduction);
 }
 

@@ -58,7 +58,7 @@ def siblings_may_read():
     )
 
 
-pytestmark = pytest.mark.skipif(not siblings_may_read(), reason="this kernel refuses all of it")
+needs_access = pytest.mark.skipif(not siblings_may_read(), reason="this kernel refuses all of it")
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -69,11 +69,14 @@ def test_all_fall_back_when_the_kernel_starts_refusing_one_rank(
     process_vm_readv = {"x86_64": 310, "aarch64": 270, "ppc64le": 351}[platform.machine()]
     result = launch(size, SCRIPT, process_vm_readv + (refused == "write"))
     assert result.returncode == 0
+    if not siblings_may_read():
+        pytest.skip("this kernel refused from the start")
     counts = list(map(int, result.stdout.split()))
     assert counts[:5] == [0, 0, 0, 3, 6]
     assert counts[7:] == [6 + served_since] * 5
 
 
+@needs_access
 @pytest.mark.parametrize(("size", "hosts"), [(2, None), (3, None), (4, "abab")])
 def test_both_routes_are_tried_and_all_ranks_keep_to_one(on_ranks, size, hosts):
     def body():
@@ -96,6 +99,7 @@ def test_both_routes_are_tried_and_all_ranks_keep_to_one(on_ranks, size, hosts):
         assert len(set(direct[4:128])) == 1
 
 
+@needs_access
 def test_parts_longer_than_a_stride(on_ranks):
     def body():
         def input_of(rank):

@@ -85,7 +85,7 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
     if (me < owners) chunks[me].keep(memory, range(me), whole);
     shm.await_all(posted);
     for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].deliver(memory, range(chunk), slot(chunk), whole);
+      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), slot(chunk), whole);
     }
   }
   memory.finish();
@@ -112,7 +112,7 @@ void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int ro
       if (at == 0) begun = posted;
       if (shm.rank() == root) continue;
       shm.await(root, posted);
-      data.deliver(memory, part, slot + at, data.size());
+      data.scatter(memory, part, slot + at, data.size());
     }
     if (shm.rank() == root) data.keep(memory, segment);
     shm.await_all(begun);  // so that nobody gets two steps ahead

@@ -29,12 +29,11 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       host_(tuning.segment_bytes, shm()) {}
 
 std::size_t Group::small_bytes() const {
-  // Within a host, two barriers cost about as much as moving this once more.
-  constexpr std::size_t kWithinHost = std::size_t{8} << 10;
-  // Each host adds two steps to a ring, worth about this much of a link's time.
+  // Each host adds two steps to a ring, worth about this much of a link's time. On a single host,
+  // two barriers cost about as much as moving it once more.
   constexpr std::size_t kPerHost = std::size_t{8} << 10;
   constexpr std::size_t kAtMost = std::size_t{256} << 10;
-  return topology_.one_host() ? kWithinHost : std::min(kPerHost * topology_.hosts.size(), kAtMost);
+  return std::min(kPerHost * topology_.hosts.size(), kAtMost);
 }
 
 Counters Group::counters() const {

@@ -31,12 +31,7 @@ void Pieces::gather(Memory& memory, Range range, std::byte* to) const {
            [&](Piece piece, std::size_t at) { memory.copy(piece.in, piece.bytes, to + at); });
 }
 
-void Pieces::scatter(Memory& memory, Range range, const std::byte* from) const {
-  for_each(range,
-           [&](Piece piece, std::size_t at) { memory.copy(from + at, piece.bytes, piece.out); });
-}
-
-void Pieces::deliver(Memory& memory, Range range, const std::byte* from, std::size_t whole) const {
+void Pieces::scatter(Memory& memory, Range range, const std::byte* from, std::size_t whole) const {
   for_each(range, [&](Piece piece, std::size_t at) {
     memory.deliver(from + at, piece.bytes, piece.out, whole);
   });

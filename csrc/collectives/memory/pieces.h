@@ -68,10 +68,9 @@ class Pieces {
   // The range as a single piece that host code can touch, or one of null pointers if it is not.
   Piece direct(const Memory& memory, Range range) const;
 
-  void gather(Memory& memory, Range range, std::byte* to) const;           // from the inputs
-  void scatter(Memory& memory, Range range, const std::byte* from) const;  // to the outputs
-  // `scatter`, to outputs that were not just read. See Memory::deliver.
-  void deliver(Memory& memory, Range range, const std::byte* from, std::size_t whole) const;
+  void gather(Memory& memory, Range range, std::byte* to) const;  // from the inputs
+  // To the outputs. Give `whole`, as for Memory::deliver, only if they were not just read.
+  void scatter(Memory& memory, Range range, const std::byte* from, std::size_t whole = 0) const;
   void keep(Memory& memory, Range range, std::size_t whole = 0) const;
 
   // The inputs in one run: where they lie if that is direct, otherwise gathered into `spare`.

@@ -38,25 +38,31 @@ cudaError_t get_context(void** context) {
 
 const char* mend(cudaError_t status) {
   switch (status) {
-    case cudaErrorMemoryAllocation:
-      return " Gather less at a time, or empty the framework's cache of GPU memory first.";
+    case cudaErrorMemoryAllocation: return " Free some GPU memory, or send less at a time.";
     case cudaErrorInsufficientDriver:
     case cudaErrorNoKernelImageForDevice:
-    case cudaErrorUnsupportedPtxVersion:
-      return " Rebuild hvd for this driver and GPU, or set HVD_GPU=off to go through host memory.";
+    case cudaErrorUnsupportedPtxVersion: return " Rebuild hvd for this driver and GPU.";
     default: return "";
   }
 }
 
+thread_local const OnDevice* innermost = nullptr;
+
 }  // namespace
 
-OnDevice::OnDevice(int index) : index_(index) {
+OnDevice::OnDevice(int index) : index_(index), outer_(innermost) {
   check("cuCtxGetCurrent", get_context(&previous_context_));
+  // A signal handler may have chosen another device since.
+  if (outer_ != nullptr && outer_->index_ == index && outer_->context_ == previous_context_) return;
   check("cudaSetDevice", cudaSetDevice(index));
+  check("cuCtxGetCurrent", get_context(&context_));
   check("cudaThreadExchangeStreamCaptureMode", cudaThreadExchangeStreamCaptureMode(&capture_mode_));
+  innermost = this;
 }
 
 OnDevice::~OnDevice() {
+  if (innermost != this) return;
+  innermost = outer_;
   const cudaError_t status = cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   if (status != cudaSuccess) report_leak(cudaGetErrorString(status));
   if (driver().set_context(previous_context_) != 0) report_leak("cuCtxSetCurrent failed");

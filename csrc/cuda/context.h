@@ -7,6 +7,7 @@ namespace hvd::cuda {
 
 // Makes a device the thread's current one for its lifetime. The frameworks see the same setting.
 // Meanwhile the thread's calls do not spoil a CUDA graph that another thread is capturing.
+// Cost: six calls of CUDA, or one within another of the same device.
 class OnDevice {
  public:
   explicit OnDevice(int index);
@@ -19,7 +20,9 @@ class OnDevice {
 
  private:
   int index_;
+  const OnDevice* outer_;  // on this thread
   void* previous_context_ = nullptr;
+  void* context_ = nullptr;
   cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;  // then the previous one
 };
 

@@ -1,5 +1,5 @@
 // The device interface, over the CUDA runtime.
-#include <atomic>
+#include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -17,14 +17,16 @@ namespace {
 
 static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(Device::IpcHandle));
 
-// Freed memory that the pool keeps. With less, small gathers each map memory anew.
-constexpr std::uint64_t kKeptBytes = std::uint64_t{32} << 20;
+// Freed memory that the pool keeps. With less, what is packed for NCCL is mapped anew each time.
+constexpr std::uint64_t kKeptBytes = std::uint64_t{64} << 20;
 
 cudaStream_t native(Stream stream) { return reinterpret_cast<cudaStream_t>(stream); }
 
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index) : index_(index) {}
+
+  Selection select() override { return std::make_shared<OnDevice>(index_); }
 
   std::shared_ptr<const Stream> make_stream() override {
     // Other ranks wait for this work, so it goes ahead of the computation that it hides behind.
@@ -43,9 +45,6 @@ class CudaDevice final : public Device {
     if (capture != cudaStreamCaptureStatusNone) {
       throw std::runtime_error("a collective cannot be part of a CUDA graph. Call it outside.");
     }
-    // Here, a GPU that has no code from this build fails only the request.
-    if (!kernels_loaded_) call("loading the kernels", load_kernels);
-    kernels_loaded_ = true;
     cudaEvent_t event = nullptr;
     HVD_CUDA(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
     const Event owner = own(event, [=, this] { HVD_CUDA(cudaEventDestroy, event); });
@@ -89,6 +88,14 @@ class CudaDevice final : public Device {
       HVD_CUDA(cudaStreamSynchronize, native(stream));
       HVD_CUDA(cudaFree, data);
     });
+  }
+
+  void load_kernels() override { call("loading the kernels", cuda::load_kernels); }
+
+  Uuid uuid() override {
+    cudaDeviceProp properties{};
+    HVD_CUDA(cudaGetDeviceProperties, &properties, index_);
+    return std::bit_cast<Uuid>(properties.uuid);
   }
 
   Mapping allocate_pinned(std::size_t bytes) override {
@@ -160,7 +167,6 @@ class CudaDevice final : public Device {
   }
 
   const int index_;
-  std::atomic<bool> kernels_loaded_ = false;
   std::once_flag pool_made_;
   cudaMemPool_t pool_ = nullptr;
 };
@@ -174,3 +180,6 @@ hvd::Device* hvd_open_device(int index) {
   const std::scoped_lock lock(mutex);
   return &devices->try_emplace(index, index).first->second;
 }
+
+// Any driver of the runtime's major version runs machine code. PTX may need a later one.
+int hvd_oldest_driver() { return CUDART_VERSION / 1000 * 1000; }

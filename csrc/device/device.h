@@ -20,11 +20,17 @@ class Device {
   // Each of these lets go of what it points to when its last copy goes.
   using Event = std::shared_ptr<void>;
   using Mapping = std::shared_ptr<std::byte>;
+  using Selection = std::shared_ptr<void>;
 
   // Names a shareable allocation to the other processes of the host.
   using IpcHandle = std::array<std::byte, 64>;
+  using Uuid = std::array<std::byte, 16>;
 
   virtual ~Device() = default;
+
+  // Makes this the calling thread's device meanwhile, as NCCL needs. The other calls, which each
+  // do so by themselves, are then cheaper.
+  virtual Selection select() = 0;
 
   // A stream that waits for no other unless it is told to.
   virtual std::shared_ptr<const Stream> make_stream() = 0;
@@ -41,6 +47,9 @@ class Device {
 
   // The rest are slow, and may wait for the whole device. They are for setting up.
 
+  // Fails if the build has no code that this GPU and its driver can run.
+  virtual void load_kernels() = 0;
+  virtual Uuid uuid() = 0;
   // Host memory that kernels reach at the same address.
   virtual Mapping allocate_pinned(std::size_t bytes) = 0;
   // The address at which kernels reach these pages of the host's.
@@ -52,6 +61,10 @@ class Device {
 
 }  // namespace hvd
 
-// The shared object's one symbol. There is one Device for each index. It is never destroyed, and
-// costs nothing until it is used.
-extern "C" [[gnu::visibility("default")]] hvd::Device* hvd_open_device(int index);
+// The shared object's two symbols. Neither starts the driver.
+extern "C" {
+// There is one Device for each index. It is never destroyed, and costs nothing until it is used.
+[[gnu::visibility("default")]] hvd::Device* hvd_open_device(int index);
+// The oldest driver that it can use, as cuDriverGetVersion counts.
+[[gnu::visibility("default")]] int hvd_oldest_driver();
+}

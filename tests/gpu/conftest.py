@@ -60,3 +60,16 @@ def on_real_gpu(on_ranks):
 def on_gpus(request, on_ranks):
     """Each of those two in turn. It names `on_ranks` for the sake of the tests' grouping."""
     return request.getfixturevalue(f"on_{request.param}")
+
+
+@pytest.fixture
+def on_devices(on_gpus):
+    """As `on_gpus`, for a function of torch and a device."""
+
+    def body(gpu, function):
+        import torch
+
+        with gpu.torch_device() as device:
+            return function(torch, device)
+
+    return lambda size, function: on_gpus(size, body, function)

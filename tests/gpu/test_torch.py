@@ -9,19 +9,6 @@ import hvd
 from tests.harness import cases
 
 
-@pytest.fixture
-def on_devices(on_gpus):
-    """As `on_gpus`, for a function of torch and a device."""
-
-    def body(gpu, function):
-        import torch
-
-        with gpu.torch_device() as device:
-            return function(torch, device)
-
-    return lambda size, function: on_gpus(size, body, function)
-
-
 def test_random_calls_equal_numpy(on_devices):
     def body(torch, device):
         def wrap(rng, array):

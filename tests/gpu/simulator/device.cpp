@@ -21,10 +21,14 @@
 // What tests set and read. runtime.py declares the same fields.
 struct Controls {
   std::int64_t capacity;  // the most that one allocation may ask for
-  std::int64_t refuses_sharing, refuses_opening, refuses_pinning, refuses_events;
+  std::int64_t refuses_sharing, refuses_opening, refuses_pinning, refuses_events, refuses_kernels;
+  std::int64_t fakes_peer_access;  // an opened IPC handle leads to memory of this process's own
+  std::int64_t driver_version, finds_no_gpu;
   std::int64_t reaches_host_memory;  // so that CPU tensors can pass for a GPU's
   std::int64_t holds;                // while set, streams stop where `hold` was called
-  std::int64_t launches, library_bytes;
+  std::int64_t launches, library_bytes, allocations;
+  std::int64_t unselected_polls;  // which would each have had to select the device
+  std::int64_t first_peer_read;   // the GPU whose memory the last launch that read any began with
 };
 
 extern "C" {
@@ -39,17 +43,21 @@ using hvd::Stream;
 // The stream of a library that computes on the host, and so cannot be late.
 constexpr Stream kImmediate{1};
 constexpr std::size_t kPage = 4096;
+constexpr int kDevices = 8;
 
 struct State {
   std::recursive_mutex mutex;
   AddressSpace memory;
   std::map<Stream, std::shared_ptr<Queue>> queues{{Stream::kDefault, std::make_shared<Queue>()},
                                                   {kImmediate, std::make_shared<Queue>()}};
+  std::map<const std::byte*, std::pair<std::size_t, int>> peers;  // opened bytes, and their GPU
   std::uintptr_t last_stream = 2;
   std::minstd_rand random{static_cast<unsigned>(getpid())};
 };
 
 State& state = *new State;
+
+thread_local int selected = -1;  // the thread's device
 
 Queue& queue(Stream stream) {
   if (!state.queues.contains(stream)) fault("used a stream that does not exist");
@@ -97,6 +105,10 @@ class Device final : public hvd::Device {
  public:
   explicit Device(int index) : index_(index) {}
 
+  Selection select() override {
+    return {this, [previous = std::exchange(selected, index_)](void*) { selected = previous; }};
+  }
+
   std::shared_ptr<const Stream> make_stream() override {
     return {new Stream(new_stream()), [](const Stream* stream) {
               const std::scoped_lock lock(state.mutex);
@@ -116,6 +128,7 @@ class Device final : public hvd::Device {
 
   bool is_idle(Stream stream) override {
     const std::scoped_lock lock(state.mutex);
+    controls.unselected_polls += selected != index_;
     Queue& own = queue(stream);
     own.advance_to(own.position() + (state.random() % 4));
     return own.position() == own.end();
@@ -129,6 +142,10 @@ class Device final : public hvd::Device {
   void launch(Stream stream, const hvd::Batch& batch) override {
     const std::scoped_lock lock(state.mutex);
     ++controls.launches;
+    for (const auto& [start, peer] : state.peers) {
+      const std::byte* first = batch.sources[0];
+      if (start <= first && first < start + peer.first) controls.first_peer_read = peer.second;
+    }
     enqueue(stream, [this, batch] {
       run(batch, [this](const std::byte* data, std::size_t bytes) { return reach(data, bytes); });
     });
@@ -140,13 +157,21 @@ class Device final : public hvd::Device {
     enqueue(stream, [=, this] { std::memset(reach(data, bytes), 0, bytes); });
   }
 
-  std::byte* allocate(Stream, std::size_t bytes) override { return take(bytes, junk); }
+  std::byte* allocate(Stream, std::size_t bytes) override {
+    const std::scoped_lock lock(state.mutex);
+    ++controls.allocations;
+    return take(bytes, junk);
+  }
 
   void free(Stream stream, std::byte* data) noexcept override {
     const std::scoped_lock lock(state.mutex);
     const bool idle = queue(stream).position() == queue(stream).end();
     enqueue(idle ? kImmediate : stream, [=] { give_back(data); });
   }
+
+  void load_kernels() override { refuse_if(controls.refuses_kernels != 0, "runs no such code"); }
+
+  Uuid uuid() override { return {std::byte{0x9d}, static_cast<std::byte>(index_)}; }
 
   Mapping allocate_pinned(std::size_t bytes) override {
     const std::scoped_lock lock(state.mutex);
@@ -164,7 +189,7 @@ class Device final : public hvd::Device {
   Mapping allocate_shared(std::size_t bytes, IpcHandle& ipc_handle) override {
     refuse_if(controls.refuses_sharing != 0, "shares no memory");
     std::byte* address = take(bytes, [&](std::size_t) {
-      const Origin origin{getpid(), memfd_create("simulated GPU", MFD_CLOEXEC), bytes};
+      const Origin origin{getpid(), memfd_create("simulated GPU", MFD_CLOEXEC), index_, bytes};
       if (ftruncate(origin.file, kPage + bytes) != 0) fault("the host is out of memory");
       std::memcpy(ipc_handle.data(), &origin, sizeof(origin));
       return map_file(origin.file, bytes);
@@ -185,8 +210,13 @@ class Device final : public hvd::Device {
         "/proc/" + std::to_string(origin.process) + "/fd/" + std::to_string(origin.file);
     const auto data = map_file(open(path.c_str(), O_RDWR | O_CLOEXEC), origin.bytes);
     ++guests(data.get());
-    return {state.memory.add(index_, data, origin.bytes), [data](std::byte* address) {
+    const bool fakes = controls.fakes_peer_access != 0;
+    std::byte* opened = state.memory.add(index_, fakes ? junk(origin.bytes) : data, origin.bytes);
+    state.peers[opened] = {origin.bytes, origin.device};
+    return {opened, [data](std::byte* address) {
+              const std::scoped_lock guard(state.mutex);
               --guests(data.get());
+              state.peers.erase(address);
               unmap(address);
             }};
   }
@@ -201,7 +231,7 @@ class Device final : public hvd::Device {
 
  private:
   struct Origin {
-    int process, file;
+    int process, file, device;
     std::size_t bytes;
   };
 
@@ -227,12 +257,19 @@ class Device final : public hvd::Device {
 };
 
 Device& device(int index) {
-  static auto* const devices = new Device[]{Device(0), Device(1)};
-  if (index != 0 && index != 1) fault("there is no such GPU");
-  return devices[index];
+  static auto* const devices = new std::map<int, Device>;
+  if (index < 0 || index >= kDevices) fault("there is no such GPU");
+  const std::scoped_lock lock(state.mutex);
+  return devices->try_emplace(index, index).first->second;
 }
 
 }  // namespace
+
+// What hvd asks the driver itself.
+
+EXPORTED int cuDriverGetVersion(int* version) { return *version = controls.driver_version, 0; }
+
+EXPORTED int cuInit(unsigned) { return controls.finds_no_gpu != 0 ? 100 : 0; }
 
 // What an array library needs of the GPU.
 
@@ -276,3 +313,5 @@ EXPORTED void download(int index, Stream stream, char* to, const std::byte* from
 }  // namespace simulator
 
 hvd::Device* hvd_open_device(int index) { return &simulator::device(index); }
+
+int hvd_oldest_driver() { return 13000; }

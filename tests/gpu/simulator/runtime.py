@@ -29,13 +29,18 @@ _DEFAULTS = {
     "refuses_opening": 0,
     "refuses_pinning": 0,
     "refuses_events": 0,
+    "refuses_kernels": 0,
+    "fakes_peer_access": 0,
+    "driver_version": 13000,
+    "finds_no_gpu": 0,
     "reaches_host_memory": 0,
     "holds": 0,
 }
+_COUNTERS = ("launches", "library_bytes", "allocations", "unselected_polls", "first_peer_read")
 
 
 class Controls(ctypes.Structure):
-    _fields_ = tuple((name, c_int64) for name in [*_DEFAULTS, "launches", "library_bytes"])
+    _fields_ = tuple((name, c_int64) for name in [*_DEFAULTS, *_COUNTERS])
 
 
 native = controls = None

@@ -10,30 +10,13 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <utility>
 
+#include "driver.h"
 #include "kernels.h"
-#include "memory.h"
-#include "stream.h"
 
-#define EXPORTED extern "C" [[gnu::visibility("default")]]
-
-// What tests set and read. runtime.py declares the same fields.
-struct Controls {
-  std::int64_t capacity;  // the most that one allocation may ask for
-  std::int64_t refuses_sharing, refuses_opening, refuses_pinning, refuses_events, refuses_kernels;
-  std::int64_t fakes_peer_access;  // an opened IPC handle leads to memory of this process's own
-  std::int64_t driver_version, finds_no_gpu;
-  std::int64_t reaches_host_memory;  // so that CPU tensors can pass for a GPU's
-  std::int64_t holds;                // while set, streams stop where `hold` was called
-  std::int64_t launches, library_bytes, allocations;
-  std::int64_t unselected_polls;  // which would each have had to select the device
-  std::int64_t first_peer_read;   // the GPU whose memory the last launch that read any began with
-};
-
-extern "C" {
-[[gnu::visibility("default")]] Controls controls{};
-}
+Controls controls{};
 
 namespace simulator {
 namespace {
@@ -52,17 +35,13 @@ struct State {
                                                   {kImmediate, std::make_shared<Queue>()}};
   std::map<const std::byte*, std::pair<std::size_t, int>> peers;  // opened bytes, and their GPU
   std::uintptr_t last_stream = 2;
+  bool met_hold = false;  // as opposed to a kernel that waits for a peer
   std::minstd_rand random{static_cast<unsigned>(getpid())};
 };
 
 State& state = *new State;
 
 thread_local int selected = -1;  // the thread's device
-
-Queue& queue(Stream stream) {
-  if (!state.queues.contains(stream)) fault("used a stream that does not exist");
-  return *state.queues[stream];
-}
 
 template <class Work>
 void enqueue(Stream stream, Work work) {
@@ -265,6 +244,24 @@ Device& device(int index) {
 
 }  // namespace
 
+std::recursive_mutex& mutex() { return state.mutex; }
+
+int selected_device() { return selected; }
+
+Queue& queue(Stream stream) {
+  if (!state.queues.contains(stream)) fault("used a stream that does not exist");
+  return *state.queues[stream];
+}
+
+bool is_for_kernels(const std::byte* address) {
+  return controls.reaches_host_memory != 0 || state.memory.is_device_address(address) ||
+         state.memory.is_in_a_block(address);
+}
+
+std::byte* reach(int index, const std::byte* address, std::size_t bytes) {
+  return device(index).reach(address, bytes);
+}
+
 // What hvd asks the driver itself.
 
 EXPORTED int cuDriverGetVersion(int* version) { return *version = controls.driver_version, 0; }
@@ -273,17 +270,27 @@ EXPORTED int cuInit(unsigned) { return controls.finds_no_gpu != 0 ? 100 : 0; }
 
 // What an array library needs of the GPU.
 
+EXPORTED void select_device(int index) { selected = index; }
+
 EXPORTED std::uintptr_t create_stream() { return static_cast<std::uintptr_t>(new_stream()); }
 
 EXPORTED void synchronize(Stream stream) {
-  const std::scoped_lock lock(state.mutex);
-  if (!queue(stream).advance_to(queue(stream).end())) fault("waited for a stream that is held");
+  std::unique_lock lock(state.mutex);
+  const std::uint64_t end = queue(stream).end();
+  while (state.met_hold = false, !queue(stream).advance_to(end)) {
+    if (state.met_hold) fault("waited for a stream that is held");
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    lock.lock();
+  }
 }
+
+EXPORTED bool is_idle(int index, Stream stream) { return device(index).is_idle(stream); }
 
 EXPORTED void hold(Stream stream) {
   const std::scoped_lock lock(state.mutex);
   controls.holds = 1;
-  queue(stream).add([] { return controls.holds == 0; });
+  queue(stream).add([] { return !(state.met_hold = controls.holds != 0); });
 }
 
 EXPORTED std::byte* create_array(int index, std::size_t bytes) {

@@ -45,6 +45,13 @@ class AddressSpace {
     return first_ <= address && address < first_ + kSpan;
   }
 
+  bool is_in_a_block(const std::byte* address) const {
+    auto found = blocks_.upper_bound(address);
+    if (found == blocks_.begin()) return false;
+    const auto& [start, block] = *--found;
+    return address < start + block.bytes;
+  }
+
   std::byte* resolve(int device, const std::byte* address, std::size_t bytes) const {
     auto found = blocks_.upper_bound(address);
     if (found == blocks_.begin()) fault("a kernel touched memory that the GPU cannot reach");

@@ -1,10 +1,12 @@
-"""Builds and loads device.cpp."""
+"""Builds and loads the simulated GPU, which has the stand-in for NCCL in it."""
 
 import ctypes
 import hashlib
 import os
 import subprocess
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -12,11 +14,13 @@ CSRC = HERE.parents[2] / "csrc"
 IMMEDIATE_STREAM = 1
 
 # The sanitiser traps a misaligned access, as a GPU does.
-_FLAGS = """-std=c++20 -O1 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing
+_FLAGS = """-std=c++20 -O1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wall -Wextra"""
 _SIGNATURES = {
+    "select_device": (None, c_int),
     "create_stream": (c_size_t,),
     "synchronize": (None, c_size_t),
+    "is_idle": (c_bool, c_int, c_size_t),
     "hold": (None, c_size_t),
     "create_array": (c_size_t, c_int, c_size_t),
     "destroy_array": (None, c_size_t, c_size_t),
@@ -35,12 +39,24 @@ _DEFAULTS = {
     "finds_no_gpu": 0,
     "reaches_host_memory": 0,
     "holds": 0,
+    "nccl_version": 22809,
+    "nccl_fails_init": 0,
+    "nccl_fails_launch": 0,
+    "nccl_network_fault": 0,
+    "nccl_withholds_results": 0,
+    "nccl_abort_feeds_junk": 0,
+    "nccl_abort_blocks": 0,
+    "nccl_delay_us": 0,
 }
-_COUNTERS = ("launches", "library_bytes", "allocations", "unselected_polls", "first_peer_read")
+_COUNTERS = """launches library_bytes allocations unselected_polls first_peer_read
+    nccl_launches nccl_reductions nccl_sends nccl_communicators nccl_aborts"""
 
 
 class Controls(ctypes.Structure):
-    _fields_ = tuple((name, c_int64) for name in [*_DEFAULTS, *_COUNTERS])
+    _fields_ = (
+        *((name, c_int64) for name in [*_DEFAULTS, *_COUNTERS.split()]),
+        ("nccl_sent_bytes_to", c_int64 * 8),
+    )
 
 
 native = controls = None
@@ -49,16 +65,23 @@ native = controls = None
 def build(folder):
     """The shared object, compiled unless `folder` has one from the same sources."""
     headers = [path for part in ("cuda", "device", "reduce") for path in CSRC.glob(f"{part}/*.h")]
-    sources = sorted([HERE / "device.cpp", *HERE.glob("*.h"), *headers])
+    units = sorted(HERE.rglob("*.cpp"))
+    sources = sorted([*units, *HERE.rglob("*.h"), *headers])
     digest = hashlib.sha256(_FLAGS.encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
     library = folder / f"{digest[:16]}.so"
     if not library.exists():
-        partial = library.with_suffix(f".{os.getpid()}")
-        compiler = os.environ.get("CXX", "c++").split()
-        command = [*compiler, *_FLAGS.split(), f"-I{CSRC}", HERE / "device.cpp", "-o", partial]
-        subprocess.run(command, check=True)
-        partial.replace(library)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
+            objects = pool.map(lambda unit: _compile(Path(scratch, unit.stem), "-c", unit), units)
+            # It has an exit handler, and so must stay loaded.
+            linked = _compile(Path(scratch, "linked"), "-shared", "-Wl,-z,nodelete", *objects)
+            linked.replace(library)
     return library
+
+
+def _compile(output, *arguments):
+    compiler = os.environ.get("CXX", "c++").split()
+    subprocess.run([*compiler, *_FLAGS.split(), f"-I{CSRC}", *arguments, "-o", output], check=True)
+    return output
 
 
 def load(library):

@@ -6,7 +6,7 @@ PIP := $(BIN)/pip --quiet install --constraint constraints.txt
 export MPIEXEC_TIMEOUT := 600
 
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.cu' -o -name '*.h')
-CXX_FORMATTED := $(CXX_SOURCES) $(wildcard benchmarks/*.cu tests/gpu/simulator/*.cpp tests/gpu/simulator/*.h) \
+CXX_FORMATTED := $(CXX_SOURCES) $(wildcard benchmarks/*.cu) $(shell find tests/gpu -name "*.cpp" -o -name "*.h") \
 	$(wildcard tests/native/*.cpp tests/native/*.h)
 BUILD_OPTIONS := --no-build-isolation --config-settings=build-dir=build \
 	--config-settings=cmake.define.HVD_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)

@@ -1,7 +1,6 @@
 // What runs collectives once they are matched. An implementation is a folder beside this file.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 
@@ -10,23 +9,21 @@
 
 namespace hvd {
 
-// Says, without waiting, whether some work has ended. Empty for work that ended before it was made.
-using Completion = std::function<bool()>;
-
 // A back end's part in one process set. For one thread at a time.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
+  // Returns when the results are there.
   // All members run the same tasks in the same order, and wait only through the group's waiter.
   // A request's own failure goes in its `error`, on all members alike. An exception closes the set.
-  virtual Completion run(std::span<const Task> tasks) = 0;
+  virtual void run(std::span<const Task> tasks) = 0;
 
   // Ends all work, without waiting for a peer. False if some memory may still be touched.
   virtual bool abort() = 0;
 };
 
-// One for the whole world, so it can put the work of all process sets in one order. Thread-safe.
+// One for the whole world. Thread-safe.
 class Backend {
  public:
   virtual ~Backend() = default;

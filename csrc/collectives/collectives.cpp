@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <ranges>
 #include <utility>
 #include <vector>
@@ -142,7 +143,9 @@ bool doubles_in_rank_order(const Group& group) {
 void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
                const Reduction& reduction) {
   if (reduction.op == Op::kAdasum) {
-    for (const Piece& tensor : tensors) adasum_allreduce(group, memory, tensor, reduction);
+    RingOrder all{std::vector<int>(group.size()), group.rank()};
+    std::iota(all.ranks.begin(), all.ranks.end(), 0);
+    for (const Piece& tensor : tensors) adasum_allreduce(group, memory, all, tensor, reduction);
     return;
   }
   // Where the bits are the same either way, only a device's lone small tensor gains by doubling.
@@ -236,8 +239,7 @@ std::string first_error(Group& group, const std::string& own) {
       ours.assign(theirs.begin(), theirs.end());
     }
   };
-  Butterfly& butterfly = group.butterfly();
-  group.waiter().until([&] { return butterfly.advance(state, merge); }, butterfly.awaited());
+  group.merge(state, merge);
   return {reinterpret_cast<const char*>(state.data()), state.size() - 1};
 }
 

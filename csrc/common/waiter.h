@@ -2,6 +2,8 @@
 #pragma once
 
 #include <chrono>
+#include <string_view>
+#include <variant>
 
 namespace hvd {
 
@@ -25,24 +27,27 @@ class Backoff {
   Clock::time_point start_{}, now_{}, last_look_{};
 };
 
+// What keeps a wait from ending: a rank, or else something in words that follow "waiting for".
+using Obstacle = std::variant<int, std::string_view>;
+
 // What an algorithm waits through. Its owner decides how patiently, and when to give up.
 class Waiter {
  public:
   virtual ~Waiter() = default;
 
-  // Polls `ready` until it holds. `peer` is the rank that is keeping it false.
-  template <class Ready>
-  void until(const Ready& ready, const int& peer) {
+  // Polls `ready` until it holds. `cause` makes an Obstacle, and may change meanwhile.
+  template <class Ready, class Cause>
+  void until(const Ready& ready, const Cause& cause) {
     if (++waits_ % kWaitsPerPulse == 0) keep_responsive();
     for (Backoff backoff; !ready();) {
-      if (backoff.pause(spin_policy())) look_for_trouble(peer, backoff.waited());
+      if (backoff.pause(spin_policy())) look_for_trouble(cause, backoff.waited());
     }
   }
 
  protected:
   virtual SpinPolicy spin_policy() const = 0;
   // Ends the wait by throwing.
-  virtual void look_for_trouble(int peer, Clock::duration waited) = 0;
+  virtual void look_for_trouble(Obstacle obstacle, Clock::duration waited) = 0;
   // Likewise, for a long transfer in which no single wait is long.
   virtual void keep_responsive() = 0;
 

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <thread>
+#include <utility>
 
 #include "common/errors.h"
 
@@ -10,6 +12,7 @@ namespace hvd {
 namespace {
 
 std::atomic<Device*> current = nullptr;
+std::function<void()> cache_emptier = [] {};  // set before there is a device
 
 }  // namespace
 
@@ -18,7 +21,9 @@ void set_current_device(const std::string& library, int index) {
   void* open = module != nullptr ? dlsym(module, "hvd_open_device") : nullptr;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): its text is per thread
   if (open == nullptr) throw Failure(std::string("the GPU module does not load: ") + dlerror());
-  current = reinterpret_cast<decltype(&hvd_open_device)>(open)(index);
+  Device* device = reinterpret_cast<decltype(&hvd_open_device)>(open)(index);
+  device->load_kernels();
+  current = device;
 }
 
 Device& current_device() {
@@ -26,6 +31,15 @@ Device& current_device() {
   throw Failure(
       "the other ranks' tensors are on GPUs, and this one has used none. Pass its GPU's index to "
       "join.");
+}
+
+void empty_caches_with(std::function<void()> empty) { cache_emptier = std::move(empty); }
+
+std::future<void> empty_caches() {
+  std::packaged_task<void()> task(cache_emptier);
+  std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();  // so that a caller can give up
+  return done;
 }
 
 void move_on_device(Stream stream, DeviceAllocation from, std::size_t bytes, std::byte* to) {

@@ -1,8 +1,10 @@
 // The *current* device: the one GPU on which this process's collectives run. Unlike CUDA's, it is
-// set once, for all threads.
+// the same for all threads.
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <future>
 #include <memory>
 #include <string>
 
@@ -10,11 +12,17 @@
 
 namespace hvd {
 
-// Loads an implementation of Device, and makes its device `index` the current one. Throws Failure.
+// Loads an implementation of Device, and makes its device `index` the current one. If that cannot
+// run our kernels, this throws std::runtime_error.
 void set_current_device(const std::string& library, int index);
 
 // Throws Failure if there is none.
 Device& current_device();
+
+// The frameworks keep the memory that their tensors have freed, where we cannot allocate it.
+// `empty` has them give it back, and is called on a thread of its own, where it may take the GIL.
+void empty_caches_with(std::function<void()> empty);
+std::future<void> empty_caches();
 
 struct FreeOnDevice {
   Device* device = nullptr;

@@ -57,6 +57,8 @@ void Driver::attend() {
 }
 
 SpinPolicy Driver::spin_policy() const {
+  // The shortest sleep is longer than most kernels, and the computation needs no core.
+  if (protocol_->is_on_device()) return {.spin = crowded_ ? 0us : 20us, .yield = 10ms};
   // The progress thread shares a core with the computation that it hides behind, and a yield would
   // give that a whole time slice. Sleeping lets it poll for little.
   if (demands_.callers == 0) return {.spin = 20us, .yield = 0us};
@@ -91,9 +93,9 @@ bool Driver::guarded(Work work) {
   return true;
 }
 
-void Driver::look_for_trouble(int peer, Clock::duration waited) {
+void Driver::look_for_trouble(Obstacle obstacle, Clock::duration waited) {
   check_members();
-  stalls_.check_transfer(peer, waited);
+  stalls_.check_transfer(obstacle, waited);
   if (waited >= kStuck && demands_.stopping)
     throw CommonFailure({ErrorKind::kShutDown, demands_.stop_reason});
   keep_responsive();

@@ -48,7 +48,7 @@ class Driver final : private Waiter {
  private:
   template <class Work>
   bool guarded(Work work);
-  void look_for_trouble(int peer, Clock::duration waited) override;
+  void look_for_trouble(Obstacle obstacle, Clock::duration waited) override;
   void keep_responsive() override;
   void check_members();
   void check_oldest_request();

@@ -31,7 +31,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
   ContextId context_id() const { return context_id_; }
-  RankContext rank_context() const { return {members_, services_->health.rank, context_id_ == 0}; }
+  RankContext rank_context() const {
+    return {members_, services_->health.rank, context_id_ == 0, services_->settings.adasum_hosts};
+  }
   // Of a reducescatter's.
   std::size_t own_rows(std::size_t rows) const {
     return scattered_rows(rows, size(), rank_).size();

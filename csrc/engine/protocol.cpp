@@ -130,7 +130,6 @@ void Protocol::accept_announcements() {
 
 // Fuses tasks up to a limit, so that the first of a long list need not wait for the last.
 void Protocol::run_tasks() {
-  std::vector<std::pair<Completion, std::span<const Task>>> running;
   for (std::span<const Task> rest = tasks_; !rest.empty();) {
     Communicator& communicator = communicator_for(rest[0]);
     std::size_t count = 1;
@@ -145,14 +144,9 @@ void Protocol::run_tasks() {
       task.request->executing = true;
       if (services_.timeline.recording()) services_.timeline.started(*task.request);
     }
-    if (Completion completion = communicator.run(fused)) {
-      running.emplace_back(std::move(completion), fused);
-    } else {
-      for (const Task& task : fused) finish(*task.request);
-    }
-  }
-  for (const auto& [completion, fused] : running) {
-    group_.waiter().until(completion, group_.rank());
+    on_device_.store(uses_device(fused), std::memory_order_relaxed);
+    communicator.run(fused);
+    on_device_.store(false, std::memory_order_relaxed);
     for (const Task& task : fused) finish(*task.request);
   }
   tasks_.clear();

@@ -2,6 +2,7 @@
 // over and over. For one thread at a time; the engine says which.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -41,6 +42,9 @@ class Protocol {
   // Whether `advance` has anything to look out for, the unsent requests apart.
   bool listening() const { return round_.is_open() || queue_.awaits_match(); }
 
+  // Whether a collective of GPU tensors is running. For any thread.
+  bool is_on_device() const { return on_device_.load(std::memory_order_relaxed); }
+
   bool in_exchange() const { return round_.is_open() || !news_.empty() || !tasks_.empty(); }
 
   // Those whose collectives have finished too.
@@ -70,6 +74,7 @@ class Protocol {
   mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
+  std::atomic<bool> on_device_ = false;
   std::uint64_t finished_rounds_ = 0, inline_requests_ = 0;
 };
 

@@ -19,6 +19,8 @@ struct Settings {
   Alarms alarms;
   // The cores that this host's ranks may run on, less one for each of them. It may be negative.
   int spare_cores = 0;
+  // The world's hosts if Adasum of GPU tensors runs only between them, as under NCCL. Otherwise 0.
+  int adasum_hosts = 0;
 };
 
 struct Services {

@@ -99,11 +99,14 @@ class Checker {
     if (signature_.kind != Kind::kAllreduce)
       refuse<Failure>("Adasum needs whole tensors. Use allreduce.");
     if (!context_.is_global) refuse<Unsupported>("Adasum needs the global process set.");
-    if (!std::has_single_bit(context_.members.size())) {
-      refuse<Unsupported>("Adasum needs a power of two of ranks, and there are " +
-                          std::to_string(context_.members.size()) + ". Use Average.");
-    }
     for (const Layout& tensor : signature_.tensors) {
+      const bool by_host = tensor.on_device && context_.adasum_hosts > 0;
+      const std::size_t terms = by_host ? context_.adasum_hosts : context_.members.size();
+      if (!std::has_single_bit(terms)) {
+        refuse<Unsupported>(std::string("Adasum needs a power of two of ") +
+                            (by_host ? "hosts" : "ranks") + ", and there are " +
+                            std::to_string(terms) + ". Use Average.");
+      }
       if (!is_real_float(tensor.dtype)) {
         refuse<Failure>("Adasum is not defined for " + tensor.dtype_text() + ". Use a float type.");
       }

@@ -22,6 +22,7 @@ struct RankContext {
   std::span<const int> members;  // the process set's global ranks
   int rank;                      // this process's global rank
   bool is_global;
+  int adasum_hosts;  // see Settings
 
   std::string explain(Kind kind, const std::string& problem) const;
 };

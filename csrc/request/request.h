@@ -27,6 +27,8 @@ struct Operand {
   // May be `in`. An allgather or alltoall may leave it null, and finds its result in `owned`.
   std::byte* out = nullptr;
   std::size_t gathered_rows = 0;  // of those two, once they are matched
+  // Or they may offer an `out` of this many rows, which takes the result if that has just as many.
+  std::optional<std::size_t> offered_rows{};
 
   // What the back end has allocated: such a result, a joined rank's zeros, or a copy of the input.
   Allocation owned{};

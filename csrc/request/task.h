@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "request/rank_set.h"
@@ -41,5 +42,9 @@ struct Task {
     return rows;
   }
 };
+
+inline bool uses_device(std::span<const Task> tasks) {
+  return std::ranges::any_of(tasks, &Signature::uses_device, &Task::common);
+}
 
 }  // namespace hvd

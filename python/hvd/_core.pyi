@@ -104,8 +104,21 @@ mpi: _Mpi
 class SharedMemory:
     def __init__(self, descriptor: int, size: int, /) -> None: ...
 
+class NcclPlaces:
+    def __init__(self, chosen: str, bundled: Sequence[str], /) -> None: ...
+    def version(self) -> int:
+        """Load the library. Raises HorovodInternalError if none is found that will do."""
+
 class World:
-    def __init__(self, transport: Transport, settings: Settings, spare_cores: int, /) -> None: ...
+    def __init__(
+        self,
+        transport: Transport,
+        settings: Settings,
+        spare_cores: int,
+        hosts: Sequence[int],
+        nccl: NcclPlaces | None,
+        /,
+    ) -> None: ...
     @property
     def context_ids(self) -> int:
         """How many the transport has channels for."""
@@ -161,7 +174,9 @@ def raw_grad(tensor: object, /) -> Any:
     """`.grad` as autograd has it. The attribute itself may wait for a reduction."""
 
 def set_raw_grad(tensor: object, value: object, /) -> None: ...
-def check_adasum(members: Sequence[int], rank: int, is_global: bool, /) -> None: ...
+def check_adasum(
+    members: Sequence[int], rank: int, is_global: bool, adasum_hosts: int, /
+) -> None: ...
 def shared_bytes_per_rank(size: int, segment_bytes: int, /) -> int: ...
 def find_adapters_with(lookup: Callable[[str, object], object], /) -> None:
     """`lookup(operation, tensor)` returns an Adapter or raises. It is asked once for each class."""
@@ -173,7 +188,12 @@ def await_departures_as_python_ends() -> None: ...
 def is_forked_child() -> bool: ...
 def await_departures() -> None: ...
 def abort_after(grace: float, status: int, /) -> None: ...
-def set_current_device(library: str, index: int, /) -> None: ...
+def set_current_device(library: str, index: int, /) -> None:
+    """Raises RuntimeError if that GPU cannot run the library's kernels."""
+
+def empty_caches_with(callback: Callable[[], None], /) -> None:
+    """Have it called, on another thread, when the core finds no room on the GPU."""
+
 def vector_paths() -> list[str]:
     """Those that this CPU runs, best first."""
 

@@ -13,7 +13,6 @@ import pytest
 
 import hvd
 from hvd._arrays import gpu
-from hvd._arrays import gpu as _gpu
 from tests.gpu.simulator import runtime
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
@@ -28,14 +27,16 @@ class Backend:
     def run(self, function, *args):
         """Call `function(self, *args)`, with this rank's GPU as the current one."""
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in [("_current", None), ("_warned", False)]:
-                patch.setattr(_gpu, name, value)
-            patch.setattr(_gpu, "_library", self.simulator or gpu._library)
+            setting = hvd._runtime.current_world().settings.gpu
+            self.nccl = setting == "nccl"
+            patch.setattr(gpu, "_library", self.simulator or gpu._library)
             if self.simulator:
                 runtime.load(self.simulator)
-                patch.setitem(
-                    sys.modules, "cupy", importlib.import_module("tests.gpu.simulator.cupy")
-                )
+                patch.setattr(gpu, "_driver", self.simulator)
+                cupy = importlib.import_module("tests.gpu.simulator.cupy")
+                patch.setitem(sys.modules, "cupy", cupy)
+                patch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: 8 if self.nccl else 2)
+            gpu.reset(setting, None)
             self.cupy = importlib.import_module("cupy")
             adapter = importlib.import_module("hvd._arrays.cupy")
             patch.setattr(adapter, "cupy", self.cupy)
@@ -43,6 +44,10 @@ class Backend:
             self.count = self.cupy.cuda.runtime.getDeviceCount()
             self.index = hvd.rank() % self.count
             self.cupy.cuda.Device(self.index).use()
+            if self.nccl and self.count < hvd.size():
+                # NCCL lets ranks share a GPU if it takes them for different hosts.
+                patch.setenv("NCCL_HOSTID", f"rank-{hvd.rank()}")
+                patch.setenv("NCCL_SOCKET_IFNAME", "lo")
             return function(self, *args)
 
     def late(self, values):
@@ -84,7 +89,7 @@ class Backend:
             "get_device": lambda _: self.index,
             "record_stream": lambda *_: None,
         }
-        launches = runtime.controls.launches
+        launches = _launches()
         with pytest.MonkeyPatch.context() as patch:
             for name, value in disguise.items():
                 patch.setattr(torch.Tensor, name, value)
@@ -94,7 +99,11 @@ class Backend:
             )
             patch.setattr(torch.cuda, "current_stream", lambda _: stream)
             yield torch.device("cpu")
-        assert runtime.controls.launches > launches, "the tensors did not reach the GPU"
+        assert _launches() > launches, "the tensors did not reach the GPU"
+
+
+def _launches():
+    return runtime.controls.launches + runtime.controls.nccl_launches
 
 
 @functools.cache

@@ -34,32 +34,56 @@ def simulator(request):
     return runtime.build(folder)
 
 
-def runner(on_ranks, backend):
+def pytest_collection_modifyitems(items):
+    items[:] = [x for x in items if not all(map(x.get_closest_marker, ["native", "nccl"]))]
+
+
+def runner(request, on_ranks):
+    """As `on_ranks`, where the function's first argument is the Backend that the marks ask for."""
+    real, nccl = (bool(request.node.get_closest_marker(mark)) for mark in ("gpu", "nccl"))
+    backend = Backend(None if real else request.getfixturevalue("simulator"))
+
     def run(size, function, *args, env=None, **options):
         # A change of the environment starts hvd afresh, so no device outlives its tests.
-        env = {"TESTED_GPU": backend.simulator or "real"} | (env or {})
+        env = {"TESTED_GPU": backend.simulator or "real", "HVD_GPU": "auto"} | (env or {})
+        if nccl:
+            env["HVD_GPU"] = "nccl"
+            env.setdefault("HVD_NCCL_LIBRARY", backend.simulator or "")
+        # One test that hangs must not use up `make gpu-check`'s time.
+        options.setdefault("timeout", 60 if real else 180)
         return on_ranks(size, lambda: backend.run(function, *args), env=env, **options)
 
     return run
 
 
-@pytest.fixture
-def on_simulator(on_ranks, simulator):
-    """As `on_ranks`, where the function's first argument is the simulated Backend."""
-    return runner(on_ranks, Backend(simulator))
+def way(*marks):
+    name = "-".join(["real_gpu" if "gpu" in marks else "simulator", *({"nccl"} & set(marks))])
+    return pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in marks])
 
 
-@pytest.fixture
-def on_real_gpu(on_ranks):
-    """The same for tests marked `gpu`."""
-    # One test that hangs must not use up `make gpu-check`'s time.
-    return functools.partial(runner(on_ranks, Backend(None)), timeout=60)
+@pytest.fixture(params=[way(), way("nccl")])
+def on_simulator(request, on_ranks):
+    return runner(request, on_ranks)
 
 
-@pytest.fixture(params=["simulator", pytest.param("real_gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[way("gpu"), way("gpu", "nccl")])
+def on_real_gpu(request, on_ranks):
+    return runner(request, on_ranks)
+
+
+@pytest.fixture(params=[way(), way("nccl"), way("gpu"), way("gpu", "nccl")])
 def on_gpus(request, on_ranks):
-    """Each of those two in turn. It names `on_ranks` for the sake of the tests' grouping."""
-    return request.getfixturevalue(f"on_{request.param}")
+    return runner(request, on_ranks)
+
+
+@pytest.fixture(params=[way("nccl"), way("gpu", "nccl")])
+def on_nccl(request, on_ranks):
+    return runner(request, on_ranks)
+
+
+@pytest.fixture(params=[way("nccl")])
+def on_stand_in(request, on_ranks):
+    return runner(request, on_ranks)
 
 
 @pytest.fixture
@@ -72,4 +96,4 @@ def on_devices(on_gpus):
         with gpu.torch_device() as device:
             return function(torch, device)
 
-    return lambda size, function: on_gpus(size, body, function)
+    return lambda size, function, **options: on_gpus(size, body, function, **options)

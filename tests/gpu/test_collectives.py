@@ -64,6 +64,7 @@ def test_random_calls_equal_numpy(run):
     run(body)
 
 
+@pytest.mark.native
 def test_sums_have_the_bits_of_the_cpu_path(run):
     def body(gpu):
         rng = np.random.default_rng(hvd.rank())
@@ -96,6 +97,8 @@ def test_every_dtype_and_op_equals_the_cpu_path_on_any_bits(on_gpus, env):
                 continue
             if dtype.startswith("complex") and op in (hvd.Min, hvd.Max):
                 continue
+            if gpu.nccl and np.dtype(dtype).kind in "fc" and op not in (hvd.Min, hvd.Max):
+                continue  # the order of the terms is NCCL's
             array = any_bits(rng, dtype, 4999)
             terms = {"op": op} | (
                 {"prescale_factor": 0.7, "postscale_factor": -3} if scaled else {}
@@ -143,7 +146,6 @@ def test_tensors_longer_than_the_shared_buffers(on_gpus):
     on_gpus(2, body, env={"HVD_SEGMENT_BYTES": 4096})
 
 
-@pytest.mark.gpu
 def test_more_than_two_billion_elements(on_real_gpu):
     def body(gpu):
         array = gpu.cupy.ones((1 << 31) + 77, np.uint8)
@@ -154,6 +156,7 @@ def test_more_than_two_billion_elements(on_real_gpu):
     on_real_gpu(1, body)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("size", [2, 4])
 def test_adasum_has_the_bits_of_the_cpu_path(on_gpus, size):
     def body(gpu):

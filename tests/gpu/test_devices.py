@@ -1,5 +1,6 @@
 """Where the work runs and where results end up, and what happens when ranks cannot agree on it."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -10,6 +11,15 @@ from hvd._arrays import gpu as _gpu
 from tests.gpu.simulator import runtime
 
 ONES = np.ones(5000, np.float32)
+
+
+@contextlib.contextmanager
+def warnings_raised():
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(warning.message) for warning in caught]
 
 
 def still_works(gpu):
@@ -40,6 +50,16 @@ def test_a_group_across_devices_on_one_rank_fails_on_all(on_gpus):
                 with pytest.raises(hvd.HorovodInternalError, match=message):
                     call([here, stray if hvd.rank() == 1 else here])
         still_works(gpu)
+
+    on_gpus(2, body)
+
+
+def test_a_list_that_is_no_group_may_mix_devices(on_gpus):
+    def body(gpu):
+        engine = hvd.global_process_set._engine  # as for a model that is partly on the CPU
+        for kind, total in [("allreduce", 2), ("allgather", 2), ("reducescatter", 1)]:
+            on_host, on_gpu = engine.run(kind, [ONES, gpu.late(ONES)], op=hvd.Sum)
+            assert on_host.sum() == on_gpu.get().sum() == total * ONES.size
 
     on_gpus(2, body)
 
@@ -96,13 +116,36 @@ def test_arrays_on_another_gpu_than_the_first_come_back_there(on_gpus):
         other = (gpu.index + 1) % gpu.count
         with gpu.cupy.cuda.Device(other):
             array = gpu.cupy.array(ONES)
-        results = [hvd.allreduce(array, op=hvd.Sum), hvd.allgather(array)]
-        results.append(hvd.allreduce_(array, op=hvd.Sum))
+        with warnings_raised() as messages:
+            results = [hvd.allreduce(array, op=hvd.Sum), hvd.allgather(array)]
+            results.append(hvd.allreduce_(array, op=hvd.Sum))
+        named = [f"from cuda:{other} to cuda:{gpu.index}" in text for text in messages]
+        assert named == [True] * (gpu.count > 1)
         assert [result.device.id for result in results] == [other] * 3
         with gpu.cupy.cuda.Device(other):
             assert [result.get().sum() for result in results] == [2 * ONES.size] * 3
 
     on_gpus(2, body)
+
+
+def test_init_chooses_the_gpu_afresh(on_simulator):
+    def body(gpu):
+        still_works(gpu)
+        hvd.shutdown()
+        hvd.init()
+        with gpu.cupy.cuda.Device(1 - hvd.rank()), warnings_raised() as messages:
+            still_works(gpu)
+        assert (messages, _gpu._state.current) == ([], 1 - hvd.rank())
+        hvd.shutdown()
+        hvd.init()
+        if hvd.rank() == 0:  # and a rank that joins at once keeps the one that it had
+            with gpu.cupy.cuda.Device(1):
+                assert hvd.allreduce(gpu.cupy.array(ONES), op=hvd.Sum).get().all()
+        hvd.join()
+        assert _gpu._state.current == 1 - hvd.rank()
+        hvd.shutdown()
+
+    on_simulator(2, body)
 
 
 def test_scalars_splits_slices_and_compression(on_gpus):
@@ -160,13 +203,13 @@ def test_a_joined_rank_adds_zeros_on_its_gpu(on_gpus):
     on_gpus(3, body)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("setting", ["auto", "off"])
 def test_without_the_module_arrays_go_through_host_memory(on_gpus, setting):
     def body(gpu):
         if setting == "auto":
             _gpu._library = _gpu._library.with_name("absent.so")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings_raised() as messages:
             array = gpu.late(ONES)
             results = [
                 hvd.allgather(array),
@@ -174,10 +217,47 @@ def test_without_the_module_arrays_go_through_host_memory(on_gpus, setting):
                 hvd.allreduce_(array, op=hvd.Sum),
             ]
         assert [result.get().sum() / ONES.size for result in results] == [2, 1, 2]
-        assert _gpu._current is None
-        return [str(warning.message) for warning in caught]
+        assert _gpu._state.current is None
+        return messages
 
     for messages in on_gpus(2, body, env={"HVD_GPU": setting}):
         assert ["without its CUDA module" in text for text in messages] == [True] * (
             setting == "auto"
         )
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("control", "values", "reason"),
+    [
+        ("driver_version", [13000, 12040], "on rank 1, the driver is for CUDA 12"),
+        ("refuses_kernels", [1, 1], "runs no such code"),
+    ],
+)
+def test_a_module_that_cannot_run_sends_all_through_host_memory(
+    on_simulator, control, values, reason
+):
+    def body(gpu):
+        setattr(runtime.controls, control, values[hvd.rank()])
+        hvd.shutdown()
+        hvd.init()
+        launches = runtime.controls.launches
+        with warnings_raised() as messages:
+            still_works(gpu)
+            still_works(gpu)
+        assert runtime.controls.launches == launches
+        assert [reason in text for text in messages] == [True]
+        hvd.shutdown()
+
+    on_simulator(2, body)
+
+
+@pytest.mark.native
+def test_a_host_with_no_driver_leaves_the_others_their_gpus(on_simulator):
+    def body(gpu):
+        runtime.controls.driver_version = 13000 * hvd.rank()
+        hvd.shutdown()
+        hvd.init()
+        return _gpu._state.problem
+
+    assert on_simulator(2, body) == [None, None]

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from hvd._arrays import gpu
+from tests.gpu.simulator import runtime
 
 pytestmark = pytest.mark.skipif(not gpu.is_built(), reason="hvd was built without nvcc")
 
@@ -15,24 +16,18 @@ def test_it_needs_no_cuda_library_to_load():
     assert "libcuda" not in needed.stdout
 
 
-def test_without_a_usable_gpu_every_rank_gets_cudas_reason(launch):
-    result = launch(
-        2,
-        """
-        import numpy as np, hvd
-        hvd.init()
-        array = np.ones(4, np.float32)
-        hvd._arrays.gpu.device_for(0)
-        buffer = hvd._arrays.gpu.Buffer(array, array.ctypes.data, "float32", 4, array.shape, 0)
-        adapter = hvd._arrays.find_adapter(array.view(np.recarray))
-        adapter.exported = lambda _: buffer
-        try:
-            hvd.allreduce_(array.view(np.recarray))
-        except hvd.HorovodInternalError as error:
-            print(error)
-        assert hvd.allreduce(array, op=hvd.Sum).tolist() == [2, 2, 2, 2]
-        """,
-        env={"CUDA_VISIBLE_DEVICES": ""},
-    )
+def test_without_a_usable_gpu_it_gives_way_to_host_memory_with_cudas_reason(launch):
+    source = "import hvd; hvd.init(); assert hvd._arrays.gpu.device_for(0) is None"
+    result = launch(None, source, env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0
-    assert result.stdout.count("failed on GPU 0: ") == 2
+    assert "through host memory, because" in result.stderr
+    assert "failed on GPU 0: " in result.stderr
+
+
+def test_it_refuses_a_driver_of_an_older_cuda(simulator, monkeypatch):
+    runtime.load(simulator)
+    monkeypatch.setattr(gpu, "_driver", simulator)
+    runtime.controls.driver_version = 11080
+    assert "the driver is for CUDA 11, and hvd was built for 1" in gpu.probe()
+    runtime.controls.driver_version = 99000
+    assert gpu.probe() is None

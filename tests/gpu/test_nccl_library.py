@@ -72,3 +72,45 @@ def test_a_declaration_that_is_wrong_or_unchecked_fails(
     result = check_header(tmp_path)
     assert result.returncode != 0
     assert complaint in result.stderr
+
+
+def test_the_copy_in_pythons_packages_is_found_and_then_one_that_is_loaded(launch, nccl_package):
+    source = """
+        import sys, hvd
+        from hvd._runtime import nccl
+
+        def version():
+            return nccl.places(hvd._common.read_settings()).version()
+
+        first = version()
+        sys.path.clear()
+        print(first, version())
+        """
+    header = (nccl_package / "include" / "nccl.h").read_text()
+    version = re.search(r"#define NCCL_VERSION_CODE (\d+)", header)[1]
+    assert launch(None, source).stdout.split() == [version, version]
+
+
+def test_a_failed_init_raises_on_all_ranks_with_nccls_reason(launch, nccl_package, simulator):
+    source = """
+        import pathlib, sys, numpy as np, hvd
+        from tests.gpu.backends import Backend
+
+        def body(gpu):  # the real library, which cannot see the simulated GPU
+            try:
+                hvd.allreduce(gpu.cupy.array(np.ones(3)))
+            except hvd.HorovodInternalError as error:
+                print(error)
+            hvd.shutdown()
+            hvd.init()
+            assert hvd.allreduce(1, op=hvd.Sum) == 2
+
+        hvd.init()
+        Backend(pathlib.Path(sys.argv[1])).run(body)
+        """
+    env = {"HVD_GPU": "nccl", "NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    result = launch(2, source, simulator, env=env)
+    assert result.returncode == 0
+    assert (
+        len(re.findall(r"NCCL failed in nccl\w+: unhandled cuda error.*: \w", result.stdout)) == 2
+    )

@@ -1,6 +1,7 @@
 """Launches, scratch memory, the fallback from shared device memory, and the simulator itself."""
 
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -19,9 +20,11 @@ def restart():
     hvd.init()
 
 
+@pytest.mark.native
 def test_many_small_tensors_share_their_launches(on_simulator):
     def body(gpu):
         arrays = [gpu.cupy.array(np.full(1500, index, np.float32)) for index in range(240)]
+        hvd.allreduce(arrays[0])
         before = runtime.controls.launches
         hvd.grouped_allreduce_(arrays, op=hvd.Sum)
         assert all((array.get() == 2 * index).all() for index, array in enumerate(arrays))
@@ -30,7 +33,78 @@ def test_many_small_tensors_share_their_launches(on_simulator):
     assert on_simulator(2, body) == [9, 9]  # post, sum and collect, 80 tensors at a time
 
 
-@pytest.mark.parametrize("refusal", ["refuses_sharing", "refuses_opening"])
+def test_a_collective_selects_the_device_once_for_all_its_polls(on_simulator):
+    def body(gpu):
+        check_some(gpu)
+        before = runtime.controls.unselected_polls
+        check_some(gpu)
+        return runtime.controls.unselected_polls - before
+
+    assert on_simulator(2, body) == [0, 0]
+
+
+@pytest.mark.native
+def test_no_two_ranks_begin_by_reading_the_same_peer(on_simulator):
+    def body(gpu):
+        restart()
+        firsts = []
+        with gpu.cupy.cuda.Device(hvd.rank()):
+            for call in (hvd.allreduce, hvd.allgather, hvd.allgather):
+                call(gpu.cupy.array(np.ones(5000)))
+                firsts.append(runtime.controls.first_peer_read)
+        hvd.shutdown()
+        return firsts
+
+    assert all(len(set(firsts)) == 4 for firsts in zip(*on_simulator(4, body), strict=True))
+
+
+def test_a_gather_of_equal_rows_goes_straight_into_the_librarys_memory(on_simulator):
+    def body(gpu):
+        rank, before = hvd.rank(), runtime.controls.allocations
+        array = gpu.late(np.arange(4) + 10 * rank)
+        assert hvd.allgather(array).tolist() == [0, 1, 2, 3, 10, 11, 12, 13]
+        parts = hvd.synchronize(hvd.alltoall_async(array))[0]
+        assert parts.tolist() == [[0, 1, 10, 11], [2, 3, 12, 13]][rank]
+        assert runtime.controls.allocations == before
+
+    on_simulator(2, body)
+
+
+def test_uneven_rows_need_no_room_for_equal_ones(on_simulator):
+    def body(gpu):
+        check_some(gpu)
+        array = gpu.cupy.array(np.ones(5000 * (hvd.rank() == 0)))
+        runtime.controls.capacity = 8 * 5000
+        assert hvd.allgather(array).tolist() == [1] * 5000
+
+    on_simulator(3, body)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_the_librarys_cache_is_emptied_when_it_holds_the_free_memory(on_simulator, in_background):
+    def body(gpu):
+        check_some(gpu)
+        array = gpu.cupy.array(np.ones(5000 + hvd.rank()))
+        emptied = []
+
+        def free_all_blocks():
+            emptied.append(True)
+            runtime.controls.capacity = 1 << 30
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gpu.cupy.pool, "free_all_blocks", free_all_blocks)
+            runtime.controls.capacity = 100 if hvd.rank() else 1 << 30
+            handle = hvd.allgather_async(array)
+            while in_background and not hvd.poll(handle):
+                time.sleep(0.001)
+            assert hvd.synchronize(handle).tolist() == [1] * 10_001
+        return len(emptied)
+
+    assert on_simulator(2, body) == [0, 1]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("refusal", ["refuses_sharing", "refuses_opening", "fakes_peer_access"])
 def test_one_ranks_refusal_makes_all_fall_back_with_one_warning(on_simulator, refusal, capfd):
     def body(gpu):
         restart()
@@ -45,6 +119,7 @@ def test_one_ranks_refusal_makes_all_fall_back_with_one_warning(on_simulator, re
     assert capfd.readouterr().err.count("cannot all share GPU memory") == 1
 
 
+@pytest.mark.native
 def test_a_rank_that_can_neither_share_nor_pin_fails_all(on_simulator):
     def body(gpu):
         restart()
@@ -56,6 +131,7 @@ def test_a_rank_that_can_neither_share_nor_pin_fails_all(on_simulator):
     on_simulator(2, body)
 
 
+@pytest.mark.native
 def test_scratch_stays_within_its_budget_however_many_process_sets_there_are(on_simulator):
     def body(gpu):
         held = []

@@ -82,7 +82,8 @@ def test_no_call_waits_for_a_stream_that_it_does_not_follow(on_simulator):
     on_simulator(2, body)
 
 
-def test_a_stream_that_never_ends_is_named_in_the_stall(launch, simulator):
+@pytest.mark.parametrize("setting", ["auto", "nccl"])
+def test_a_stream_that_never_ends_is_named_in_the_stall(launch, simulator, setting):
     result = launch(
         2,
         """
@@ -107,12 +108,12 @@ def test_a_stream_that_never_ends_is_named_in_the_stall(launch, simulator):
         Backend(pathlib.Path(sys.argv[1])).run(body)
         """,
         simulator,
+        env={"HVD_GPU": setting, "HVD_NCCL_LIBRARY": simulator},
     )
     assert result.returncode == 0
     assert result.stdout.count("waiting for this rank's GPU") == 2
 
 
-@pytest.mark.gpu
 def test_a_collective_in_a_cuda_graph_is_refused(on_real_gpu):
     def body(gpu):
         array = gpu.cupy.ones(4)

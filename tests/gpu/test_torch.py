@@ -27,13 +27,20 @@ def test_random_calls_equal_numpy(on_devices):
     on_devices(2, body)
 
 
-def test_bfloat16_is_summed_in_float32_and_other_dtypes_move(on_devices):
+@pytest.mark.native
+def test_bfloat16_is_summed_in_float32(on_devices):
     def body(torch, device):
         torch.manual_seed(0)
         everyone = torch.randn(4, 30_000).bfloat16()
         own = everyone[hvd.rank()].to(device)
         for op, exact in [(hvd.Sum, sum(everyone.float())), (hvd.Max, everyone.amax(0))]:
             assert torch.equal(hvd.allreduce(own, op=op).cpu(), exact.bfloat16())
+
+    on_devices(4, body)
+
+
+def test_dtypes_without_arithmetic_move(on_devices):
+    def body(torch, device):
         eight_bits = torch.tensor([hvd.rank() + 1.0]).to(torch.float8_e4m3fn).to(device)
         assert hvd.allgather(eight_bits).cpu().float().tolist() == [1, 2, 3, 4]
         with pytest.raises(hvd.HorovodInternalError, match="Mismatched data types"):
@@ -89,7 +96,7 @@ def test_adasum_training_combines_the_updates(on_devices):
         optimizer.step()
         assert weight.tolist() == [-1] * 3000
 
-    on_devices(2, body)
+    on_devices(2, body, hosts="ab")
 
 
 def test_sync_batch_norm_equals_the_joined_batch(on_devices):
@@ -109,7 +116,6 @@ def test_sync_batch_norm_equals_the_joined_batch(on_devices):
     on_devices(2, body)
 
 
-@pytest.mark.gpu
 def test_streams_devices_and_memory_on_a_real_gpu(on_real_gpu):
     def body(gpu):
         import torch

@@ -11,16 +11,14 @@
 namespace hvd::tests {
 namespace {
 
-// Takes the broadcasts, writes 7 as their result, and says so only at the third time of asking.
-class LateBackend final : public Backend {
-  struct Late final : Communicator {
-    Completion run(std::span<const Task> tasks) override {
-      return [tasks, polls = 0]() mutable {
-        for (const Task& task : tasks) check(!task.request->done);
-        if (++polls < 3) return false;
-        for (const Task& task : tasks) *task.request->operands[0].out = std::byte{7};
-        return true;
-      };
+// Takes the broadcasts, and writes 7 as their result.
+class SevenBackend final : public Backend {
+  struct Seven final : Communicator {
+    void run(std::span<const Task> tasks) override {
+      for (const Task& task : tasks) {
+        check(!task.request->done);
+        *task.request->operands[0].out = std::byte{7};
+      }
     }
     bool abort() override { return true; }
   };
@@ -29,7 +27,7 @@ class LateBackend final : public Backend {
   bool supports(const Signature& signature) const override {
     return signature.kind == Kind::kBroadcast;
   }
-  std::unique_ptr<Communicator> open(Group&) override { return std::make_unique<Late>(); }
+  std::unique_ptr<Communicator> open(Group&) override { return std::make_unique<Seven>(); }
 };
 
 struct Call {
@@ -80,7 +78,7 @@ void test_engine() {
                           .alarms = {Seconds(3600), Seconds(3600), false}};
   const auto with_engine = [&](auto test) {
     World world(std::make_shared<SingleTransport>(),
-                {std::make_shared<LateBackend>(), native_backend()}, settings);
+                {std::make_shared<SevenBackend>(), native_backend()}, settings);
     test(*world.add_engine(0, {0}, {0}, nullptr));
     world.stop();
   };

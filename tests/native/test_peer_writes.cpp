@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 
 struct Patient final : Waiter {
   SpinPolicy spin_policy() const override { return {}; }
-  void look_for_trouble(int, Clock::duration) override {}
+  void look_for_trouble(Obstacle, Clock::duration) override {}
   void keep_responsive() override {}
 };
 

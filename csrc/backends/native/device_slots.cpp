@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <mutex>
+#include <random>
 #include <stdexcept>
 
 #include "collectives/algorithms/shared.h"
@@ -60,6 +62,7 @@ class Exports {
 struct Report {
   Device::IpcHandle ipc_handle{};
   std::size_t bytes = 0;
+  std::uint64_t nonce = 0;
   std::array<char, 248> error{};
 };
 
@@ -92,16 +95,21 @@ std::string first_error(const std::vector<Report>& reports) {
 
 }  // namespace
 
-DeviceSlots::DeviceSlots(Group& group, Device& device) : shm_(group.shm()) {
-  if (shm_ == nullptr) return;
-  const std::string error = share(group, device);
-  if (error.empty()) return;
-  close();
-  shm_->leave();
-  shm_->barrier();
-  Exports::instance().sweep();
-  pin_host_slots(device);
-  if (shm_->rank() == 0 && group.tuning().device_ipc) {
+void DeviceSlots::open(Group& group, DeviceMemory& memory) {
+  memory.scratch(0);  // pinning may wait for the whole device, so not in the middle of training
+  if (group.shm() == nullptr) return;
+  ShmBuffer& shm = *group.shm();
+  std::string error = share(group, memory.device());
+  if (error.empty()) error = try_out(group, memory);
+  if (!error.empty()) {
+    close();
+    shm.leave();
+    shm.barrier();
+    Exports::instance().sweep();
+    pin_host_slots(shm, memory.device());
+  }
+  memory.use(slots_);
+  if (!error.empty() && shm.rank() == 0 && group.tuning().device_ipc) {
     group.warn(
         "the ranks of this host cannot all share GPU memory, so their data goes through the "
         "host's, which is slower: " +
@@ -110,33 +118,70 @@ DeviceSlots::DeviceSlots(Group& group, Device& device) : shm_(group.shm()) {
 }
 
 std::string DeviceSlots::share(Group& group, Device& device) {
-  slots_.first.resize(shm_->size());
-  slots_.bytes = std::max(kSegmentsInSlot * group.tuning().segment_bytes, shm_->host_slots().bytes);
+  const ShmBuffer& shm = *group.shm();
+  slots_.first.resize(shm.size());
+  slots_.bytes = std::max(kSegmentsInSlot * group.tuning().segment_bytes, shm.host_slots().bytes);
   const std::vector<Report> reports = try_together(group, [&](Report& own) {
     if (!group.tuning().device_ipc) throw Failure("some rank has HVD_GPU=no-ipc.");
     own.bytes = 2 * slots_.bytes;
-    slots_.first[shm_->rank()] = Exports::instance().add(device, *shm_, own.bytes, own.ipc_handle);
+    slots_.first[shm.rank()] = Exports::instance().add(device, shm, own.bytes, own.ipc_handle);
   });
   if (std::string error = first_error(reports); !error.empty()) return error;
 
   for (const Report& report : reports) slots_.bytes = std::min(slots_.bytes, report.bytes / 2);
   return first_error(try_together(group, [&](Report&) {
-    for (int rank = 0; rank < shm_->size(); ++rank) {
-      if (rank == shm_->rank()) continue;
+    for (int rank = 0; rank < shm.size(); ++rank) {
+      if (rank == shm.rank()) continue;
       slots_.first[rank] =
           mappings_.emplace_back(device.open_shared(reports[rank].ipc_handle)).get();
     }
   }));
 }
 
-void DeviceSlots::pin_host_slots(Device& device) {
-  const ByteSpan pages = shm_->pages();
+// Some drivers open a peer's memory, and then do not deliver what is written there. So each rank
+// writes a word to every slot, and all read all of them back. Cost: two launches.
+std::string DeviceSlots::try_out(Group& group, DeviceMemory& memory) {
+  using Word = std::uint64_t;
+  ShmBuffer& shm = *group.shm();
+  const auto size = static_cast<std::size_t>(shm.size());
+  const std::vector<Report> reports = try_together(group, [&](Report& own) {
+    own.nonce = std::random_device()();
+    mappings_.push_back(memory.device().allocate_pinned(size * size * sizeof(Word)));
+  });
+  if (std::string error = first_error(reports); !error.empty()) return error;
+
+  const auto word = [&](std::size_t writer, std::size_t owner) {
+    return (reports[writer].nonce << 32) | ((owner * size) + writer);
+  };
+  auto* words = reinterpret_cast<Word*>(mappings_.back().get());
+  for (std::size_t owner = 0; owner < size; ++owner) {
+    words[owner] = word(shm.rank(), owner);
+    memory.copy(reinterpret_cast<std::byte*>(words + owner), sizeof(Word),
+                slots_.first[owner] + (shm.rank() * sizeof(Word)));
+  }
+  memory.finish();
+  shm.barrier();
+  for (std::size_t owner = 0; owner < size; ++owner) {
+    memory.copy(slots_.first[owner], size * sizeof(Word),
+                reinterpret_cast<std::byte*>(words + (owner * size)));
+  }
+  memory.finish();
+  return first_error(try_together(group, [&](Report&) {
+    for (std::size_t i = 0; i < size * size; ++i) {
+      if (words[i] == word(i % size, i / size)) continue;
+      throw Failure("the driver grants access to a peer's memory, but data does not arrive there.");
+    }
+  }));
+}
+
+void DeviceSlots::pin_host_slots(ShmBuffer& shm, Device& device) {
+  const ByteSpan pages = shm.pages();
   try {
     mappings_.push_back(device.pin(pages.data(), pages.size()));
   } catch (const std::runtime_error& error) {
     throw Failure(std::string(error.what()) + " Set HVD_ALGORITHM=ring, which shares no memory.");
   }
-  slots_ = shm_->host_slots();
+  slots_ = shm.host_slots();
   for (std::byte*& first : slots_.first) first = mappings_[0].get() + (first - pages.data());
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/common/device_memory.h"
 #include "collectives/group/group.h"
 #include "device/device.h"
 #include "transport/shm/buffer.h"
@@ -16,10 +17,9 @@ namespace hvd {
 
 class DeviceSlots {
  public:
-  // Collective among the ranks of this host. There are no slots for a rank alone on it.
-  DeviceSlots(Group& group, Device& device);
-
-  const Slots& get() const { return slots_; }
+  // Gives `memory` its slots, unless this rank is alone on its host. Collective among the ranks
+  // there.
+  void open(Group& group, DeviceMemory& memory);
 
   // Lets go of the others' memory. The device must be done with it.
   void close() { mappings_.clear(); }
@@ -27,11 +27,11 @@ class DeviceSlots {
   static void leave(ShmBuffer& shm);
 
  private:
-  // Returns the first rank's reason for refusing, or nothing.
+  // These two return the first rank's reason for refusing, or nothing.
   std::string share(Group& group, Device& device);
-  void pin_host_slots(Device& device);
+  std::string try_out(Group& group, DeviceMemory& memory);
+  void pin_host_slots(ShmBuffer& shm, Device& device);
 
-  ShmBuffer* shm_;
   Slots slots_;
   std::vector<Device::Mapping> mappings_;
 };

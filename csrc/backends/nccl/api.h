@@ -10,7 +10,6 @@ namespace hvd::nccl {
 inline constexpr int kOldestVersion = 21400;  // the first whose calls need not block
 
 // NOLINTBEGIN(performance-enum-size): C's are ints
-// Any other result is an error.
 enum class Result : int { kSuccess = 0, kInProgress = 7 };
 enum class RedOp : int { kSum, kProduct, kMax, kMin };
 enum class Type : int {
@@ -26,6 +25,10 @@ enum class Type : int {
   kBFloat16,
 };
 // NOLINTEND(performance-enum-size)
+
+constexpr bool is_error(Result result) {
+  return result != Result::kSuccess && result != Result::kInProgress;
+}
 
 struct Comm;
 struct CudaStream;

@@ -128,11 +128,12 @@ struct Wait {
 };
 
 // The engine's own rules, for use before there is a tensor.
-void check_adasum(const std::vector<int>& members, int rank, bool is_global) {
+void check_adasum(const std::vector<int>& members, int rank, bool is_global, int adasum_hosts) {
   Request request;
   request.signature.kind = Kind::kAllreduce;
   request.signature.op = Op::kAdasum;
-  check_arguments(request, {members, rank, is_global});
+  request.signature.tensors.push_back({.dtype = DType::kFloat32, .shape = {}, .on_device = true});
+  check_arguments(request, {members, rank, is_global, adasum_hosts});
 }
 
 // Those of the set's summonses that any of `ranks` has issued.

@@ -28,4 +28,11 @@ void without_gil(Function work) {
   }
 }
 
+// For a thread that has nobody to raise to. Needs the GIL.
+inline void call_unraisably(pybind11::handle callback) {
+  PyObject* result = PyObject_CallNoArgs(callback.ptr());
+  if (result == nullptr) PyErr_WriteUnraisable(callback.ptr());
+  Py_XDECREF(result);
+}
+
 }  // namespace hvd

@@ -6,6 +6,10 @@
 #include <cstdint>
 #include <utility>
 
+#include "backends/nccl/library.h"
+#include "bindings/python/bindings.h"
+#include "bindings/python/gil.h"
+
 namespace py = pybind11;
 
 namespace hvd {
@@ -54,6 +58,22 @@ std::byte* borrow_from_gpu(py::handle buffer, Layout* layout, Streams& streams) 
   const Stream stream = fields.stream();
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
   return fields.data();
+}
+
+void bind_gpu(py::module_& module) {
+  module.def("set_current_device", [](const std::string& library, int index) {
+    without_gil([&] { set_current_device(library, index); });
+  });
+  module.def("empty_caches_with", [](py::object callback) {
+    empty_caches_with([kept = callback.release()] {
+      const py::gil_scoped_acquire gil;
+      call_unraisably(kept);
+    });
+  });
+
+  py::class_<nccl::Places>(module, "NcclPlaces")
+      .def(py::init<std::string, std::vector<std::string>>())
+      .def("version", [](const nccl::Places& self) { return nccl::Library(self).version; });
 }
 
 }  // namespace hvd

@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include <cerrno>
+#include <set>
 #include <system_error>
 #include <utility>
 
 #include "backends/native/native.h"
+#include "backends/nccl/nccl.h"
 #include "bindings/python/bindings.h"
 #include "bindings/python/gil.h"
 #include "bindings/python/work.h"
@@ -54,7 +56,7 @@ void translate(std::exception_ptr thrown) {
 
 std::size_t whole_lines(std::size_t bytes) { return bytes / kCacheLine * kCacheLine; }
 
-Settings settings_from(py::handle settings, int spare_cores) {
+Settings settings_from(py::handle settings, int spare_cores, int adasum_hosts) {
   const auto algorithm = settings.attr("algorithm").cast<std::string>();
   return {
       .tuning = {algorithm == "ring"       ? Algorithm::kRing
@@ -67,7 +69,22 @@ Settings settings_from(py::handle settings, int spare_cores) {
                  Seconds(settings.attr("stall_shutdown_seconds").cast<double>()),
                  settings.attr("warnings").cast<bool>()},
       .spare_cores = spare_cores,
+      .adasum_hosts = adasum_hosts,
   };
+}
+
+std::shared_ptr<World> make_world(std::shared_ptr<Transport> transport, py::handle settings,
+                                  int spare_cores, const std::vector<int>& hosts,
+                                  const std::optional<nccl::Places>& nccl) {
+  std::vector<std::shared_ptr<Backend>> backends;
+  if (nccl) backends.push_back(nccl_backend(*nccl, hosts));
+  backends.push_back(native_backend());
+  const auto adasum_hosts =
+      nccl ? static_cast<int>(std::set(hosts.begin(), hosts.end()).size()) : 0;
+  auto world = std::make_shared<World>(std::move(transport), std::move(backends),
+                                       settings_from(settings, spare_cores, adasum_hosts));
+  keep_until_all_have_left(world);
+  return world;
 }
 
 void bind_world(py::module_& module) {
@@ -79,12 +96,7 @@ void bind_world(py::module_& module) {
 
   module.attr("MOST_PROCESS_SETS") = World::kMostProcessSets;
   py::class_<World, std::shared_ptr<World>>(module, "World")
-      .def(py::init([](std::shared_ptr<Transport> transport, py::handle settings, int spare_cores) {
-        auto world = std::make_shared<World>(std::move(transport), std::vector{native_backend()},
-                                             settings_from(settings, spare_cores));
-        keep_until_all_have_left(world);
-        return world;
-      }))
+      .def(py::init(&make_world))
       .def_property_readonly("context_ids", &World::context_ids)
       .def("add_engine", &World::add_engine)
       .def("remove_engine",
@@ -120,7 +132,6 @@ void bind_process(py::module_& module) {
   module.def("is_forked_child", is_forked_child);
   module.def("await_departures", [] { without_gil(await_departures); });
   module.def("abort_after", [](double grace, int status) { abort_after(Seconds(grace), status); });
-  module.def("set_current_device", set_current_device);
   module.def("vector_paths", vector_paths);
   module.def("use_vector_path", use_vector_path);
 }
@@ -133,6 +144,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(hvd::translate);
   hvd::bind_transports(module);
   hvd::bind_engine(module);
+  hvd::bind_gpu(module);
   hvd::bind_world(module);
   hvd::bind_process(module);
   hvd::bind_tensorflow(module);

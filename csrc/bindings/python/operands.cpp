@@ -26,17 +26,23 @@ std::string describe(const Layout& tensor, bool any_rows) {
          (tensor.on_device ? " on the GPU" : " on the CPU");
 }
 
-// What to do about `error`, or null if it is no shortage of memory.
-const char* shortage_mend(const py::error_already_set& error) {
-  // By name, which is the same in torch and in CuPy.
-  if (error.type().attr("__name__").cast<std::string>() == "OutOfMemoryError") {
+// By name, which is the same in torch and in CuPy.
+bool is_gpu_shortage(const py::error_already_set& error) {
+  return error.type().attr("__name__").cast<std::string>() == "OutOfMemoryError";
+}
+
+// If `error` is one that the other ranks may not share, the words that go before it. Otherwise
+// null.
+const char* local_preface(const py::error_already_set& error) {
+  if (is_gpu_shortage(error)) {
     return "the GPU is out of memory. Free some, or work in place on contiguous data. ";
   }
   // torch has no class for a shortage on the host.
   if (error.matches(PyExc_MemoryError) || py::str(error.value()).contains("DefaultCPUAllocator")) {
     return "the host is out of memory. Free some, or work in place on contiguous data. ";
   }
-  return nullptr;
+  const py::object ours = py::module_::import("hvd.exceptions").attr("HorovodInternalError");
+  return error.matches(ours) ? "" : nullptr;
 }
 
 }  // namespace
@@ -67,6 +73,8 @@ class Operands::Reader {
       pair.output = pair.input.empty_like(layout, engine_.own_rows(layout.rows()), streams_);
     } else if (!gathers(kind_)) {
       pair.output = pair.input.empty_like(layout, std::nullopt, streams_);
+    } else if (layout.on_device && request_.splits.empty()) {
+      return offer_output(layout, pair);
     }
     request_.operands.push_back({pair.input.data(), pair.output.data()});
   }
@@ -95,6 +103,21 @@ class Operands::Reader {
   }
 
  private:
+  // If all ranks have equal rows, the result goes straight into the library's own memory. Otherwise
+  // this may be far too large, so it is no fault if there is no room for it.
+  void offer_output(const Layout& input, Pair& pair) {
+    Operand& operand = request_.operands.emplace_back();
+    operand.in = pair.input.data();
+    const std::size_t rows = input.rows() * (kind_ == Kind::kAllgather ? engine_.size() : 1);
+    try {
+      pair.output = pair.input.empty_like(input, rows, streams_);
+      operand.out = pair.output.data();
+      operand.offered_rows = rows;
+    } catch (const py::error_already_set& error) {
+      if (!is_gpu_shortage(error)) throw;
+    }
+  }
+
   void read_output(py::handle output, const Layout& input, Tensor& tensor) {
     Layout layout;
     try {
@@ -149,10 +172,10 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
   } catch (const Failure& failure) {
     carry(failure.what());
   } catch (const py::error_already_set& error) {
-    const char* mend = shortage_mend(error);
-    if (mend == nullptr) throw;
-    carry(
-        engine.rank_context().explain(signature.kind, mend + std::string(py::str(error.value()))));
+    const char* preface = local_preface(error);
+    if (preface == nullptr) throw;
+    carry(engine.rank_context().explain(signature.kind,
+                                        preface + std::string(py::str(error.value()))));
   }
 }
 
@@ -169,14 +192,16 @@ void Operands::read_lists(Reader& reader, py::handle inputs, py::handle outputs)
   if (outputs.is(inputs)) in_place_ = py::reinterpret_borrow<py::list>(inputs);
 }
 
-py::object Operands::result(Request& request, std::size_t index) const {
-  const auto& [input, output, is_callers] = pairs_[index];
+py::object Operands::result(Request& request, std::size_t index) {
+  auto& [input, output, is_callers] = pairs_[index];
+  Operand& operand = request.operands[index];
+  if (operand.offered_rows && operand.offered_rows != operand.gathered_rows) output = {};
   if (is_callers) return (output ? output : input).written(!manner_.blocking);
   if (output) return output.filled();
-  return input.gathered(request.signature.tensors[index], request.operands[index]);
+  return input.gathered(request.signature.tensors[index], operand);
 }
 
-py::object Operands::results(Request& request) const {
+py::object Operands::results(Request& request) {
   if (manner_.bare) return result(request, 0);
   if (in_place_) {
     for (const Pair& pair : pairs_) pair.input.written(!manner_.blocking);

@@ -27,7 +27,7 @@ class Operands {
 
   // One for each input, then an alltoall's received splits or a join's last rank; or of a bare
   // call, its one result. Call it once.
-  pybind11::object results(Request& request) const;
+  pybind11::object results(Request& request);
 
  private:
   class Reader;
@@ -38,7 +38,7 @@ class Operands {
   };
 
   void read_lists(Reader& reader, pybind11::handle inputs, pybind11::handle outputs);
-  pybind11::object result(Request& request, std::size_t index) const;
+  pybind11::object result(Request& request, std::size_t index);
 
   Manner manner_{};
   SmallVector<Pair, 1> pairs_;

@@ -121,7 +121,8 @@ py::object Tensor::gathered(const Layout& layout, Operand& operand) const {
         adapter_->call(methods().adopt, memory, buffer_, as_tuple(with_rows(layout, rows)));
     return plain_ ? std::move(output) : adapter_->call(methods().result, output, given_);
   }
-  // A GPU's result is always copied, because a library tracks the streams of its own memory only.
+  // A GPU's result is copied at any size, because a library tracks the streams of its own memory
+  // only.
   Streams streams;
   const Tensor output = empty_like(layout, rows, streams);
   if (layout.on_device) {

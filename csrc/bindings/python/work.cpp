@@ -83,9 +83,7 @@ class CallbackThread {
         next = ready_.front();
         ready_.pop_front();
       });
-      PyObject* result = PyObject_CallNoArgs(next.ptr());
-      if (result == nullptr) PyErr_WriteUnraisable(next.ptr());
-      Py_XDECREF(result);
+      call_unraisably(next);
       next.dec_ref();
     }
   }
@@ -149,7 +147,7 @@ void Work::await_success() const {
   if (const std::optional<Failure>& error = request_->error) throw Failure(*error);
 }
 
-py::object Work::run() const {
+py::object Work::run() {
   await_success();
   return operands_.results(*request_);
 }

@@ -10,9 +10,9 @@ namespace hvd {
 namespace {
 
 // The sum over this rank's block of `width` ranks.
-DotProducts sum_over_block(Group& group, DotProducts sums, int width) {
+DotProducts sum_over_block(Group& group, const RingOrder& order, DotProducts sums, int width) {
   for (int distance = 1; distance < width; distance *= 2) {
-    const int partner = group.rank() ^ distance;
+    const int partner = order.ranks[order.position ^ distance];
     auto* own = reinterpret_cast<DotProducts*>(group.host().scratch(0));
     auto* other = reinterpret_cast<DotProducts*>(group.host().scratch(1));
     *own = sums;
@@ -28,15 +28,16 @@ struct Halving {
   ByteSpan kept, given;
 };
 
-void merge_on_host(Group& group, Piece tensor, const Reduction& reduction, ByteSpan spare) {
+void merge_on_host(Group& group, const RingOrder& order, Piece tensor, const Reduction& reduction,
+                   ByteSpan spare) {
   const std::size_t item = size_of(reduction.dtype);
   convert(reduction, {tensor.in, Form::kTensor}, {tensor.out, Form::kPartial}, tensor.bytes / item);
 
   std::vector<Halving> halvings;
   ByteSpan part{tensor.out, tensor.bytes};
-  for (int distance = 1; distance < group.size(); distance *= 2) {
-    const int partner = group.rank() ^ distance;
-    const bool lower = group.rank() < partner;
+  for (int distance = 1; distance < order.size(); distance *= 2) {
+    const int partner = order.ranks[order.position ^ distance];
+    const bool lower = (order.position & distance) == 0;
     const std::size_t middle = part.size() / item / 2 * item;
     ByteSpan kept = part.first(middle);
     ByteSpan given = part.subspan(middle);
@@ -47,7 +48,8 @@ void merge_on_host(Group& group, Piece tensor, const Reduction& reduction, ByteS
     const std::byte* b = lower ? spare.data() : kept.data();
     const std::size_t count = kept.size() / item;
     const DotProducts own = dot_products(reduction.dtype, a, b, count);
-    adasum(reduction.dtype, sum_over_block(group, own, 2 * distance), a, b, kept.data(), count);
+    adasum(reduction.dtype, sum_over_block(group, order, own, 2 * distance), a, b, kept.data(),
+           count);
     halvings.push_back({partner, kept, given});
     part = kept;
   }
@@ -62,9 +64,11 @@ void merge_on_host(Group& group, Piece tensor, const Reduction& reduction, ByteS
 
 }  // namespace
 
-void adasum_allreduce(Group& group, Memory& memory, Piece tensor, const Reduction& reduction) {
+void adasum_allreduce(Group& group, Memory& memory, const RingOrder& order, Piece tensor,
+                      const Reduction& reduction) {
   const std::size_t half = round_up((tensor.bytes / 2) + size_of(reduction.dtype), kCacheLine);
-  if (memory.is_host()) return merge_on_host(group, tensor, reduction, group.workspace(half));
+  if (memory.is_host())
+    return merge_on_host(group, order, tensor, reduction, group.workspace(half));
 
   const ByteSpan workspace = group.workspace(half + tensor.bytes);
   std::byte* copy = workspace.data() + half;
@@ -78,7 +82,7 @@ void adasum_allreduce(Group& group, Memory& memory, Piece tensor, const Reductio
     memory.finish();
     copy_bytes(memory.scratch(0), bytes, copy + at);
   });
-  merge_on_host(group, {copy, copy, tensor.bytes}, reduction, workspace.first(half));
+  merge_on_host(group, order, {copy, copy, tensor.bytes}, reduction, workspace.first(half));
   for_each_segment([&](std::size_t at, std::size_t bytes) {
     copy_bytes(copy + at, bytes, memory.scratch(0));
     memory.copy(memory.scratch(0), bytes, tensor.out + at);

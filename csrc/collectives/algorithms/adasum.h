@@ -15,6 +15,7 @@
 
 namespace hvd {
 
-void adasum_allreduce(Group& group, Memory& memory, Piece tensor, const Reduction& reduction);
+void adasum_allreduce(Group& group, Memory& memory, const RingOrder& order, Piece tensor,
+                      const Reduction& reduction);
 
 }  // namespace hvd

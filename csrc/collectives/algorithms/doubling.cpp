@@ -26,8 +26,7 @@ void doubling_allreduce(Group& group, Memory& memory, const Pieces& data,
     for_each_on_host<Access::kRead>(memory, data, range, [&](Piece piece, std::size_t at) {
       sums.begin(piece.in, piece.bytes, &state[sums.length(at)]);
     });
-    Butterfly& butterfly = group.butterfly();
-    group.waiter().until([&] { return butterfly.advance(state, merge); }, butterfly.awaited());
+    group.merge(state, merge);
     check_length(state);
     for_each_on_host<Access::kWrite>(memory, data, range, [&](Piece piece, std::size_t at) {
       sums.end(&state[sums.length(at)], piece.bytes, piece.out);

@@ -14,6 +14,14 @@ std::uint64_t arrive(ShmBuffer& shm, Memory& memory) {
 
 void barrier(ShmBuffer& shm, Memory& memory) { shm.await_all(arrive(shm, memory)); }
 
+// Visits the first `count` ranks but this one, from the next on. If all began with rank 0, its GPU
+// would serve them all at once.
+template <class Visitor>
+void for_each_other(const ShmBuffer& shm, int count, Visitor visit) {
+  for (int rank = shm.rank() + 1; rank < count; ++rank) visit(rank);
+  for (int rank = 0; rank < std::min(shm.rank(), count); ++rank) visit(rank);
+}
+
 // Cell j of rank i's slot carries i's input for chunk j.
 void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chunks,
                      const Reduction& reduction, Form result, bool gathers) {
@@ -33,9 +41,8 @@ void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chu
   for (std::size_t segment = 0; segment < segments; ++segment) {
     const auto range = [&](int chunk) { return chunks[chunk].segment(segment, cell_bytes); };
     shm.next_step();
-    for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].gather(memory, range(chunk), cell(me, chunk));
-    }
+    for_each_other(shm, owners,
+                   [&](int chunk) { chunks[chunk].gather(memory, range(chunk), cell(me, chunk)); });
     barrier(shm, memory);
     if (me < owners) {
       chunks[me].for_each(range(me), [&](Piece piece, std::size_t at) {
@@ -48,9 +55,9 @@ void reduce_in_slots(ShmBuffer& shm, Memory& memory, std::span<const Pieces> chu
     }
     if (!gathers) continue;
     barrier(shm, memory);
-    for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), sum_cell(chunk));
-    }
+    for_each_other(shm, owners, [&](int chunk) {
+      chunks[chunk].scatter(memory, range(chunk), sum_cell(chunk));
+    });
   }
   memory.finish();
 }
@@ -84,9 +91,9 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
     const auto posted = arrive(shm, memory);
     if (me < owners) chunks[me].keep(memory, range(me), whole);
     shm.await_all(posted);
-    for (int chunk = 0; chunk < owners; ++chunk) {
-      if (chunk != me) chunks[chunk].scatter(memory, range(chunk), slot(chunk), whole);
-    }
+    for_each_other(shm, owners, [&](int chunk) {
+      chunks[chunk].scatter(memory, range(chunk), slot(chunk), whole);
+    });
   }
   memory.finish();
 }
@@ -135,17 +142,17 @@ void shared_alltoall(ShmBuffer& shm, Memory& memory, std::span<const Piece> outg
       return piece.slice(Range{at, at + cell_bytes}.within(piece.bytes));
     };
     shm.next_step();
-    for (int rank = 0; rank < shm.size(); ++rank) {
+    for_each_other(shm, shm.size(), [&](int rank) {
       const Piece piece = segment(outgoing[rank]);
-      if (rank != me) memory.copy(piece.in, piece.bytes, cell(me, rank));
-    }
+      memory.copy(piece.in, piece.bytes, cell(me, rank));
+    });
     const auto posted = arrive(shm, memory);
     if (at == 0) Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory, whole);
     shm.await_all(posted);
-    for (int rank = 0; rank < shm.size(); ++rank) {
+    for_each_other(shm, shm.size(), [&](int rank) {
       const Piece piece = segment(incoming[rank]);
-      if (rank != me) memory.deliver(cell(rank, me), piece.bytes, piece.out, whole);
-    }
+      memory.deliver(cell(rank, me), piece.bytes, piece.out, whole);
+    });
   }
   memory.finish();
 }

@@ -28,6 +28,10 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       butterfly_(topology_, [this](int peer, std::size_t i) { return connect(peer, i); }),
       host_(tuning.segment_bytes, shm()) {}
 
+int Group::position_of(int global_rank) const {
+  return static_cast<int>(std::ranges::lower_bound(members(), global_rank) - members().begin());
+}
+
 std::size_t Group::small_bytes() const {
   // Each host adds two steps to a ring, worth about this much of a link's time. On a single host,
   // two barriers cost about as much as moving it once more.
@@ -44,6 +48,11 @@ std::unique_ptr<Link> Group::connect(int peer, std::size_t index) {
   if (topology_.host_of[peer] != topology_.host()) return channel_link(links_, peer);
   return shared_link(memory_->data() + layout_.inbox(topology_.local_rank(), index),
                      memory_->data() + layout_.inbox(topology_.local_rank_of[peer], index));
+}
+
+void Group::barrier() {
+  Bytes state(1);
+  merge(state, [](Bytes&, Block, ByteView, Block) {});
 }
 
 void Group::exchange(int to, ByteView outgoing, int from, ByteSpan incoming) {

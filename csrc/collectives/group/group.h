@@ -61,6 +61,7 @@ class Group {
   int rank() const { return topology_.rank; }
   int size() const { return topology_.size(); }
   std::span<const int> members() const { return data_.members(); }  // their global ranks
+  int position_of(int global_rank) const;
   const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
   // Up to this length, a message through the butterfly is quicker than any other algorithm.
@@ -79,6 +80,14 @@ class Group {
   void wait(Transfer& transfer) {
     waiter_.until([&] { return transfer.done(); }, transfer.peer());
   }
+
+  // A whole pass of the butterfly.
+  template <class Merge>
+  void merge(Bytes& state, Merge how) {
+    waiter_.until([&] { return butterfly_.advance(state, how); }, butterfly_.awaited());
+  }
+
+  void barrier();
 
   // Sends to one rank while receiving from another, at any length, and waits for both.
   void exchange(int to, ByteView outgoing, int from, ByteSpan incoming);

@@ -46,12 +46,13 @@ void StallWatch::check_deadlock(Seconds quiet) {
   }
 }
 
-void StallWatch::check_transfer(int peer, Seconds waited) {
+void StallWatch::check_transfer(Obstacle obstacle, Seconds waited) {
   if (!warning_is_due(waited)) return;
+  const int* peer = std::get_if<int>(&obstacle);
   const std::string cause =
-      members_[peer] == health_.rank
-          ? "this rank's GPU, which has yet to finish the work queued before the collective."
-          : "rank " + std::to_string(members_[peer]) +
+      peer == nullptr
+          ? std::string(std::get<std::string_view>(obstacle))
+          : "rank " + std::to_string(members_[*peer]) +
                 ". That rank, or one that it waits for, is stopped or cut off." + kNetworkMend;
   raise_alarm("Stalled for " + seconds_text(waited) + " in mid-transfer, waiting for " + cause,
               waited);

@@ -24,8 +24,8 @@ class StallWatch {
   // A caller is blocked, and the set has had no round for `quiet`.
   void check_deadlock(Seconds quiet);
 
-  // A transfer has not moved for `waited`, for want of the member at position `peer`.
-  void check_transfer(int peer, Seconds waited);
+  // A transfer has not moved for `waited`. A rank here is a position in the set.
+  void check_transfer(Obstacle obstacle, Seconds waited);
 
  private:
   bool question_is_due(Seconds waited) const;

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hvd import _core
 
 ALGORITHMS = ("auto", "ring", "doubling")
+GPU_SETTINGS = ("auto", "nccl", "no-ipc", "off")
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "fatal")
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -21,6 +22,7 @@ class Settings:
     fusion_bytes: int
     vector_path: str
     gpu: str
+    nccl_library: str
     shared_memory_dir: str
     host: str
     stall_warning_seconds: float
@@ -36,6 +38,7 @@ class Settings:
             "HVD_ALGORITHM": self.algorithm,
             "HVD_SEGMENT_BYTES": self.segment_bytes,
             "HOROVOD_FUSION_THRESHOLD": self.fusion_bytes,
+            "HVD_GPU": "nccl" if self.gpu == "nccl" else "not nccl",
         }
 
 
@@ -56,7 +59,8 @@ def read_settings() -> Settings:
         segment_bytes=int(_number("HVD_SEGMENT_BYTES", 128 << 10, least=64, most=2 << 20)),
         fusion_bytes=int(_number("HOROVOD_FUSION_THRESHOLD", 128 << 20)),
         vector_path=_choice("HVD_VECTOR_PATH", "auto", ("auto", *_core.vector_paths())),
-        gpu=_choice("HVD_GPU", "auto", ("auto", "no-ipc", "off")),
+        gpu=_choice("HVD_GPU", "auto", GPU_SETTINGS),
+        nccl_library=os.environ.get("HVD_NCCL_LIBRARY", ""),
         shared_memory_dir=shared_memory_dir(),
         host=os.environ.get("HVD_HOST", ""),
         stall_warning_seconds=warning,

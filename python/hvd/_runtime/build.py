@@ -2,7 +2,10 @@
 
 from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
+from hvd._common import read_settings
+from hvd._runtime import nccl
 from hvd._runtime.current import current_world
+from hvd.exceptions import HorovodInternalError
 
 
 def mpi_built() -> bool:
@@ -27,8 +30,18 @@ def gloo_enabled() -> bool:
 
 
 def nccl_built() -> int:
-    """0, in place of NCCL's version code: there is no NCCL back end."""
-    return 0
+    """NCCL's version code if it will carry this job's GPU tensors, and otherwise 0.
+
+    Scripts scale their learning rate by this, since Adasum then averages within each host.
+    """
+    world = current_world()
+    settings = world.settings if world else read_settings()
+    if settings.gpu != "nccl" or (world.gpu_problem if world else gpu.probe()):
+        return 0
+    try:
+        return nccl.places(settings).version() if gpu.is_present() else 0
+    except HorovodInternalError:  # which the first GPU collective will raise too
+        return 0
 
 
 def ddl_built() -> bool:

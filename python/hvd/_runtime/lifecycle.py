@@ -88,12 +88,12 @@ def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
             raise PeerLostError(f"init on rank {past.rank}: {failure}")
     settings = read_settings()
     _core.use_vector_path(settings.vector_path)
-    gpu.enabled = settings.gpu != "off"
     bootstrap = find_ranks(settings)
     set_rank(bootstrap.rank)
     try:
         world = World(bootstrap, settings)
         _worlds[:] = [*(past for past in _worlds if not past.try_release()), world]
+        gpu.reset(settings.gpu, world.gpu_problem)
         set_world(world)
         world.add_set(range(world.size), bootstrap.allgather).bind(global_process_set)
         announce_change()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hvd import _core
+from hvd._arrays import gpu
 from hvd._bootstrap import Bootstrap
 from hvd._collectives import check_same
 from hvd._common import Settings, explain
 from hvd._process_set import ProcessSet
+from hvd._runtime import nccl
 from hvd._runtime.resources import allowed_cores, raise_descriptor_limit, spare_cores
 from hvd._runtime.shared_memory import Allgather, HostMemory, Ranks
 
@@ -41,8 +43,8 @@ class World:
         if bootstrap.size > 1:
             raise_descriptor_limit()
         token, place = secrets.token_hex(12), (bootstrap.host, settings.host)
-        own = token, place, allowed_cores(), settings.common()
-        tokens, places, cores, commons = zip(*bootstrap.allgather(own), strict=True)
+        own = token, place, allowed_cores(), settings.common(), gpu.probe()
+        tokens, places, cores, commons, problems = zip(*bootstrap.allgather(own), strict=True)
         for variable in commons[0]:
             values = {rank: common[variable] for rank, common in enumerate(commons)}
             mend = f"Set it alike on all ranks (mpirun -x {variable})."
@@ -58,7 +60,11 @@ class World:
         # Hosts that HVD_HOST makes of one machine share its cores.
         on_host = [cores[rank] for rank, (host, _) in enumerate(places) if host == bootstrap.host]
         spare = spare_cores(cores[self.rank], on_host)
-        self.core = _core.World(bootstrap.transport(), settings, spare)
+        # A tensor that one rank moved to the host would not match the others'.
+        found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(problems) if problem)
+        self.gpu_problem = next(found, None)
+        with_nccl = nccl.places(settings) if settings.gpu == "nccl" else None
+        self.core = _core.World(bootstrap.transport(), settings, spare, self.hosts, with_nccl)
         self.sets: dict[int, RegisteredSet] = {}  # by id
         self._by_ranks: dict[Ranks, RegisteredSet] = {}
         self._memberships = 0

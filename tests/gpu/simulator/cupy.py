@@ -119,6 +119,11 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 exp = np.exp
+pool = SimpleNamespace(free_all_blocks=lambda: None)
+
+
+def get_default_memory_pool():
+    return pool
 
 
 def empty(shape, dtype, order="C"):

@@ -70,7 +70,7 @@ class Options:
             problem = "LBFGS would steer each rank by its own shards. Use an elementwise optimizer."
             raise bad_argument(problem, NotImplementedError)
         if _runtime.size() > 1 and self.op == ops.Adasum:  # in this order, to raise before init
-            check_adasum(self.process_set)
+            check_adasum(self.process_set, all(param.is_cuda for param in parameters_of(optimizer)))
 
     def adds(self) -> bool:
         return self.op in (ops.Average, ops.Sum)

@@ -19,8 +19,7 @@ class Fusion {
   void run(Memory& memory);
 
  private:
-  void add_scatter(Chunks& chunks, const Layout& tensor, const Operand& operand) const;
-  void add_gather(const PerRank<std::size_t>& rows, const Layout& tensor, const Operand& operand);
+  void add_gather(const PerRank<Piece>& blocks);
 
   Group& group_;
   // The maps are ordered, so every rank runs the collectives in the same order.
@@ -29,18 +28,5 @@ class Fusion {
   Chunks allgathers_;
   std::map<int, Pieces> broadcasts_;
 };
-
-// Where each rank's rows go in the operand's output.
-template <class Count>
-PerRank<Piece> blocks_of(const Layout& tensor, const Operand& operand, const PerRank<Count>& rows) {
-  const std::size_t row_bytes = tensor.row_bytes();
-  PerRank<Piece> blocks;
-  std::byte* next = operand.out;
-  for (const Count count : rows) {
-    blocks.push_back({nullptr, next, count * row_bytes});
-    next += blocks.back().bytes;
-  }
-  return blocks;
-}
 
 }  // namespace hvd

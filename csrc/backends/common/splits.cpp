@@ -1,4 +1,4 @@
-#include "backends/native/splits.h"
+#include "backends/common/splits.h"
 
 #include <algorithm>
 #include <array>

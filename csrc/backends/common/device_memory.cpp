@@ -1,9 +1,8 @@
-#include "backends/native/device_memory.h"
+#include "backends/common/device_memory.h"
 
-#include <stdexcept>
+#include <future>
 #include <string>
 
-#include "collectives/group/group.h"
 #include "common/errors.h"
 
 namespace hvd {
@@ -20,11 +19,8 @@ constexpr std::size_t kLongerSegments = 4;
 DeviceMemory::DeviceMemory(Group& group)
     : device_(current_device()),
       waiter_(group.waiter()),
-      rank_(group.rank()),
       segment_bytes_(kLongerSegments * group.tuning().segment_bytes),
-      stream_(device_.make_stream()),
-      scratch_(device_.allocate_pinned(2 * kWindow * segment_bytes_)),
-      slots_(group, device_) {}
+      stream_(device_.make_stream()) {}
 
 void DeviceMemory::copy(const std::byte* from, std::size_t bytes, std::byte* to) {
   const Source source{from, Form::kTensor};
@@ -57,18 +53,41 @@ void DeviceMemory::start() {
 
 void DeviceMemory::finish() {
   start();
-  if (busy_) waiter_.until([&] { return device_.is_idle(*stream_); }, rank_);
-  busy_ = false;
+  if (!busy_) return;
+  waiter_.until([&] { return is_idle(); },
+                "this rank's GPU, which has yet to finish the work queued before the collective.");
+}
+
+bool DeviceMemory::is_idle() {
+  start();
+  busy_ = busy_ && !device_.is_idle(*stream_);
+  return !busy_;
 }
 
 std::byte* DeviceMemory::scratch(std::size_t index) {
+  if (!scratch_) scratch_ = device_.allocate_pinned(2 * kWindow * segment_bytes_);
   return scratch_.get() + (index * segment_bytes_);
+}
+
+Stream DeviceMemory::lend_stream() {
+  start();
+  return busy_stream();
 }
 
 void DeviceMemory::await(const Device::Event& event) { device_.await(busy_stream(), event); }
 
 DeviceAllocation DeviceMemory::allocate(std::size_t bytes) {
-  return {bytes > 0 ? device_.allocate(busy_stream(), bytes) : nullptr, {&device_}};
+  if (bytes == 0) return {nullptr, {&device_}};
+  for (bool emptied = false;; emptied = true) {
+    try {
+      return {device_.allocate(busy_stream(), bytes), {&device_}};
+    } catch (const std::runtime_error& error) {
+      if (emptied) throw Shortage(error.what());
+    }
+    const std::future<void> emptying = empty_caches();
+    waiter_.until([&] { return emptying.wait_for(0s) == std::future_status::ready; },
+                  "this rank's framework to empty its cache of GPU memory.");
+  }
 }
 
 void DeviceMemory::zero(std::byte* data, std::size_t bytes) {
@@ -84,13 +103,10 @@ bool DeviceMemory::close() {
   batch_.size = 0;
   try {
     // The stream may be behind any amount of the caller's work, and a failure must not wait for it.
-    for (Backoff backoff; busy_ && backoff.waited() < 1s; backoff.pause({})) {
-      busy_ = !device_.is_idle(*stream_);
-    }
+    for (Backoff backoff; !is_idle() && backoff.waited() < 1s;) backoff.pause({});
   } catch (const std::runtime_error&) {
     return false;  // the device has failed, and nothing more is known of it
   }
-  if (!busy_) slots_.close();
   return !busy_;
 }
 

@@ -1,11 +1,13 @@
 // The current device's memory. Work is gathered into batches, each one launch on a stream of our
-// own. It is the host that waits, for that stream and then for its peers; no kernel ever does.
+// own. It is the host that waits, for that stream and then for its peers; no kernel of ours does.
 #pragma once
 
 #include <cstddef>
 #include <memory>
+#include <stdexcept>
+#include <utility>
 
-#include "backends/native/device_slots.h"
+#include "collectives/group/group.h"
 #include "collectives/memory/memory.h"
 #include "device/current.h"
 
@@ -13,7 +15,10 @@ namespace hvd {
 
 class DeviceMemory final : public Memory {
  public:
-  // Collective among the ranks of this host.
+  class Shortage : public std::runtime_error {
+    using std::runtime_error::runtime_error;
+  };
+
   explicit DeviceMemory(Group& group);
 
   void copy(const std::byte* from, std::size_t bytes, std::byte* to) override;
@@ -21,15 +26,22 @@ class DeviceMemory final : public Memory {
               std::size_t count) override;
   void start() override;
   void finish() override;
+  // One poll of `finish`.
+  bool is_idle();
 
   bool is_host() const override { return false; }
   std::byte* scratch(std::size_t index) override;
   std::size_t segment_bytes() const override { return segment_bytes_; }
-  const Slots& slots() const override { return slots_.get(); }
+  const Slots& slots() const override { return slots_; }
+  void use(Slots slots) { slots_ = std::move(slots); }
+
+  Device& device() const { return device_; }
+  // For another's work, which then comes after all that has been asked for here.
+  Stream lend_stream();
 
   // These come before all work that is asked for later.
   void await(const Device::Event& event);
-  DeviceAllocation allocate(std::size_t bytes);
+  DeviceAllocation allocate(std::size_t bytes);  // throws Shortage
   void zero(std::byte* data, std::size_t bytes);
 
   // Drops the work that has not started. False if the device may still be doing the rest.
@@ -42,11 +54,10 @@ class DeviceMemory final : public Memory {
 
   Device& device_;
   Waiter& waiter_;
-  int rank_;
   std::size_t segment_bytes_;
   std::shared_ptr<const Stream> stream_;
   Device::Mapping scratch_;
-  DeviceSlots slots_;
+  Slots slots_;
   Batch batch_{};
   bool busy_ = false;
 };

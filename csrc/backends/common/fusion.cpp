@@ -1,9 +1,7 @@
-#include "backends/native/fusion.h"
+#include "backends/common/fusion.h"
 
-#include <algorithm>
-
+#include "backends/common/blocks.h"
 #include "collectives/collectives.h"
-#include "request/arguments.h"
 
 namespace hvd {
 
@@ -15,9 +13,9 @@ void Fusion::add(const Task& task, std::size_t index) {
   const Reduction reduction = signature.reduction(tensor, group_.size());
   switch (signature.kind) {
     case Kind::kAllreduce: return allreduces_[reduction].push_back(whole);
-    case Kind::kReducescatter: return add_scatter(reducescatters_[reduction], tensor, operand);
-    case Kind::kAllgather:
-      return add_gather(task.rows_by_rank(index, group_.size()), tensor, operand);
+    case Kind::kReducescatter:
+      return append_scattered(group_, *task.request, index, reducescatters_[reduction]);
+    case Kind::kAllgather: return add_gather(gathered_blocks(group_, task, index));
     case Kind::kBroadcast: return broadcasts_[signature.root].append(whole);
     case Kind::kAlltoall:
     case Kind::kBarrier:
@@ -33,28 +31,13 @@ void Fusion::run(Memory& memory) {
     reducescatter(group_, memory, chunks, reduction);
   }
   if (!allgathers_.empty()) allgather(group_, memory, allgathers_);
-  const std::span<const int> members = group_.members();
   for (const auto& [root, data] : broadcasts_) {
-    broadcast(group_, memory, data,
-              static_cast<int>(std::ranges::find(members, root) - members.begin()));
+    broadcast(group_, memory, data, group_.position_of(root));
   }
   memory.finish();  // even if there was nothing to move, there may have been allocations
 }
 
-void Fusion::add_scatter(Chunks& chunks, const Layout& tensor, const Operand& operand) const {
-  chunks.resize(group_.size());
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const Range rows = scattered_rows(tensor.rows(), group_.size(), rank);
-    chunks[rank].append({operand.in + (rows.begin * tensor.row_bytes()),
-                         rank == group_.rank() ? operand.out : nullptr,
-                         rows.size() * tensor.row_bytes()});
-  }
-}
-
-void Fusion::add_gather(const PerRank<std::size_t>& rows, const Layout& tensor,
-                        const Operand& operand) {
-  PerRank<Piece> blocks = blocks_of(tensor, operand, rows);
-  blocks[group_.rank()].in = operand.in;
+void Fusion::add_gather(const PerRank<Piece>& blocks) {
   allgathers_.resize(blocks.size());
   for (std::size_t rank = 0; rank < blocks.size(); ++rank) allgathers_[rank].append(blocks[rank]);
 }

@@ -1,0 +1,49 @@
+// The right to use NCCL, which one thread of the process has at a time.
+//
+// NCCL's kernels wait for their peers, so overlapping process sets must launch in one order on all
+// ranks, though each has a thread of its own. This is Skeen's total order: every member proposes a
+// stamp above all that it has seen, the set takes the largest, and a rank begins the turn with the
+// lowest stamp, unless a mere proposal is lower.
+//
+// Cost: two butterflies.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "collectives/group/group.h"
+
+namespace hvd::nccl {
+
+struct Stamp {
+  std::uint64_t count, proposer;
+
+  auto operator<=>(const Stamp&) const = default;
+};
+
+class Turn {
+ public:
+  Turn() = default;
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn();
+
+  // Collective. Returns when the turn has begun, and it lasts as long as this object.
+  void take(Group& group);
+
+  // Calls `abort`, which may never return, on a thread of its own: within `turn` if that has begun,
+  // or else between two others. Waits for a few seconds at most, and not for another's collective.
+  // False if the turn had begun and the call has not returned, so that its kernels may still run.
+  static bool end_with(std::unique_ptr<Turn> turn, std::function<void()> abort);
+
+ private:
+  void move_to(std::optional<Stamp> stamp);
+
+  std::optional<Stamp> stamp_;
+  bool has_begun_ = false;
+};
+
+}  // namespace hvd::nccl

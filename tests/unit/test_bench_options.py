@@ -19,6 +19,8 @@ def test_sizes():
         ("-f 1", "'1' is no whole number from 2 up"),
         ("-i 1", "over 10,000 sizes"),
         ("-d float32,real", "no list of int8"),
+        ("--gpu auto", "--gpu needs --device cuda"),
+        ("--device cuda --gpu 0", "no list of auto, no-ipc, off, nccl"),
     ],
 )
 def test_bad_flags(capsys, flags, message):

@@ -32,6 +32,7 @@ class Timing:
 class Row:
     collective: str
     algorithm: str
+    gpu: str | None  # as HVD_GPU; None on the CPU
     size: int
     count: int
     dtype: str
@@ -48,7 +49,9 @@ class Row:
         return timing
 
 
-def measure(workload: Workload, algorithm: str, options: argparse.Namespace) -> Row:
+def measure(
+    workload: Workload, algorithm: str, gpu: str | None, options: argparse.Namespace
+) -> Row:
     size = workload.elements * _arrays.item_bytes(workload.dtype)
 
     def timing(call: Callable[[Any], Any] | None, checked: bool) -> Timing | None:
@@ -66,6 +69,7 @@ def measure(workload: Workload, algorithm: str, options: argparse.Namespace) -> 
     return Row(
         workload.collective,
         algorithm,
+        gpu,
         size,
         workload.elements if workload.collective in ("allreduce", "broadcast") else workload.share,
         workload.dtype,

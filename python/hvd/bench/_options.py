@@ -9,6 +9,7 @@ from hvd._common import ALGORITHMS
 from hvd.bench._arrays import DEVICES, DTYPES
 from hvd.bench._workloads import COLLECTIVES, OPS
 
+_GPU_SETTINGS = ("auto", "no-ipc", "off", "nccl")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _STATISTICS = {"0": "rank0", "1": "mean", "2": "min", "3": "max"}
 
@@ -23,6 +24,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"-b {options.minbytes} is above -e {options.maxbytes}")
     if options.mpi and options.device != "cpu":
         parser.error("--mpi needs --device cpu, since MPI may not take GPU memory")
+    if options.gpu and options.device != "cuda":
+        parser.error("--gpu needs --device cuda")
     for needed, module, extra in [
         (options.plot, "matplotlib", "plot"),
         ("bfloat16" in options.datatype, "torch", "torch"),
@@ -113,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_list("--algorithm", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM")
     add("--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)")
+    add_list("--gpu", choices=_GPU_SETTINGS, default=None, note="HVD_GPU")
     add("--mpi", action="store_true", help="also time the MPI library's own collective")
     add("-J", "--json", "--output_file", metavar="FILE", help="write the results as JSON")
     add("--plot", metavar="FILE", help="draw them, in the format that the suffix names")

@@ -11,10 +11,11 @@ from hvd.bench._measure import Row, Timing
 _CASE = "{:>12} {:>11} {:>8} {:>5} {:>4}"
 _TIMING = " {:>10} {:>7} {:>7} {:>6}"
 _MPI = " {:>10} {:>7} {:>7}"
+_COMPARED = "# {:<13} {:<9} {:>12} {:>8} {:>5}"
 
 
-def heading(collective: str, algorithm: str, with_mpi: bool) -> str:
-    title = f" {collective}, algorithm {algorithm}"
+def heading(collective: str, algorithm: str, gpu: str | None, with_mpi: bool) -> str:
+    title = f" {collective}, algorithm {_method(algorithm, gpu)}"
     lines = [
         f"{title:<44}{'out-of-place':^34}{'in-place':^34}" + f"{'MPI':^27}" * with_mpi,
         _CASE.format("size", "count", "type", "redop", "root")
@@ -35,6 +36,31 @@ def line(row: Row) -> str:
         ratio = row.mpi.time_us / row.best.time_us
         text += _MPI.format(f"{row.mpi.time_us:.1f}", f"{row.mpi.busbw:.3f}", f"{ratio:.2f}x")
     return text
+
+
+def comparison(rows: Sequence[Row]) -> str:
+    """Each case's time under each GPU setting, and as a multiple of that under the first."""
+    first, *others = dict.fromkeys(row.gpu for row in rows)
+    cases: dict[str, dict[str | None, float]] = defaultdict(dict)
+    for row in rows:
+        case = row.collective, row.algorithm, row.size, row.dtype, row.op or "none"
+        cases[_COMPARED.format(*case)][row.gpu] = row.best.time_us
+    lines = [
+        "#",
+        _COMPARED.format("collective", "algorithm", "size (B)", "type", "redop")
+        + f" {f'{first} (us)':>12}"
+        + "".join(f" {f'{gpu} (us)':>12} {f'/ {first}':>8}" for gpu in others),
+    ]
+    for text, times in cases.items():
+        text += f" {times[first]:>12.1f}"
+        for gpu in filter(times.__contains__, others):  # the last may have failed part of the way
+            text += f" {times[gpu]:>12.1f} {times[gpu] / times[first]:>7.2f}x"
+        lines.append(text)
+    return "\n".join(lines)
+
+
+def _method(algorithm: str, gpu: str | None) -> str:
+    return f"{algorithm}, gpu {gpu}" if gpu else algorithm
 
 
 def _cells(timing: Timing | None) -> str:
@@ -59,7 +85,8 @@ def plot(path: str, title: str, rows: Sequence[Row]) -> None:
     curves: dict[str, dict[str, dict[int, Timing]]] = defaultdict(lambda: defaultdict(dict))
     for row in rows:
         case = " ".join(filter(None, [row.dtype, row.op]))
-        curves[row.collective][f"hvd {row.algorithm}, {case}"][row.size] = row.best
+        label = f"hvd {_method(row.algorithm, row.gpu)}, {case}"
+        curves[row.collective][label][row.size] = row.best
         if row.mpi is not None:
             curves[row.collective][f"MPI, {case}"][row.size] = row.mpi
 

@@ -1,6 +1,7 @@
 """hvd-bench's entry point: runs the sweep on every rank, and reports from rank 0."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import sys
@@ -14,35 +15,67 @@ from hvd._core import __version__
 from hvd.bench import _arrays, _options, _report
 from hvd.bench._measure import Row, measure
 from hvd.bench._workloads import Workload
+from hvd.exceptions import HorovodInternalError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if an element was wrong, and 2 for a wrong command line."""
+    """Returns the exit status: 1 if an element was wrong, and 2 for what cannot be run here."""
     options = _options.parse(argv)
     _runtime.init()
     own_problem = _choose_device(options) or (_problem(options) if _runtime.rank() == 0 else None)
     problem = next(filter(None, _collectives.allgather_object(own_problem)), None)
     if problem:
-        if _runtime.rank() == 0:
-            print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
-        _collectives.barrier()  # the first rank to exit ends the job
-        return 2
+        return _refuse(problem, _runtime.rank())
 
-    setup = _setup(options.device)
+    rank, settings = _runtime.rank(), _runtime.require_world("hvd-bench").settings
+    options.algorithm = options.algorithm or [settings.algorithm]
+    options.gpu = options.gpu or [None if options.device == "cpu" else settings.gpu]
+    setup = _setup(options)
     title = "hvd {version}, {ranks} ranks on {hosts} host(s), {mpi}, {vector_path}".format(**setup)
     if options.device != "cpu":
         title += ", {device}".format(**setup)
     _say(f"# {title}")
-    rows = list(_sweep(options))
-    wrong = sum(t.wrong or 0 for row in rows for t in (row.out_of_place, row.in_place) if t)
-    if options.check:
-        _say(f"#\n# Wrong elements: {wrong} {'FAILED' if wrong else 'OK'}")
-    if _runtime.rank() == 0 and options.json:
-        _report.write_json(options.json, setup, rows)
-    if _runtime.rank() == 0 and options.plot and rows:
-        _report.plot(options.plot, title, rows)
+    rows: list[Row] = []
+    try:
+        for row in _sweep(options):
+            rows.append(row)
+    except HorovodInternalError as error:
+        if options.device == "cpu":
+            raise
+        problem = str(error)  # such as why NCCL cannot serve these ranks
+    if rank == 0:
+        _conclude(options, setup, title, rows)
+    if problem:
+        return _refuse(problem, rank)
     _collectives.barrier()
-    return 1 if wrong else 0
+    return 1 if _count_wrong(rows) else 0
+
+
+def _refuse(problem: str, rank: int) -> int:
+    if rank == 0:
+        print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
+    if _runtime.is_initialized():
+        with contextlib.suppress(HorovodInternalError):
+            _collectives.barrier()  # the first rank to exit ends the job
+    return 2
+
+
+def _count_wrong(rows: Sequence[Row]) -> int:
+    return sum(t.wrong or 0 for row in rows for t in (row.out_of_place, row.in_place) if t)
+
+
+def _conclude(
+    options: argparse.Namespace, setup: dict[str, Any], title: str, rows: Sequence[Row]
+) -> None:
+    if len({row.gpu for row in rows}) > 1:
+        print(_report.comparison(rows), flush=True)
+    if options.check and rows:
+        wrong = _count_wrong(rows)
+        print(f"#\n# Wrong elements: {wrong} {'FAILED' if wrong else 'OK'}", flush=True)
+    if options.json:
+        _report.write_json(options.json, setup, rows)
+    if options.plot and rows:
+        _report.plot(options.plot, title, rows)
 
 
 def _choose_device(options: argparse.Namespace) -> str | None:
@@ -69,11 +102,12 @@ def _problem(options: argparse.Namespace) -> str | None:
     return None
 
 
-def _setup(device: str) -> dict[str, Any]:
+def _setup(options: argparse.Namespace) -> dict[str, Any]:
     world = _runtime.require_world("hvd-bench")
     mpi = world.bootstrap.library() if isinstance(world.bootstrap, MpiBootstrap) else "no MPI"
     path = world.settings.vector_path
-    staged = device != "cpu" and (world.settings.gpu == "off" or not gpu.is_built())
+    device = options.device
+    staged = device != "cpu" and (options.gpu == ["off"] or not gpu.is_built())
     return {
         "version": __version__,
         "ranks": _runtime.size(),
@@ -85,21 +119,28 @@ def _setup(device: str) -> dict[str, Any]:
 
 
 def _sweep(options: argparse.Namespace) -> Iterator[Row]:
-    algorithms = options.algorithm or [_runtime.require_world("hvd-bench").settings.algorithm]
-    for collective, algorithm in itertools.product(options.collective, algorithms):
-        if algorithm != _runtime.require_world("hvd-bench").settings.algorithm:
-            _runtime.shutdown()
-            os.environ["HVD_ALGORITHM"] = algorithm
-            _runtime.init()
-        _say(_report.heading(collective, algorithm, options.mpi))
+    sections = itertools.product(options.gpu, options.collective, options.algorithm)
+    for setting, collective, algorithm in sections:
+        _restart_with(algorithm, setting)
+        _say(_report.heading(collective, algorithm, setting, options.mpi))
         ops = options.op if collective in ("allreduce", "reducescatter") else [None]
         root = options.root if collective == "broadcast" else None
         for dtype, op, size in itertools.product(options.datatype, ops, options.sizes):
             workload = Workload(collective, dtype, op, root, size, options.device)
             if workload.elements > 0:
-                row = measure(workload, algorithm, options)
+                row = measure(workload, algorithm, setting, options)
                 _say(_report.line(row))
                 yield row
+
+
+def _restart_with(algorithm: str, gpu_setting: str | None) -> None:
+    """Unless hvd runs with these already."""
+    settings = _runtime.require_world("hvd-bench").settings
+    wanted = algorithm, gpu_setting or settings.gpu
+    if wanted != (settings.algorithm, settings.gpu):
+        _runtime.shutdown()
+        os.environ["HVD_ALGORITHM"], os.environ["HVD_GPU"] = wanted
+        _runtime.init()
 
 
 def _say(text: str) -> None:

@@ -41,6 +41,9 @@ class Fingerprint:
                 old[...] = new
             elif hasattr(array, "assign"):
                 array.assign(new)
+            elif _is_cupys(array):
+                with array.device:
+                    sys.modules["cupy"].copyto(array, sys.modules["cupy"].array(new))
             else:
                 array.detach().copy_(array.new_tensor(new))
 
@@ -71,7 +74,14 @@ def _as_array(value: Any) -> Any:
             value = (value.float() if is_narrow else value).numpy(force=True)
         elif hasattr(type(value), "assign") and hasattr(type(value), "numpy"):  # a variable
             value = np.asarray(value.numpy())
+        elif _is_cupys(value):
+            with value.device:
+                value = value.get()
     return value if isinstance(value, np.ndarray) and not value.dtype.hasobject else None
+
+
+def _is_cupys(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def _items(value: Any) -> list[Any] | None:

@@ -11,6 +11,7 @@ from hvd.torch._placement import (
 )
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
+from hvd.torch._sharding.devices import broadcast_onto, first_gpu, onto
 from hvd.torch._sharding.guards import guard_shards
 from hvd.torch._sharding.optimizers import retire, share_overflow
 from hvd.torch._sharding.routes import Route, routes
@@ -40,9 +41,11 @@ __all__ = [
     "all_shards",
     "base_class",
     "broadcast_all",
+    "broadcast_onto",
     "broadcast_placed",
     "check_own",
     "consecutive_group",
+    "first_gpu",
     "guard_shards",
     "has_step_hooks",
     "is_distributed",
@@ -50,6 +53,7 @@ __all__ = [
     "looks_like_slice",
     "mark",
     "mark_for",
+    "onto",
     "parameters_of",
     "place",
     "placement_of",

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from hvd.torch._sharding import parameters_of, sharding_of
+from hvd.torch._sharding import first_gpu, onto, parameters_of, sharding_of
 
 _Key = tuple[object, ...]
 
@@ -71,7 +71,7 @@ class References:
                 return resolve if found is _reference else found
 
         module = types.SimpleNamespace(__name__=__name__, Unpickler=Unpickler)
-        location = "cpu" if on_trial else _on_own_device
+        location = "cpu" if on_trial else onto(first_gpu(self._objects.values()))
         return torch.load(file, location, module, weights_only=False)
 
     def _pickling(self, module: Any, reduce_tensor: Callable[[torch.Tensor], object]) -> Any:
@@ -119,8 +119,3 @@ def _memory(value: object) -> object:
         if isinstance(value, torch.Tensor) and value.data_ptr():
             return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
     return None
-
-
-def _on_own_device(storage: Any, location: str) -> Any:
-    """A commit names the GPU of the rank that wrote it."""
-    return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage

@@ -7,14 +7,15 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
+from torch.utils._pytree import tree_flatten
 
 from hvd import _collectives
 from hvd.elastic import ObjectState, State
-from hvd.torch._sharding import all_shards, sharding_of
+from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, sharding_of
 from hvd.torch.elastic import _shards
 from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
-from hvd.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from hvd.torch.functions import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [
     "ModelStateHandler",
@@ -66,7 +67,8 @@ class _StateDictHandler(StateHandler):
         self.value.load_state_dict(copy.deepcopy(self.snapshot))
 
     def sync(self) -> None:
-        self.value.load_state_dict(broadcast_object(self.value.state_dict()))
+        own = self.value.state_dict()
+        self.value.load_state_dict(broadcast_onto(first_gpu(tree_flatten(own)[0]), own, 0))
 
 
 class ModelStateHandler(_StateDictHandler):
@@ -81,7 +83,8 @@ class ModelStateHandler(_StateDictHandler):
         extras = {key: entries.pop(key) for key in list(entries) if key.endswith("_extra_state")}
         broadcast_parameters(entries, root_rank=0)
         if extras:
-            self.value.load_state_dict(broadcast_object(extras), strict=False)
+            gpu = first_gpu(tree_flatten([extras, *entries.values()])[0])
+            self.value.load_state_dict(broadcast_onto(gpu, extras, 0), strict=False)
 
 
 class OptimizerStateHandler(_StateDictHandler):

@@ -24,6 +24,7 @@ from hvd.train._checkpoint.pieces import Reader, Share, Writer, dtype_name
 from hvd.train._checkpoint.plain import Json
 
 _MEND = "Build the optimizer as it was built then, or load without one."
+_COUNTERS = "/step", "/mu_product"  # the second is NAdam's
 
 Parameters = Mapping[str, Tensor]  # the model's, by their plain names
 
@@ -118,10 +119,11 @@ def _fetch(
     share = _sliced_share(optimizer, param)
     is_elementwise = tuple(reference["shape"]) == share.shape
     tensor = reader.read(reference, share if is_elementwise else None)
-    if not tensor.ndim and (not is_elementwise or reference["key"].endswith("/step")):
+    if not tensor.ndim and reference["key"].rstrip("'").endswith(_COUNTERS):
         # torch keeps counters on the host, where reading them does not wait for a GPU.
         return tensor.to(param.device) if group.get("fused") or group.get("capturable") else tensor
-    return tensor.to(param.device, param.dtype if reference["dtype"] == saved_dtype else None)
+    follows = reference["dtype"] == saved_dtype and (tensor.ndim or is_elementwise)
+    return tensor.to(param.device, param.dtype if follows else None)
 
 
 def _sliced_share(optimizer: Optimizer, param: Tensor) -> Share:

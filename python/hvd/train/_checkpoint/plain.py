@@ -75,7 +75,7 @@ def decode(node: Json, fetch: Callable[[Json], Any]) -> Any:
             return fetch(body)
         case "array" | "scalar":
             dtype, shape, data = body
-            array = np.frombuffer(bytearray(fetch(data).numpy()), dtype).reshape(shape)
+            array = np.frombuffer(bytearray(fetch(data).cpu().numpy()), dtype).reshape(shape)
             return array if tag == "array" else array[()]
         case "sparse":
             indices, values, shape = body

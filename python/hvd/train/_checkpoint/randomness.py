@@ -16,6 +16,7 @@ def capture(generators: Sequence[torch.Generator]) -> dict[str, Any]:
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else None,
         "generators": [generator.get_state() for generator in generators],
     }
 
@@ -27,5 +28,8 @@ def restore(state: dict[str, Any], generators: Sequence[torch.Generator]) -> Non
     torch.set_rng_state(state["torch"])
     if state["cuda"]:
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        if state.get("gpu") is not None and torch.cuda.is_initialized():
+            # On other hosts, this rank may have another of the GPUs than it had.
+            torch.cuda.set_rng_state(state["cuda"][state["gpu"]], torch.cuda.current_device())
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved)

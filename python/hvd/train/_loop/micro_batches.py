@@ -18,6 +18,7 @@ from hvd._collectives import all_or_none
 from hvd._common import explain, ops
 from hvd._process_set import global_process_set
 from hvd.exceptions import RankError
+from hvd.torch._sharding import broadcast_onto, first_gpu
 from hvd.train._loop.batches import copy_batch, iterate_batches
 from hvd.train._loop.join_context import JoinContext
 from hvd.train._loop.replicas import Replicas, checked_result
@@ -101,8 +102,9 @@ class MicroBatches:
         if not self._dummy and any(held):
             self._dummy = [copy_batch(batch) for batch in batches[:1]]
             if not all(held):
-                donor = held.index(max(held))
-                lent = _collectives.broadcast_object(self._dummy, donor, f"{self._operation}.dummy")
+                donor, model = held.index(max(held)), self._replicas.model
+                gpu = first_gpu([*self._replicas.devices, *model.parameters(), *model.buffers()])
+                lent = broadcast_onto(gpu, self._dummy, donor, f"{self._operation}.dummy")
                 self._dummy = self._dummy or lent
         return int(max(held))
 

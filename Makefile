@@ -12,7 +12,7 @@ BUILD_OPTIONS := --no-build-isolation --config-settings=build-dir=build \
 	--config-settings=cmake.define.HVD_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 INSTALL_WITH = PATH="$(BIN):$$PATH" $(PIP) $(BUILD_OPTIONS) --editable
 
-.PHONY: demo test quick wheel-check matrix gpu-check lint sanitize soak format install clean
+.PHONY: demo test quick wheel-check matrix gpu-check gpu-kernels lint sanitize soak format install clean
 
 demo: install
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/pytorch_digits.py
@@ -38,7 +38,12 @@ matrix:
 
 # For a machine with a GPU. It needs no network: see docs/gpu.md.
 gpu-check:
-	PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' tests/gpu/check.sh
+	PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' STEPS='$(STEPS)' LOGS='$(LOGS)' DEADLINE='$(DEADLINE)' \
+	  tests/gpu/check.sh
+
+# Compiles benchmarks/gpu_kernels.cu, which needs nvcc but no GPU.
+gpu-kernels: install
+	PATH="$(BIN):$$PATH" cmake --build build --target gpu_kernels
 
 lint: install $(VENV)/test-tools $(VENV)/linters
 	$(BIN)/ruff check

@@ -1,6 +1,8 @@
 """A 256 MiB allreduce of torch tensors by hvd, and by one of torch's own back ends.
 
 mpiexec -n 2 python benchmarks/gpu_allreduce.py gloo
+
+NCCL takes ranks that share a GPU only as tests/gpu/check.sh starts them, and is then slow.
 """
 
 import argparse
@@ -44,7 +46,6 @@ def main():
     tensor = torch.empty(options.mib << 18, device=options.device)
     own = milliseconds(lambda x: hvd.allreduce_(x, op=hvd.Sum), tensor)
 
-    os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")  # without it, ranks cannot share a GPU
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{hvd.broadcast_object(folder)}/store"
         dist.init_process_group(options.peer, store, rank=hvd.rank(), world_size=hvd.size())
@@ -52,10 +53,9 @@ def main():
         dist.destroy_process_group()
         hvd.barrier()
     if hvd.rank() == 0:
-        print(
-            f"{options.mib} MiB, {hvd.size()} ranks on {where}: hvd {own:.2f} ms, "
-            f"{options.peer} {peer:.2f} ms, ratio {peer / own:.1f}"
-        )
+        setting = os.environ.get("HVD_GPU", "auto")
+        print(f"{options.mib} MiB, {hvd.size()} ranks on {where}, HVD_GPU={setting}")
+        print(f"hvd {own:.2f} ms, torch's {options.peer} {peer:.2f} ms, ratio {peer / own:.1f}")
 
 
 if __name__ == "__main__":

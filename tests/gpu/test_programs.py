@@ -46,7 +46,7 @@ def own_settings():
 
 def test_the_benchmark_sets_back_ends_side_by_side(on_gpus, tmp_path):
     def body(gpu):
-        back_ends = ["auto", "no-ipc"]
+        back_ends = ["auto", "no-ipc", *["nccl"] * gpu.nccl]
         flags = f"--device cuda --gpu {','.join(back_ends)} -b 64 -e 64K -f 1024 -n 1 -w 0"
         files = ["-J", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
         with own_settings():

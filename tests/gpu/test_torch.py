@@ -1,6 +1,7 @@
 """torch's CUDA tensors: the collectives, and training against one process on the joined batch."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -114,6 +115,71 @@ def test_sync_batch_norm_equals_the_joined_batch(on_devices):
             np.testing.assert_allclose(ours.tolist(), whole.chunk(2)[hvd.rank()].tolist())
 
     on_devices(2, body)
+
+
+def test_buckets_are_longer_under_nccl(on_simulator):
+    def body(gpu):
+        import torch
+
+        from hvd.torch._optimizer.taps import attached
+
+        with gpu.torch_device():
+            weights = [torch.nn.Parameter(torch.zeros(1 << 18)) for _ in range(3)]
+            optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1))
+            sum(weight.sum() for weight in weights).backward()
+            optimizer.step()
+            return len(attached[id(weights[0])].reducer._buckets.plan), gpu.nccl
+
+    buckets, nccl = on_simulator(2, body)[0]
+    assert buckets == (1 if nccl else 3)
+
+
+def test_a_bucket_follows_the_stream_of_each_of_its_gradients(on_ranks):
+    def body():
+        import torch
+
+        streams = [mock.Mock(device="cuda") for _ in range(2)]
+        current = [streams[0]]
+        weights = [torch.nn.Parameter(torch.zeros(3)) for _ in streams]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1))
+        for weight, stream in zip(weights, streams, strict=True):
+            weight.register_hook(lambda _, stream=stream: current.append(stream))
+        for _ in range(2):  # the first step has no buckets
+            optimizer.zero_grad()
+            with (
+                mock.patch.object(torch.Tensor, "is_cuda", True),
+                mock.patch.object(torch.cuda, "is_initialized", lambda: True),
+                mock.patch.object(torch.cuda, "current_stream", lambda _: current[-1]),
+            ):
+                (weights[0].sum() + weights[1].sum()).backward()
+            optimizer.step()
+        current[-1].wait_stream.assert_called_once_with(current[-2])
+
+    on_ranks(2, body)
+
+
+def test_a_model_on_two_streams_trains_as_on_one(on_real_gpu):
+    def body(gpu):
+        import torch
+
+        with gpu.torch_device() as device:
+            early, late = (torch.zeros(999, device=device, requires_grad=True) for _ in range(2))
+            optimizer = hvd.DistributedOptimizer(torch.optim.SGD([early, late], lr=1))
+            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss = late.sum()
+                side.wait_stream(main)
+                with torch.cuda.stream(side):  # backward comes here first, and is slow here
+                    branch = early * (hvd.rank() + 1.0)
+                    branch.register_hook(lambda _: torch.cuda._sleep(50_000_000))
+                    branch = branch.sum()
+                main.wait_stream(side)
+                (loss + branch).backward()
+                optimizer.step()
+            assert (set(early.tolist()), set(late.tolist())) == ({-4.5}, {-3})
+
+    on_real_gpu(2, body)
 
 
 def test_streams_devices_and_memory_on_a_real_gpu(on_real_gpu):

@@ -66,6 +66,7 @@ void before_accumulation(py::handle listener, py::handle index) {
 void after_accumulation(py::handle listener, py::handle index) {
   note_pass(listener);
   get<"arrived">(listener)[index] = py::none();
+  if (slot<"notes_streams">(listener) == Py_True) listener.attr("on_gradient")(index);
   if (!is_guarded(listener)) listener.attr("guarded") = true;
   const long passes = add(get<"passes", py::list>(listener), index, 1);
   if (!get<"announced">(listener).equal(py::int_(passes))) return;

@@ -63,7 +63,7 @@ def probe() -> str | None:
         return None
     if not is_built():
         return _NOT_BUILT
-    if version < (oldest := ctypes.CDLL(_library).hvd_oldest_driver()):
+    if version < (oldest := ctypes.CDLL(str(_library)).hvd_oldest_driver()):
         return (
             f"the driver is for CUDA {version // 1000}, and hvd was built for {oldest // 1000}. "
             f"Reinstall hvd with nvcc {version // 1000}, or update the driver."

@@ -10,7 +10,7 @@ from typing import Any
 from hvd import _core
 from hvd._common import explain, ops
 from hvd._process_set import ProcessSet
-from hvd._runtime import require_world
+from hvd._runtime import require_world, uses_nccl
 
 Groups = int | list[list[Any]] | None
 
@@ -38,7 +38,7 @@ def check_predivide(operation: str, factor: float, op: int) -> None:
 def check_adasum(process_set: ProcessSet, on_gpu: bool = False) -> None:
     """Raise NotImplementedError, ahead of any training, if the set cannot run Adasum."""
     world = require_world("DistributedOptimizer")
-    hosts = len(world.host_sizes) if on_gpu and world.settings.gpu == "nccl" else 0
+    hosts = len(world.host_sizes) if on_gpu and uses_nccl() else 0
     _core.check_adasum(process_set.ranks or [], world.rank, process_set.process_set_id == 0, hosts)
 
 

@@ -23,6 +23,7 @@ from hvd._runtime.current import (
     rank,
     require_world,
     size,
+    uses_nccl,
     watch,
 )
 from hvd._runtime.lifecycle import init, restart, shutdown
@@ -68,5 +69,6 @@ __all__ = [
     "size",
     "start_timeline",
     "stop_timeline",
+    "uses_nccl",
     "watch",
 ]

@@ -80,6 +80,11 @@ def is_homogeneous() -> bool:
     return len(set(require_world("is_homogeneous").host_sizes.values())) == 1
 
 
+def uses_nccl() -> bool:
+    """Whether GPU tensors go by NCCL, or else raise."""
+    return _world is not None and _world.settings.gpu == "nccl"
+
+
 def mpi_threads_supported() -> bool:
     """Whether MPI granted MPI_THREAD_MULTIPLE, so that other code may use it at the same time."""
     bootstrap = require_world("mpi_threads_supported").bootstrap

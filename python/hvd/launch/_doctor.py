@@ -17,17 +17,20 @@ def report() -> str:
     """The whole text. Starts no MPI and imports no framework."""
     found, problems = _examine_mpi()
     has_mpi = "MPI" in found
+    has_nccl = False
     try:
         found["Vector path"] = _describe_vector_path(settings.read_settings().vector_path)
+        has_nccl = bool(_runtime.nccl_built())
     except ValueError as error:
         problems.append(str(error))
     found["CUDA"] = "kernels built" if _runtime.cuda_built() else "no kernels in this build"
+    found["NCCL"] = "will carry GPU tensors" if has_nccl else "not in use; see HVD_GPU"
     found.update(_describe_frameworks())
     if conflict := find_conflict():
         problems.append(conflict)
 
     frameworks = {name: _compat.extension_available(module) for name, module in _FRAMEWORKS.items()}
-    operations = {"NCCL": False, "DDL": False, "CCL": False, "MPI": has_mpi, "Gloo": False}
+    operations = {"NCCL": has_nccl, "DDL": False, "CCL": False, "MPI": has_mpi, "Gloo": False}
     sections = {
         "Available Frameworks": _boxes(frameworks),
         "Available Controllers": _boxes({"MPI": has_mpi, "Gloo": False}),

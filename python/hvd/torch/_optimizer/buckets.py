@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 
 from torch import Tensor
 
+from hvd import _runtime
 from hvd._common import split_list
 from hvd.torch._optimizer.gradients import Gradients
 from hvd.torch._optimizer.options import Options
@@ -17,6 +18,8 @@ from hvd.torch._optimizer.reduction import DENSE, Reduction, Wait, zero_gradient
 # A bucket closes once it has this much. With less, there are more requests to pay for; with more,
 # a longer transfer is left when backward ends.
 _BUCKET_BYTES: Final = 1 << 20
+# NCCL fuses no sums, so its buckets must be long by themselves. This is torch's default for DDP.
+_NCCL_BUCKET_BYTES: Final = 25 << 20
 
 
 class Bucket(NamedTuple):
@@ -64,7 +67,11 @@ class Buckets:
             for index in left.values():
                 if room <= 0:
                     runs.append([])
-                    room = _BUCKET_BYTES
+                    room = (
+                        _NCCL_BUCKET_BYTES
+                        if _runtime.uses_nccl() and params[index].is_cuda
+                        else _BUCKET_BYTES
+                    )
                 runs[-1].append(index)
                 room -= params[index].nbytes
         strided = {i for i in order if not params[i].is_contiguous()}

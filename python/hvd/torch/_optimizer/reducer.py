@@ -7,6 +7,7 @@ has them settled.
 import threading
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import Variable
@@ -35,7 +36,7 @@ class Reducer(Rounds):
 
     __slots__ = (
         *("passes", "announced", "arrived", "bucket_of", "missing"),
-        *("reduced", "guarded", "awaits_pass"),
+        *("reduced", "guarded", "awaits_pass", "notes_streams"),
     )
     reads_locally = False  # while hvd's own loops weigh the passes that are not yet sent
 
@@ -45,6 +46,8 @@ class Reducer(Rounds):
         super().__init__(taps, names, options, options.reduction(*route or (options.process_set,)))
         self.route, self._world = route, route and _runtime.current_world()
         self._threads = {threading.get_ident()}  # the only ones that may touch the gradients
+        self.notes_streams = False
+        self._streams: set[torch.cuda.Stream] = set()  # on which autograd has written gradients
         for index, tap in enumerate(taps):
             tap.attach(self, index)
 
@@ -69,6 +72,7 @@ class Reducer(Rounds):
         self._begin()
         self._threads.add(threading.get_ident())
         self.awaits_pass = self._is_final = self._has_dropped = False
+        self.notes_streams = torch.cuda.is_initialized()
         if self.held:
             Variable._execution_engine.queue_callback(self._after_pass)
 
@@ -82,9 +86,14 @@ class Reducer(Rounds):
         set_raw_grad(self.params[index], None)
         self.arrived[index], self.guarded = None, True
 
+    def on_gradient(self, index: int) -> None:
+        if (param := self.params[index]).is_cuda:
+            self._streams.add(torch.cuda.current_stream(param.device))
+
     def on_bucket(self, number: int) -> None:
         # Only sums can be reduced in parts, which a further pass would call for.
         if self._may_send and self.options.adds() and self.is_current:
+            self._follow_streams()
             self._buckets.send(number, with_zeros=False)
 
     @_disable_dynamo
@@ -104,6 +113,7 @@ class Reducer(Rounds):
             if tap.reducer not in (self, None):
                 _ = tap.param.grad
         elif self.reduced or not self.reads_locally:
+            self._follow_streams()
             self._settle(IN_BACKWARD if in_backward() else READING + max(self.passes))
 
     def on_write(self, index: int, value: Tensor | None) -> None:
@@ -135,6 +145,12 @@ class Reducer(Rounds):
             self.passes[index] = 0
         if not (self.arrived or self.reduced):
             self.guarded, self.awaits_pass = False, True
+
+    def _follow_streams(self) -> None:
+        """A request follows the current stream. Autograd joins the others only at its end."""
+        for stream in list(self._streams) if in_backward() else ():
+            if stream != (current := torch.cuda.current_stream(stream.device)):
+                current.wait_stream(stream)
 
     def _wake(self) -> None:
         if _runtime.is_initialized():
@@ -170,6 +186,7 @@ class Reducer(Rounds):
             return
         if not whole:  # leave no gradient to be read that is right only in this rank's slice
             self.drop_all()
+        self._streams.clear()
         sums, within_reach = self.reduced, self._exposed or self.held
         self._start_afresh()
         if self.options.op == ops.Sum and sums:

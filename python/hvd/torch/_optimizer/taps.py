@@ -32,12 +32,16 @@ class Listener(Protocol):
     reduced: dict[int, Tensor]
     guarded: bool  # set by each pass
     awaits_pass: bool
+    notes_streams: bool
 
     def on_pass(self) -> None:
         """Autograd has come to a gradient, and `awaits_pass` is set."""
 
     def on_further_pass(self, index: int) -> None:
         """It is about to add to one that is in `reduced`, and watched."""
+
+    def on_gradient(self, index: int) -> None:
+        """It has added to one, and `notes_streams` is set."""
 
     def on_bucket(self, number: int) -> None:
         """It has completed a bucket."""

@@ -312,3 +312,17 @@ def test_collectives_on_plain_values(on, setup):
         return [result.numpy().tolist() for result in results]
 
     assert on(setup, 2, run) == [[0.5, [1, 4], [0, 1], 1, [share]] for share in (1, 4)]
+
+
+def test_nccl_carries_the_tensors_of_torch_alone(on, setup):
+    def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("hvd._runtime.nccl_built", lambda: 22809)
+            if setup != "keras3-torch":
+                import horovod.tensorflow
+
+                assert horovod.tensorflow.nccl_built.__module__ == "hvd.tensorflow.mpi_ops"
+                assert horovod.tensorflow.nccl_built() == 0
+            return hvd.nccl_built()
+
+    assert list(on(setup, 1, run)) == [22809 * (setup == "keras3-torch")]

@@ -30,10 +30,32 @@ class SevenBackend final : public Backend {
   std::unique_ptr<Communicator> open(Group&) override { return std::make_unique<Seven>(); }
 };
 
+// Takes everything, and notes for how long a wait would go without sleeping.
+struct Timekeeper final : Backend {
+  struct Asker : Waiter {
+    static SpinPolicy ask(const Waiter& waiter) { return (waiter.*&Asker::spin_policy)(); }
+  };
+  struct Noter final : Communicator {
+    Noter(Group& own, std::promise<SpinPolicy>& into) : group(own), policy(into) {}
+    void run(std::span<const Task>) override { policy.set_value(Asker::ask(group.waiter())); }
+    bool abort() override { return true; }
+
+    Group& group;
+    std::promise<SpinPolicy>& policy;
+  };
+
+  bool supports(const Signature&) const override { return true; }
+  std::unique_ptr<Communicator> open(Group& group) override {
+    return std::make_unique<Noter>(group, policy);
+  }
+
+  std::promise<SpinPolicy> policy;
+};
+
 struct Call {
-  Call(Engine& engine, Kind kind) {
+  Call(Engine& engine, Kind kind, bool on_device = false) {
     request->signature.kind = kind;
-    request->signature.tensors.push_back({DType::kUInt8, 1, {1}});
+    request->signature.tensors.push_back({DType::kUInt8, 1, {1}, on_device});
     request->operands.push_back({&in, &out});
     engine.submit(request);
   }
@@ -69,6 +91,17 @@ void only_another_thread_completes(Engine& engine, Start start) {
   check(completer->get_future().get() != std::this_thread::get_id() && call.out == call.in);
 }
 
+void the_progress_thread_stays_awake_only_for_a_gpu(const Settings& settings, bool on_device) {
+  const auto timekeeper = std::make_shared<Timekeeper>();
+  World world(std::make_shared<SingleTransport>(), {timekeeper}, settings);
+  const auto engine = world.add_engine(0, {0}, {0}, nullptr);
+  const Call call(*engine, Kind::kAllreduce, on_device);
+  std::future<SpinPolicy> policy = timekeeper->policy.get_future();
+  engine->hurry();
+  check((policy.get().yield > Clock::duration{}) == on_device);
+  world.stop();
+}
+
 }  // namespace
 
 void test_engine() {
@@ -91,6 +124,8 @@ void test_engine() {
     only_another_thread_completes(
         engine, [&](const RequestPtr& request) { engine.wait_in_background(request, [] {}); });
   });
+  the_progress_thread_stays_awake_only_for_a_gpu(settings, true);
+  the_progress_thread_stays_awake_only_for_a_gpu(settings, false);
 }
 
 }  // namespace hvd::tests

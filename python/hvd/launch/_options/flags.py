@@ -112,7 +112,7 @@ def _add_mpi(parser: _Parser) -> None:
     add = group.add_argument
     add("--mpi-args", metavar="TEXT", help='more arguments for mpiexec, as --mpi-args="..."')
     add("--binding-args", metavar="TEXT", help="how mpiexec binds ranks to cores (default: not)")
-    parser.add_without_effect("--tcp", action="store_true")
+    add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
 
 
 def _add_tuning(parser: _Parser) -> None:

@@ -12,7 +12,8 @@ namespace hvd {
 namespace {
 
 std::atomic<Device*> current = nullptr;
-std::function<void()> cache_emptier = [] {};  // set before there is a device
+std::function<void(const Drop&)> cache_emptier = [](const Drop&) {
+};  // set before there is a device
 
 }  // namespace
 
@@ -33,10 +34,10 @@ Device& current_device() {
       "join.");
 }
 
-void empty_caches_with(std::function<void()> empty) { cache_emptier = std::move(empty); }
+void empty_caches_with(std::function<void(const Drop&)> empty) { cache_emptier = std::move(empty); }
 
-std::future<void> empty_caches() {
-  std::packaged_task<void()> task(cache_emptier);
+std::future<void> empty_caches(Drop drop) {
+  std::packaged_task<void()> task([drop = std::move(drop)] { cache_emptier(drop); });
   std::future<void> done = task.get_future();
   std::thread(std::move(task)).detach();  // so that a caller can give up
   return done;

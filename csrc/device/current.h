@@ -20,9 +20,11 @@ void set_current_device(const std::string& library, int index);
 Device& current_device();
 
 // The frameworks keep the memory that their tensors have freed, where we cannot allocate it.
-// `empty` has them give it back, and is called on a thread of its own, where it may take the GIL.
-void empty_caches_with(std::function<void()> empty);
-std::future<void> empty_caches();
+// `empty` calls `drop`, which lets go of tensors, and has them give it back. It runs on a thread of
+// its own, where it may take the GIL.
+using Drop = std::function<void()>;
+void empty_caches_with(std::function<void(const Drop&)> empty);
+std::future<void> empty_caches(Drop drop);
 
 struct FreeOnDevice {
   Device* device = nullptr;

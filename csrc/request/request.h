@@ -21,14 +21,19 @@
 
 namespace hvd {
 
+struct Offer {
+  std::size_t rows;
+  std::function<void()> withdraw;  // frees it. Only for `empty_caches`
+};
+
 // One tensor's memory. The caller keeps it alive, and leaves it alone, until the request is done.
 struct Operand {
   const std::byte* in = nullptr;
   // May be `in`. An allgather or alltoall may leave it null, and finds its result in `owned`.
   std::byte* out = nullptr;
   std::size_t gathered_rows = 0;  // of those two, once they are matched
-  // Or they may offer an `out` of this many rows, which takes the result if that has just as many.
-  std::optional<std::size_t> offered_rows{};
+  // Or they may offer an `out`, which takes the result if that has just as many rows.
+  std::shared_ptr<const Offer> offer{};
 
   // What the back end has allocated: such a result, a joined rank's zeros, or a copy of the input.
   Allocation owned{};

@@ -18,6 +18,7 @@ SKIPPED=77 TIMED_OUT=124
 plan=(
   versions:60 mpi:30 nccl-alone:40 build:"$deadline"
   torch:60 nccl-torch:60 training:70 nccl-training:70 kernels:20 nccl-backend:70
+  nccl-failures:60
   collectives:90 nccl-collectives:90 streams:30 nccl-streams:30 devices:45 nccl-devices:45
   bench:30 sanitizer:70 rest:45 nccl-rest:45 gloo:35 nccl-bench:40 nccl-peer:40
 )
@@ -46,6 +47,7 @@ run_step() {
     gloo) GLOO_SOCKET_IFNAME=lo two_ranks benchmarks/gpu_allreduce.py gloo ;;
     nccl-peer) HVD_GPU=nccl two_nccl_ranks benchmarks/gpu_allreduce.py nccl ;;
     nccl-backend) run_tests gpu nccl ;;
+    nccl-failures) run_tests gpu nccl_failures ;;
     nccl-*) run_tests "gpu and nccl" "${1#nccl-}" ;;
     *) run_tests "gpu and not nccl" "$1" ;;
   esac
@@ -78,7 +80,7 @@ run_tests() {
   local files=("tests/gpu/test_$2.py")
   if [[ $2 == rest ]]; then
     files=(tests/gpu)
-    for name in nccl "${plan[@]%:*}"; do files+=("--ignore=tests/gpu/test_$name.py"); done
+    for name in nccl nccl_failures "${plan[@]%:*}"; do files+=("--ignore=tests/gpu/test_$name.py"); done
   fi
   REQUIRE_GPU=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -vs --tb=short --durations=3 \
     -m "$1" "${files[@]}"

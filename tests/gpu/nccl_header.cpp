@@ -40,7 +40,7 @@ constexpr bool kPassedAlike = sizeof(T) == sizeof(Theirs<T>) && alignof(T) == al
 
 static_assert(kPassedAlike<Result> && kPassedAlike<RedOp> && kPassedAlike<Type>);
 static_assert(kPassedAlike<UniqueId>);
-static_assert(kOldestVersion == NCCL_VERSION(2, 14, 0) && kOldestVersion <= NCCL_VERSION_CODE);
+static_assert(kOldestVersion == NCCL_VERSION(2, 19, 1));
 
 // With -Werror=switch, an enumerator that has no line here is an error.
 #define VALUE(ours, real) \
@@ -89,7 +89,7 @@ constexpr ncclConfig_t kInitial = NCCL_CONFIG_INITIALIZER;
 static_assert(sizeof(Config) <= sizeof(ncclConfig_t) && alignof(Config) == alignof(ncclConfig_t));
 static_assert(NCCL_MINOR > 14 || sizeof(Config) == sizeof(ncclConfig_t));
 static_assert(Config{}.size == sizeof(Config) && Config{}.magic == kInitial.magic);
-static_assert(Config{}.version == kOldestVersion && Config{}.blocking == 0);
+static_assert(Config{}.version == NCCL_VERSION(2, 14, 0) && Config{}.blocking == 0);
 
 template <class Ours, class Real, std::size_t offset>
 constexpr std::size_t checked_member() {
@@ -104,9 +104,9 @@ constexpr std::size_t checked_member() {
 constexpr std::size_t kChecked =
     FUNCTION(GetVersion) | FUNCTION(GetErrorString) | FUNCTION(GetLastError) |
     FUNCTION(GetUniqueId) | FUNCTION(CommInitRankConfig) | FUNCTION(CommGetAsyncError) |
-    FUNCTION(CommAbort) | FUNCTION(GroupStart) | FUNCTION(GroupEnd) | FUNCTION(AllReduce) |
-    FUNCTION(ReduceScatter) | FUNCTION(Reduce) | FUNCTION(AllGather) | FUNCTION(Broadcast) |
-    FUNCTION(Send) | FUNCTION(Recv);
+    FUNCTION(CommCount) | FUNCTION(CommAbort) | FUNCTION(GroupStart) | FUNCTION(GroupEnd) |
+    FUNCTION(AllReduce) | FUNCTION(ReduceScatter) | FUNCTION(Reduce) | FUNCTION(AllGather) |
+    FUNCTION(Broadcast) | FUNCTION(Send) | FUNCTION(Recv);
 static_assert(kChecked + 1 == std::size_t{1} << (sizeof(Api) / sizeof(void (*)())),
               "a member of Api is not checked");
 

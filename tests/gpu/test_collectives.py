@@ -17,7 +17,7 @@ NO_IPC = {"HVD_GPU": "no-ipc"}
 LAYOUTS = [
     (1, None, {}),
     (2, None, {}),
-    (2, None, NO_IPC),
+    pytest.param((2, None, NO_IPC), marks=pytest.mark.native),
     (2, "ab", {}),
     (3, None, TINY),
     (3, "aab", TINY),

@@ -31,3 +31,11 @@ def test_it_refuses_a_driver_of_an_older_cuda(simulator, monkeypatch):
     assert "the driver is for CUDA 11, and hvd was built for 1" in gpu.probe()
     runtime.controls.driver_version = 99000
     assert gpu.probe() is None
+
+
+def test_one_that_does_not_load_is_a_reason_and_no_error(simulator, monkeypatch, tmp_path):
+    runtime.load(simulator)
+    monkeypatch.setattr(gpu, "_driver", simulator)
+    monkeypatch.setattr(gpu, "_library", tmp_path / "broken.so")
+    gpu._library.write_text("not a library")
+    assert "does not load" in gpu.probe()

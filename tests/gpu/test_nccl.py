@@ -193,10 +193,13 @@ def test_adasum_counts_hosts_for_gpu_tensors_and_ranks_for_others(on_nccl):
 @pytest.mark.parametrize("seed", range(3))
 def test_overlapping_sets_launch_in_one_order_under_random_delays(on_nccl, seed):
     def body(gpu):
+        hvd.shutdown()  # so that no set has met another version
+        hvd.init()
         groups = [0, 1], [1, 2], [2, 3], [0, 3], [0, 1, 2]
         sets = [hvd.global_process_set, *map(hvd.add_process_set, groups)]
         if gpu.simulator:
             runtime.controls.nccl_delay_us = 300
+            runtime.controls.nccl_version = [22809, 22105, 21903][seed]
 
         def work(index):
             common, own = (np.random.default_rng([seed, index, x]) for x in (9, hvd.rank()))

@@ -1,7 +1,9 @@
 """NCCL cannot serve, fails or hangs: every rank raises, and can start afresh."""
 
+import os
 import signal
 import subprocess
+import threading
 import time
 
 import numpy as np
@@ -18,10 +20,10 @@ def restart():
     hvd.init()
 
 
-def restart_with_rank_1_impatient():
+def restart_with_rank_1_impatient(seconds=1):
     with pytest.MonkeyPatch.context() as patch:
         for kind in ("CHECK", "SHUTDOWN") if hvd.rank() == 1 else ():
-            patch.setenv(f"HOROVOD_STALL_{kind}_TIME_SECONDS", "1")
+            patch.setenv(f"HOROVOD_STALL_{kind}_TIME_SECONDS", str(seconds))
         restart()
 
 
@@ -30,11 +32,18 @@ def add_ones(gpu, process_set=hvd.global_process_set):
     assert (total.get() == process_set.size()).all()
 
 
+def all_are_released():
+    deadline = time.monotonic() + 60
+    while runtime.controls.nccl_communicators:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
 def recovers(gpu):
     """Once the faults are gone."""
     runtime.load(gpu.simulator)
     hvd.shutdown()
-    assert runtime.controls.nccl_communicators == 0
+    all_are_released()
     hvd.init()
     add_ones(gpu)
 
@@ -47,7 +56,7 @@ def on_rank_1(control, value=1):
 @pytest.mark.parametrize(
     ("control", "value", "reason"),
     [
-        ("nccl_version", 21304, r"on rank 1, NCCL is at version 2\.13\.4, and hvd needs 2\.14\.0"),
+        ("nccl_version", 21801, r"on rank 1, NCCL is at version 2\.18\.1, and hvd needs 2\.19\.1"),
         ("nccl_version", 22005, r"rank 0 has NCCL 2\.28\.9, and rank 1 has 2\.20\.5"),
         (
             "refuses_kernels",
@@ -135,7 +144,7 @@ def test_one_ranks_error_ends_the_collective_on_all(on_stand_in, control, value,
         on_rank_1(control, value)
         with pytest.raises(hvd.HorovodInternalError, match=f"rank 1.*{reason}"):
             hvd.grouped_allreduce_(arrays)
-        assert runtime.controls.nccl_communicators == 0  # without waiting for shutdown
+        all_are_released()  # without waiting for shutdown
         recovers(gpu)
 
     on_stand_in(3, body)
@@ -172,7 +181,7 @@ def test_ctrl_c_ends_a_collective_that_hangs(on_stand_in):
         with pytest.raises(hvd.HorovodInternalError if hvd.rank() else KeyboardInterrupt):
             add_ones(gpu)
         signal.signal(signal.SIGALRM, previous)
-        assert runtime.controls.nccl_communicators == 0
+        all_are_released()
         recovers(gpu)
 
     on_stand_in(3, body)
@@ -234,7 +243,7 @@ def test_sets_come_and_go_while_another_is_at_work(on_stand_in):
     on_stand_in(3, body)
 
 
-def test_an_abort_that_blocks_is_given_up_and_keeps_others_out_of_nccl(on_stand_in):
+def test_an_abort_that_blocks_is_given_up(on_stand_in):
     def body(gpu):
         add_ones(gpu)
         on_rank_1("nccl_network_fault", 2)
@@ -242,7 +251,7 @@ def test_an_abort_that_blocks_is_given_up_and_keeps_others_out_of_nccl(on_stand_
         with pytest.raises(hvd.HorovodInternalError, match="network error"):
             add_ones(gpu)
         restart_with_rank_1_impatient()
-        with pytest.raises(hvd.HorovodInternalError, match="has yet to abort"):
+        with pytest.raises(hvd.HorovodInternalError, match="waiting for NCCL"):
             add_ones(gpu)
         runtime.load(gpu.simulator)
         restart()
@@ -250,6 +259,86 @@ def test_an_abort_that_blocks_is_given_up_and_keeps_others_out_of_nccl(on_stand_
         recovers(gpu)
 
     on_stand_in(2, body)
+
+
+def test_an_abort_that_waits_for_a_peer_holds_up_no_collective_with_that_peer(on_stand_in):
+    def body(gpu):
+        pair = hvd.add_process_set([0, 1])
+        add_ones(gpu)
+        if pair.included():
+            add_ones(gpu, pair)
+        runtime.controls.nccl_abort_awaits_peers = 1
+        world = hvd._runtime.current_world()
+        if hvd.rank() == 0:  # as when a removal overtakes another thread's collective
+            world.core.remove_engine(pair._engine)
+        add_ones(gpu)
+        assert runtime.controls.nccl_communicators == 1 + pair.included()
+        recovers(gpu)
+
+    on_stand_in(3, body)
+
+
+def test_a_rank_that_is_late_to_shut_down_holds_up_no_other(on_stand_in):
+    def body(gpu):
+        from mpi4py import MPI
+
+        for process_set in map(hvd.add_process_set, ([0, 1], [1, 2], [0, 2])):
+            if process_set.included():
+                add_ones(gpu, process_set)
+        add_ones(gpu)
+        runtime.controls.nccl_abort_awaits_peers = 1
+        if hvd.rank() > 0:
+            hvd.shutdown()
+            assert runtime.controls.nccl_communicators > 0
+        MPI.COMM_WORLD.barrier()
+        restart()
+        add_ones(gpu)
+        recovers(gpu)
+
+    on_stand_in(3, body)
+
+
+def test_a_signal_handler_that_interrupted_nccl_cannot_use_it(on_stand_in):
+    def body(gpu):
+        alone, errors = hvd.add_process_set([0]), []
+
+        def handler(*_):
+            try:
+                add_ones(gpu, alone)
+            except hvd.HorovodInternalError as error:
+                errors.append(str(error))
+            runtime.controls.nccl_network_fault = 0
+
+        previous = signal.signal(signal.SIGALRM, handler)
+        add_ones(gpu)
+        if hvd.rank() == 0:
+            runtime.controls.nccl_network_fault = 1
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        add_ones(gpu)
+        signal.signal(signal.SIGALRM, previous)
+        return ["in a signal handler" in error for error in errors]
+
+    assert on_stand_in(2, body) == [[True], []]
+
+
+def test_a_peer_that_stops_in_mid_collective_is_given_up(on_nccl):
+    def body(gpu):
+        restart_with_rank_1_impatient(seconds=1 if gpu.simulator else 8)  # NCCL is slow to start
+        stopped = hvd.broadcast_object(os.getpid())
+        array = gpu.cupy.array(np.zeros(1 << (18 if gpu.simulator else 26), np.float32))
+        hvd.allreduce_(array)
+        if hvd.rank() == 1:
+            threading.Timer(0.3, os.kill, (stopped, signal.SIGSTOP)).start()
+        try:
+            with pytest.raises(hvd.HorovodInternalError, match="Stalled"):
+                while True:
+                    hvd.allreduce_(array)
+        finally:
+            os.kill(stopped, signal.SIGCONT)
+        restart()
+        add_ones(gpu)
+
+    on_nccl(2, body)
 
 
 SURVIVOR = """

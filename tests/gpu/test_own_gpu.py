@@ -22,15 +22,22 @@ from hvd.train._checkpoint import optimizer_state, plain, randomness
 @contextlib.contextmanager
 def pickles_from_gpus():
     """Each rank's pickles name its GPU. Gives the set of those that loading has moved any to."""
-    targets = set()
+    targets, current = set(), [None]
 
-    def move(storage, device=None):
-        targets.add(str(device))
+    @contextlib.contextmanager
+    def select(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def move(storage):
+        targets.add(str(current[-1]))
         return storage
 
     with (
         mock.patch("torch.serialization.location_tag", lambda _: f"cuda:{hvd.rank()}"),
         mock.patch("torch.cuda.is_available", lambda: True),
+        mock.patch("torch.cuda.device", select),
         mock.patch.object(torch.UntypedStorage, "cuda", move),
     ):
         yield targets

@@ -2,6 +2,7 @@
 
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -85,22 +86,27 @@ def test_the_librarys_cache_is_emptied_when_it_holds_the_free_memory(on_simulato
     def body(gpu):
         check_some(gpu)
         array = gpu.cupy.array(np.ones(5000 + hvd.rank()))
-        emptied = []
+        emptied, offers, empty = [], weakref.WeakSet(), gpu.cupy.empty
+
+        def offer(shape, dtype):
+            offers.add((made := empty(shape, dtype))._allocation)
+            runtime.controls.capacity = 100 if hvd.rank() and not emptied else 1 << 30
+            return made
 
         def free_all_blocks():
-            emptied.append(True)
+            emptied.append(len(offers))  # the result for equal rows must have gone first
             runtime.controls.capacity = 1 << 30
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gpu.cupy.pool, "free_all_blocks", free_all_blocks)
-            runtime.controls.capacity = 100 if hvd.rank() else 1 << 30
+            patch.setattr(gpu.cupy, "empty", offer)
             handle = hvd.allgather_async(array)
             while in_background and not hvd.poll(handle):
                 time.sleep(0.001)
             assert hvd.synchronize(handle).tolist() == [1] * 10_001
-        return len(emptied)
+        return emptied
 
-    assert on_simulator(2, body) == [0, 1]
+    assert on_simulator(2, body) == [[], [0]]
 
 
 @pytest.mark.native

@@ -357,6 +357,12 @@ def two_calls_without_a_poll(c):
         c.call("AllReduce", c.ones(), c.ones(), 8, FLOAT32, SUM)
 
 
+def two_communicators_on_a_thread_of_an_older_release(c):
+    c.controls.nccl_version = 22105
+    c.init()
+    c.init()
+
+
 HOST = np.ones(8, np.float32)
 MISTAKES = [
     (1, "wrong size", lambda c: c.init(size=20)),
@@ -380,6 +386,7 @@ MISTAKES = [
     (1, "two threads", a_thread_beside_a_group),
     (1, "in progress", lambda c: (c.start_init(), c.sum())),
     (1, "in progress", two_calls_without_a_poll),
+    (1, "not collected", two_communicators_on_a_thread_of_an_older_release),
     (1, "after the abort", lambda c: (c.init(), c.abort(), c.poll())),
     (1, "no such type", calls(lambda c, x: ("AllReduce", x, x, 8, 10, SUM))),
     (1, "no such op", calls(lambda c, x: ("AllReduce", x, x, 8, FLOAT32, 5))),

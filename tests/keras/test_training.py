@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -316,13 +318,17 @@ def test_collectives_on_plain_values(on, setup):
 
 def test_nccl_carries_the_tensors_of_torch_alone(on, setup):
     def run():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("hvd._runtime.nccl_built", lambda: 22809)
+        ask = hvd_keras.nccl_built
+        with (
+            mock.patch.dict(sys.modules),
+            mock.patch("hvd._runtime.build.current_world") as world,
+            mock.patch("hvd._runtime.build.gpu.is_present"),
+            mock.patch("hvd._runtime.build.nccl.places") as places,
+        ):
             if setup != "keras3-torch":
-                import horovod.tensorflow
-
-                assert horovod.tensorflow.nccl_built.__module__ == "hvd.tensorflow.mpi_ops"
-                assert horovod.tensorflow.nccl_built() == 0
-            return hvd.nccl_built()
+                sys.modules.pop("hvd.torch", None)  # which another test may have brought
+            world().settings.gpu, world().gpu_problem = "nccl", None
+            places().version.return_value = 22809
+            return ask()
 
     assert list(on(setup, 1, run)) == [22809 * (setup == "keras3-torch")]

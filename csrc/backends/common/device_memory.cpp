@@ -76,7 +76,7 @@ Stream DeviceMemory::lend_stream() {
 
 void DeviceMemory::await(const Device::Event& event) { device_.await(busy_stream(), event); }
 
-DeviceAllocation DeviceMemory::allocate(std::size_t bytes) {
+DeviceAllocation DeviceMemory::allocate(std::size_t bytes, const Drop& spare) {
   if (bytes == 0) return {nullptr, {&device_}};
   for (bool emptied = false;; emptied = true) {
     try {
@@ -84,7 +84,7 @@ DeviceAllocation DeviceMemory::allocate(std::size_t bytes) {
     } catch (const std::runtime_error& error) {
       if (emptied) throw Shortage(error.what());
     }
-    const std::future<void> emptying = empty_caches();
+    const std::future<void> emptying = empty_caches(spare);
     waiter_.until([&] { return emptying.wait_for(0s) == std::future_status::ready; },
                   "this rank's framework to empty its cache of GPU memory.");
   }

@@ -41,7 +41,7 @@ class DeviceMemory final : public Memory {
 
   // These come before all work that is asked for later.
   void await(const Device::Event& event);
-  DeviceAllocation allocate(std::size_t bytes);  // throws Shortage
+  DeviceAllocation allocate(std::size_t bytes, const Drop& spare = [] {});  // throws Shortage
   void zero(std::byte* data, std::size_t bytes);
 
   // Drops the work that has not started. False if the device may still be doing the rest.

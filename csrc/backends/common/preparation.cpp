@@ -102,7 +102,7 @@ class Preparation {
         error = output_misfit(signature, i, operand.gathered_rows, rank);
         continue;
       }
-      if (operand.offered_rows == operand.gathered_rows) continue;
+      if (operand.offer && operand.offer->rows == operand.gathered_rows) continue;
       const std::size_t bytes = operand.gathered_rows * signature.tensors[i].row_bytes();
       const auto no_room = [&](const std::string& why) {
         return explain(
@@ -138,7 +138,10 @@ class Preparation {
 
   std::byte* allocate_for(Operand& operand, const Layout& tensor, std::size_t bytes) {
     if (!tensor.on_device) return (operand.owned = allocate(bytes)).get();
-    return (operand.owned_on_device = device_->allocate(bytes)).get();
+    const auto withdraw_misfit = [offer = operand.offer] {
+      if (offer) offer->withdraw();
+    };
+    return (operand.owned_on_device = device_->allocate(bytes, withdraw_misfit)).get();
   }
 
   Group& group_;

@@ -7,7 +7,7 @@
 
 namespace hvd::nccl {
 
-inline constexpr int kOldestVersion = 21400;  // the first whose calls need not block
+inline constexpr int kOldestVersion = 21901;  // the first that another thread can abort
 
 // NOLINTBEGIN(performance-enum-size): C's are ints
 enum class Result : int { kSuccess = 0, kInProgress = 7 };
@@ -42,7 +42,7 @@ struct UniqueId {
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
-  unsigned version = kOldestVersion;
+  unsigned version = 21400;
   int blocking = 0;
 };
 
@@ -54,6 +54,7 @@ struct Api {
   Result (*GetUniqueId)(UniqueId* id);
   Result (*CommInitRankConfig)(Comm** comm, int size, UniqueId id, int rank, Config* config);
   Result (*CommGetAsyncError)(Comm* comm, Result* state);
+  Result (*CommCount)(Comm* comm, int* size);
   Result (*CommAbort)(Comm* comm);
   Result (*GroupStart)();
   Result (*GroupEnd)();

@@ -35,7 +35,7 @@ void Connection::open() {
   constexpr const char* kWhat = "ncclCommInitRankConfig";
   library_.check(kWhat,
                  library_.CommInitRankConfig(&comm_, group_.size(), id, group_.rank(), &config));
-  group_.waiter().until([&] { return !is_in_progress(kWhat); }, kObstacle);
+  await_return(kWhat);
 }
 
 void Connection::allreduce(Piece data, Arithmetic arithmetic) {
@@ -112,8 +112,7 @@ void Connection::launch() {
   }
   const Result end = library_.GroupEnd();
   library_.check(kWhat, is_error(refusal) ? refusal : end);
-  // Until then, a thread of NCCL's has yet to put the kernel in the stream.
-  group_.waiter().until([&] { return !is_in_progress(kWhat); }, kObstacle);
+  await_return(kWhat);
 }
 
 // After a fault of the network, the kernel never ends.
@@ -131,11 +130,20 @@ std::function<void()> Connection::release() {
     Device::Selection selection;
     try {
       selection = device.select();
-    } catch (
-        const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): its threads must still end
+      // NOLINTNEXTLINE(bugprone-empty-catch): the GPU has failed, but NCCL's threads must still end
+    } catch (const std::runtime_error&) {
     }
     abort(comm);
   };
+}
+
+// Until the call is no longer in progress, a thread of NCCL's has yet to put its kernel in the
+// stream. Up to 2.25, that thread's job also stays in this thread's storage, where a call on
+// another communicator would crash on it, until something like ncclCommCount collects it.
+void Connection::await_return(const char* what) const {
+  group_.waiter().until([&] { return !is_in_progress(what); }, kObstacle);
+  int size = 0;
+  library_.check(what, library_.CommCount(comm_, &size));
 }
 
 bool Connection::is_in_progress(const char* what) const {

@@ -46,7 +46,8 @@ class Connection {
   std::function<void()> release();
 
  private:
-  // Throws if NCCL has failed.
+  // These throw if NCCL has failed.
+  void await_return(const char* what) const;
   bool is_in_progress(const char* what) const;
 
   const Library& library_;

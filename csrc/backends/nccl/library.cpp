@@ -50,6 +50,7 @@ Library::Library(const Places& places) : Api{} {
   find(GetUniqueId, "ncclGetUniqueId");
   find(CommInitRankConfig, "ncclCommInitRankConfig");
   find(CommGetAsyncError, "ncclCommGetAsyncError");
+  find(CommCount, "ncclCommCount");
   find(CommAbort, "ncclCommAbort");
   find(GroupStart, "ncclGroupStart");
   find(GroupEnd, "ncclGroupEnd");

@@ -58,7 +58,7 @@ class Session {
     group_.barrier();
   }
 
-  // Thanks to that barrier, an abort also serves for an orderly end, and waits for no peer.
+  // Thanks to that barrier, an abort also serves for an orderly end.
   bool abort() {
     const bool stopped =
         !connection_.is_open() || Turn::end_with(std::move(turn_), connection_.release());

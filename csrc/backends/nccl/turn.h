@@ -34,9 +34,9 @@ class Turn {
   // Collective. Returns when the turn has begun, and it lasts as long as this object.
   void take(Group& group);
 
-  // Calls `abort`, which may never return, on a thread of its own: within `turn` if that has begun,
-  // or else between two others. Waits for a few seconds at most, and not for another's collective.
-  // False if the turn had begun and the call has not returned, so that its kernels may still run.
+  // Calls `abort` on a thread of its own: within `turn` if that has begun, or else between two
+  // others. It may wait for peers that have yet to abort, so nothing waits for it beyond a few
+  // seconds. False if the turn had begun and it has not returned, so that kernels may still run.
   static bool end_with(std::unique_ptr<Turn> turn, std::function<void()> abort);
 
  private:

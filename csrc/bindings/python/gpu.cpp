@@ -65,8 +65,9 @@ void bind_gpu(py::module_& module) {
     without_gil([&] { set_current_device(library, index); });
   });
   module.def("empty_caches_with", [](py::object callback) {
-    empty_caches_with([kept = callback.release()] {
+    empty_caches_with([kept = callback.release()](const Drop& drop) {
       const py::gil_scoped_acquire gil;
+      drop();
       call_unraisably(kept);
     });
   });

@@ -110,9 +110,12 @@ class Operands::Reader {
     operand.in = pair.input.data();
     const std::size_t rows = input.rows() * (kind_ == Kind::kAllgather ? engine_.size() : 1);
     try {
-      pair.output = pair.input.empty_like(input, rows, streams_);
-      operand.out = pair.output.data();
-      operand.offered_rows = rows;
+      pair.offered = std::make_shared<Tensor>(pair.input.empty_like(input, rows, streams_));
+      operand.out = pair.offered->data();
+      const auto withdraw = [weak = std::weak_ptr(pair.offered)] {
+        if (const auto offered = weak.lock()) *offered = {};
+      };
+      operand.offer = std::make_shared<Offer>(Offer{rows, withdraw});
     } catch (const py::error_already_set& error) {
       if (!is_gpu_shortage(error)) throw;
     }
@@ -192,16 +195,17 @@ void Operands::read_lists(Reader& reader, py::handle inputs, py::handle outputs)
   if (outputs.is(inputs)) in_place_ = py::reinterpret_borrow<py::list>(inputs);
 }
 
-py::object Operands::result(Request& request, std::size_t index) {
-  auto& [input, output, is_callers] = pairs_[index];
+py::object Operands::result(Request& request, std::size_t index) const {
+  const auto& [input, output, offered, is_callers] = pairs_[index];
   Operand& operand = request.operands[index];
-  if (operand.offered_rows && operand.offered_rows != operand.gathered_rows) output = {};
+  if (offered && operand.offer->rows == operand.gathered_rows) return offered->filled();
+  if (offered) *offered = {};
   if (is_callers) return (output ? output : input).written(!manner_.blocking);
   if (output) return output.filled();
   return input.gathered(request.signature.tensors[index], operand);
 }
 
-py::object Operands::results(Request& request) {
+py::object Operands::results(Request& request) const {
   if (manner_.bare) return result(request, 0);
   if (in_place_) {
     for (const Pair& pair : pairs_) pair.input.written(!manner_.blocking);

@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <memory>
+
 #include "bindings/python/tensor.h"
 #include "engine/engine.h"
 
@@ -27,18 +29,19 @@ class Operands {
 
   // One for each input, then an alltoall's received splits or a join's last rank; or of a bare
   // call, its one result. Call it once.
-  pybind11::object results(Request& request);
+  pybind11::object results(Request& request) const;
 
  private:
   class Reader;
 
   struct Pair {
     Tensor input, output;  // no output if the call is in place, or the back end allocates it
+    std::shared_ptr<Tensor> offered;  // see Operand::offer
     bool is_callers = false;
   };
 
   void read_lists(Reader& reader, pybind11::handle inputs, pybind11::handle outputs);
-  pybind11::object result(Request& request, std::size_t index);
+  pybind11::object result(Request& request, std::size_t index) const;
 
   Manner manner_{};
   SmallVector<Pair, 1> pairs_;

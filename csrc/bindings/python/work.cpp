@@ -147,7 +147,7 @@ void Work::await_success() const {
   if (const std::optional<Failure>& error = request_->error) throw Failure(*error);
 }
 
-py::object Work::run() {
+py::object Work::run() const {
   await_success();
   return operands_.results(*request_);
 }

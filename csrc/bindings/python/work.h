@@ -34,7 +34,7 @@ class Work {
   pybind11::object wait();
 
   // `wait`, for the only holder of this work, once.
-  pybind11::object run();
+  pybind11::object run() const;
 
   // Has `callback()` called on the callback thread, once the request is done.
   void then(pybind11::object callback) const;

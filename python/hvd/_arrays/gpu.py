@@ -63,7 +63,11 @@ def probe() -> str | None:
         return None
     if not is_built():
         return _NOT_BUILT
-    if version < (oldest := ctypes.CDLL(str(_library)).hvd_oldest_driver()):
+    try:
+        oldest = ctypes.CDLL(str(_library)).hvd_oldest_driver()
+    except OSError as error:
+        return f"hvd's CUDA module does not load ({error}). Reinstall hvd on this host."
+    if version < oldest:
         return (
             f"the driver is for CUDA {version // 1000}, and hvd was built for {oldest // 1000}. "
             f"Reinstall hvd with nvcc {version // 1000}, or update the driver."

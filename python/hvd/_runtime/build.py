@@ -1,5 +1,7 @@
 """Horovod's questions about its build, answered for this one."""
 
+import sys
+
 from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
 from hvd._common import read_settings
@@ -34,6 +36,8 @@ def nccl_built() -> int:
 
     Scripts scale their learning rate by this, since Adasum then averages within each host.
     """
+    if "hvd.tensorflow" in sys.modules and "hvd.torch" not in sys.modules:
+        return 0  # TensorFlow's tensors go through host memory
     world = current_world()
     settings = world.settings if world else read_settings()
     if settings.gpu != "nccl" or (world.gpu_problem if world else gpu.probe()):

@@ -10,7 +10,6 @@ from hvd._keras.api import (
     broadcast,
     broadcast_global_variables,
     load_model,
-    nccl_built,
     reducescatter,
 )
 from hvd._process_set import ProcessSet, global_process_set
@@ -31,6 +30,7 @@ from hvd._runtime import (
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rank,
     remove_process_set,
     rocm_built,

@@ -20,6 +20,7 @@ from hvd._runtime import (
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rank,
     remove_process_set,
     rocm_built,
@@ -97,8 +98,3 @@ __all__ = [
 ]
 
 _basics = HorovodBasics()
-
-
-def nccl_built() -> int:
-    """0: TensorFlow's tensors go through host memory, whatever HVD_GPU says."""
-    return 0

@@ -18,7 +18,8 @@ struct Controls {
   std::int64_t nccl_withholds_results;  // kernels let their peers' end, but do not end themselves
   std::int64_t nccl_abort_feeds_junk;   // the peers' kernels then end, rather than hang
   std::int64_t nccl_abort_blocks;
-  std::int64_t nccl_delay_us;  // the longest random delay in a call
+  std::int64_t nccl_abort_awaits_peers;  // as the real one does for those of its host
+  std::int64_t nccl_delay_us;            // the longest random delay in a call
 
   std::int64_t launches, library_bytes, allocations;
   std::int64_t unselected_polls;  // which would each have had to select the device

@@ -46,6 +46,7 @@ _DEFAULTS = {
     "nccl_withholds_results": 0,
     "nccl_abort_feeds_junk": 0,
     "nccl_abort_blocks": 0,
+    "nccl_abort_awaits_peers": 0,
     "nccl_delay_us": 0,
 }
 _COUNTERS = """launches library_bytes allocations unselected_polls first_peer_read

@@ -7,7 +7,6 @@ from hvd._keras.api.collectives import (
     allreduce,
     broadcast,
     broadcast_global_variables,
-    nccl_built,
     reducescatter,
 )
 from hvd._keras.api.elastic import (
@@ -37,6 +36,5 @@ __all__ = [
     "broadcast",
     "broadcast_global_variables",
     "load_model",
-    "nccl_built",
     "reducescatter",
 ]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from hvd import _runtime
 from hvd._common import explain, ops
 from hvd._compression import NoneCompressor
 from hvd._keras import backend_of, default_keras
@@ -11,11 +10,6 @@ _keras = default_keras()
 _backend = backend_of(_keras)
 
 Compression = _backend.Compression
-
-
-def nccl_built() -> int:
-    """As `hvd.nccl_built` on torch. TensorFlow's tensors go through host memory."""
-    return _runtime.nccl_built() if _keras.backend.backend() == "torch" else 0
 
 
 def allreduce(

@@ -22,8 +22,10 @@ def onto(gpu: torch.device | None) -> Callable[[Any, str], Any]:
     """A `map_location` that puts what was on any GPU on this one, or else on the current one."""
 
     def place(storage: Any, location: str) -> Any:
-        is_for_gpu = location.startswith("cuda") and torch.cuda.is_available()
-        return storage.cuda(gpu) if is_for_gpu else storage
+        if not (location.startswith("cuda") and torch.cuda.is_available()):
+            return storage
+        with torch.cuda.device(gpu):  # `cuda` takes no device, and takes index 0 for the current
+            return storage.cuda()
 
     return place
 

@@ -20,11 +20,20 @@ class Communicator {
 
   Communicator(const Communicator&) = delete;
 
-  // Aborts it.
-  ~Communicator() {
+  ~Communicator() { own_->board.reset(); }
+
+  void stop() {
     tell_peers(controls.nccl_abort_feeds_junk != 0 ? State::kFeedsJunk : State::kAborted);
-    own_->board.reset();
     order().cancel(own_.get());
+  }
+
+  bool has_active_peer() const {
+    for (int peer = 0; own_->board && peer < own_->size; ++peer) {
+      const Board::Member& member = own_->board->member(peer);
+      const bool uses_it = member.state == State::kPresent || member.state == State::kFailed;
+      if (uses_it && Order::is_alive(member.joined)) return true;
+    }
+    return false;
   }
 
   const Endpoint& endpoint() const { return *own_; }

@@ -59,7 +59,11 @@ class Visit {
     lock.lock();
   }
   ~Visit() {
-    if (library.group.depth == 0) library.occupied = inside_ = false;
+    if (library.group.depth == 0) step_outside();
+  }
+
+  static void step_outside() {
+    if (std::exchange(inside_, false)) library.occupied = false;
   }
 
   std::unique_lock<std::recursive_mutex> lock{mutex(), std::defer_lock};
@@ -74,10 +78,21 @@ Communicator& communicator(Handle handle) {
   return found->second;
 }
 
+// Up to 2.25, a thread's last job stays with it until a call on the same communicator collects it.
+thread_local Handle uncollected = Handle::kNull;
+
+void begin_job(Handle handle) {
+  require(controls.nccl_version >= 22600 || uncollected == handle ||
+              !library.communicators.contains(uncollected),
+          "a job of another communicator that this thread has not collected");
+  uncollected = handle;
+}
+
 Result launch_group() {
   if (library.group.depth > 0) return kSuccess;
   Group group = std::exchange(library.group, {});
   if (group.calls.empty()) return kSuccess;
+  begin_job(group.handle);
   return communicator(group.handle).launch(std::move(group.calls), group.stream);
 }
 
@@ -159,6 +174,7 @@ EXPORTED Result ncclCommInitRankConfig(Handle* handle, int size, UniqueId id, in
   if (controls.nccl_fails_init == 1) return failure(kCudaError, "the simulated init failed");
   if (controls.nccl_fails_init == 2) file.reset();
   *handle = Handle{++library.handles};
+  begin_job(*handle);
   library.communicators.try_emplace(*handle, std::move(file), rank, size, selected_device());
   ++controls.nccl_communicators;
   return kInProgress;
@@ -169,17 +185,31 @@ EXPORTED Result ncclCommGetAsyncError(Handle handle, Result* state) {
   return *state = communicator(handle).poll(), kSuccess;
 }
 
+EXPORTED Result ncclCommCount(Handle handle, int* size) {
+  const Visit visit;
+  if (const Result error = communicator(handle).admit()) return error;
+  if (uncollected == handle) uncollected = Handle::kNull;
+  return *size = communicator(handle).endpoint().size, kSuccess;
+}
+
 EXPORTED Result ncclCommAbort(Handle handle) {
   Visit visit;
   if (handle == Handle::kNull) return kSuccess;
   require(library.group.depth == 0, "an abort with a group still open");
-  communicator(handle);
+  Communicator& aborted = communicator(handle);
   ++controls.nccl_aborts;
-  while ((library.abort_is_blocked = controls.nccl_abort_blocks != 0)) {
-    visit.lock.unlock();
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    visit.lock.lock();
-  }
+  const auto park_while = [&](auto condition) {
+    // What has waited this long touches nothing, and torch lets other threads in as well.
+    for (int waited = 0; condition(); ++waited) {
+      if (waited == 1000) visit.step_outside();
+      visit.lock.unlock();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      visit.lock.lock();
+    }
+  };
+  park_while([] { return library.abort_is_blocked = controls.nccl_abort_blocks != 0; });
+  aborted.stop();
+  park_while([&] { return controls.nccl_abort_awaits_peers != 0 && aborted.has_active_peer(); });
   library.communicators.erase(handle);
   --controls.nccl_communicators;
   return kSuccess;

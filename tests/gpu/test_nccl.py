@@ -209,8 +209,12 @@ def test_overlapping_sets_launch_in_one_order_under_random_delays(on_nccl, seed)
                 drawn = [cases.draw(common, sets[index], 2000) for _ in range(2)]
                 cases.check(drawn, own, True, wrap=gpu.scattered, unwrap=lambda x: x.get())
 
+        joined = [i for i, each in enumerate(sets) if each.included()]
         with ThreadPoolExecutor(len(sets)) as pool:
-            list(pool.map(work, [i for i, each in enumerate(sets) if each.included()]))
+            list(pool.map(work, joined))
+        for index in joined:  # and one thread may drive them all
+            total = hvd.allreduce(gpu.late(np.ones(1)), op=hvd.Sum, process_set=sets[index])
+            assert total.tolist() == [sets[index].size()]
 
     on_nccl(4, body)
 

@@ -57,6 +57,10 @@ def loaded(part: Part) -> list[Any]:
     return [module for name in having(part) if (module := sys.modules.get(FRAMEWORKS[name][part]))]
 
 
+def has_front_end_loaded(framework: str) -> bool:
+    return FRAMEWORKS[framework]["front end"] in sys.modules
+
+
 def load_in_use(part: Part) -> list[Any]:
     """That part, once, of each framework that the program has imported."""
     return list(dict.fromkeys(load(part, name) for name in having(part) if sys.modules.get(name)))

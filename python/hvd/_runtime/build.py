@@ -1,10 +1,9 @@
 """Horovod's questions about its build, answered for this one."""
 
-import sys
-
 from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
 from hvd._common import read_settings
+from hvd._frameworks import has_front_end_loaded
 from hvd._runtime import nccl
 from hvd._runtime.current import current_world
 from hvd.exceptions import HorovodInternalError
@@ -36,7 +35,7 @@ def nccl_built() -> int:
 
     Scripts scale their learning rate by this, since Adasum then averages within each host.
     """
-    if "hvd.tensorflow" in sys.modules and "hvd.torch" not in sys.modules:
+    if has_front_end_loaded("tensorflow") and not has_front_end_loaded("torch"):
         return 0  # TensorFlow's tensors go through host memory
     world = current_world()
     settings = world.settings if world else read_settings()

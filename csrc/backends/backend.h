@@ -19,7 +19,8 @@ class Communicator {
   // A request's own failure goes in its `error`, on all members alike. An exception closes the set.
   virtual void run(std::span<const Task> tasks) = 0;
 
-  // Ends all work, without waiting for a peer. False if some memory may still be touched.
+  // Ends all work, in a bounded time whatever the peers do. False if some memory may still be
+  // touched.
   virtual bool abort() = 0;
 };
 

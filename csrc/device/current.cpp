@@ -12,8 +12,8 @@ namespace hvd {
 namespace {
 
 std::atomic<Device*> current = nullptr;
-std::function<void(const Drop&)> cache_emptier = [](const Drop&) {
-};  // set before there is a device
+// Set before there is a device.
+std::function<void(const Drop&)> cache_emptier = [](const Drop&) {};
 
 }  // namespace
 

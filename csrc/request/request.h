@@ -38,6 +38,8 @@ struct Operand {
   // What the back end has allocated: such a result, a joined rank's zeros, or a copy of the input.
   Allocation owned{};
   DeviceAllocation owned_on_device{};
+
+  bool offer_fits() const { return offer && offer->rows == gathered_rows; }
 };
 
 class Request {

@@ -217,13 +217,6 @@ def test_small_16_bit_floats_travel_wide_only_until_they_are_summed(on_ranks):
     assert on_ranks(4, body, hosts="abcd") == [3 * 64 * 2048 * 3 // 4] * 4
 
 
-def adasum(vectors):
-    if len(vectors) == 1:
-        return vectors[0]
-    a, b = adasum(vectors[: len(vectors) // 2]), adasum(vectors[len(vectors) // 2 :])
-    return sum((1 - a @ b / (2 * (v @ v))) * v for v in (a, b) if v.any())
-
-
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_adasum_follows_its_formula(on_ranks, size):
     def body():
@@ -232,7 +225,7 @@ def test_adasum_follows_its_formula(on_ranks, size):
                 inputs = np.random.default_rng(length).standard_normal((size, length)).astype(dtype)
                 inputs[1:2] = 0 if length == 3 else inputs[1:2]
                 result = hvd.allreduce(inputs[hvd.rank()], op=hvd.Adasum, postscale_factor=0.5)
-                expected = adasum(inputs.astype(float)) / 2
+                expected = cases.adasum(inputs.astype(float)) / 2
                 np.testing.assert_allclose(result, expected, atol=tolerance)
                 assert (hvd.allgather(result[None]) == result).all()
 

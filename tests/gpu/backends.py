@@ -102,6 +102,11 @@ class Backend:
         assert _launches() > launches, "the tensors did not reach the GPU"
 
 
+def restart():
+    hvd.shutdown()
+    hvd.init()
+
+
 def _launches():
     return runtime.controls.launches + runtime.controls.nccl_launches
 

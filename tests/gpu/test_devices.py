@@ -8,6 +8,7 @@ import pytest
 
 import hvd
 from hvd._arrays import gpu as _gpu
+from tests.gpu.backends import restart
 from tests.gpu.simulator import runtime
 
 ONES = np.ones(5000, np.float32)
@@ -131,13 +132,11 @@ def test_arrays_on_another_gpu_than_the_first_come_back_there(on_gpus):
 def test_init_chooses_the_gpu_afresh(on_simulator):
     def body(gpu):
         still_works(gpu)
-        hvd.shutdown()
-        hvd.init()
+        restart()
         with gpu.cupy.cuda.Device(1 - hvd.rank()), warnings_raised() as messages:
             still_works(gpu)
         assert (messages, _gpu._state.current) == ([], 1 - hvd.rank())
-        hvd.shutdown()
-        hvd.init()
+        restart()
         if hvd.rank() == 0:  # and a rank that joins at once keeps the one that it had
             with gpu.cupy.cuda.Device(1):
                 assert hvd.allreduce(gpu.cupy.array(ONES), op=hvd.Sum).get().all()
@@ -239,8 +238,7 @@ def test_a_module_that_cannot_run_sends_all_through_host_memory(
 ):
     def body(gpu):
         setattr(runtime.controls, control, values[hvd.rank()])
-        hvd.shutdown()
-        hvd.init()
+        restart()
         launches = runtime.controls.launches
         with warnings_raised() as messages:
             still_works(gpu)
@@ -256,8 +254,7 @@ def test_a_module_that_cannot_run_sends_all_through_host_memory(
 def test_a_host_with_no_driver_leaves_the_others_their_gpus(on_simulator):
     def body(gpu):
         runtime.controls.driver_version = 13000 * hvd.rank()
-        hvd.shutdown()
-        hvd.init()
+        restart()
         return _gpu._state.problem
 
     assert on_simulator(2, body) == [None, None]

@@ -9,6 +9,7 @@ import pytest
 
 import hvd
 from horovod.common.util import nccl_built
+from tests.gpu.backends import restart
 from tests.gpu.simulator import runtime
 from tests.harness import cases
 
@@ -138,13 +139,6 @@ def test_the_fallback_sends_between_hosts_what_one_rank_would(on_stand_in):
     assert on_stand_in(4, body, hosts="aabb") == [64_000 * 4 // 2] * 4
 
 
-def adasum(vectors):
-    if len(vectors) == 1:
-        return vectors[0]
-    a, b = adasum(vectors[: len(vectors) // 2]), adasum(vectors[len(vectors) // 2 :])
-    return (1 - a @ b / (2 * a @ a)) * a + (1 - a @ b / (2 * b @ b)) * b
-
-
 @pytest.mark.parametrize(
     ("hosts", "env"),
     [
@@ -160,7 +154,9 @@ def test_adasum_averages_within_each_host(on_nccl, hosts, env):
         for dtype, length, bound in [("float16", 1001, 0.02), ("float64", 9000, 1e-12)]:
             inputs = everyones((length,), dtype) + 1
             on_host = [[h == host for h in hosts] for host in sorted(set(hosts))]
-            expected = 0.5 * adasum([2 * inputs[rows].astype(float).mean(0) for rows in on_host])
+            expected = 0.5 * cases.adasum(
+                [2 * inputs[rows].astype(float).mean(0) for rows in on_host]
+            )
             own = gpu.late(inputs[hvd.rank()])
             result = hvd.allreduce(own, op=hvd.Adasum, prescale_factor=2, postscale_factor=0.5)
             np.testing.assert_allclose(result.get(), expected, atol=bound)
@@ -193,8 +189,7 @@ def test_adasum_counts_hosts_for_gpu_tensors_and_ranks_for_others(on_nccl):
 @pytest.mark.parametrize("seed", range(3))
 def test_overlapping_sets_launch_in_one_order_under_random_delays(on_nccl, seed):
     def body(gpu):
-        hvd.shutdown()  # so that no set has met another version
-        hvd.init()
+        restart()  # so that no set has met another version
         groups = [0, 1], [1, 2], [2, 3], [0, 3], [0, 1, 2]
         sets = [hvd.global_process_set, *map(hvd.add_process_set, groups)]
         if gpu.simulator:

@@ -11,13 +11,9 @@ import pytest
 
 import hvd
 from horovod.common.util import nccl_built
+from tests.gpu.backends import restart
 from tests.gpu.simulator import runtime
 from tests.harness import mpi
-
-
-def restart():
-    hvd.shutdown()
-    hvd.init()
 
 
 def restart_with_rank_1_impatient(seconds=1):

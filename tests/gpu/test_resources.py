@@ -8,17 +8,13 @@ import numpy as np
 import pytest
 
 import hvd
+from tests.gpu.backends import restart
 from tests.gpu.simulator import runtime
 from tests.harness import cases
 
 
 def check_some(gpu):
     cases.check_many(3, batches=4, wrap=gpu.scattered, unwrap=lambda array: array.get())
-
-
-def restart():
-    hvd.shutdown()
-    hvd.init()
 
 
 @pytest.mark.native

@@ -65,6 +65,13 @@ def reduced(inputs, op, prescale=1, postscale=1):
     return np.array(total * np.full(total.shape, postscale / divisor, precision), dtype)
 
 
+def adasum(vectors):
+    if len(vectors) == 1:
+        return vectors[0]
+    a, b = adasum(vectors[: len(vectors) // 2]), adasum(vectors[len(vectors) // 2 :])
+    return sum((1 - a @ b / (2 * (v @ v))) * v for v in (a, b) if v.any())
+
+
 def draw(rng, process_set=hvd.global_process_set, longest=40_000):
     size, rank = process_set.size(), process_set.rank()
     dtype = np.dtype(rng.choice(REDUCIBLE))

@@ -102,7 +102,7 @@ class Preparation {
         error = output_misfit(signature, i, operand.gathered_rows, rank);
         continue;
       }
-      if (operand.offer && operand.offer->rows == operand.gathered_rows) continue;
+      if (operand.offer_fits()) continue;
       const std::size_t bytes = operand.gathered_rows * signature.tensors[i].row_bytes();
       const auto no_room = [&](const std::string& why) {
         return explain(

@@ -187,7 +187,6 @@ void Reducer::pack(const Pieces& data, Range range, const Reduction& reduction, 
 
 void Reducer::unpack(const Pieces& data, Range range, const Reduction& reduction,
                      const std::byte* from) {
-  memory_.start();
   data.for_each(range, [&](Piece piece, std::size_t at) {
     memory_.convert(reduction, {from + at, Form::kPartial}, {piece.out, Form::kTensor},
                     piece.bytes / size_of(reduction.dtype));

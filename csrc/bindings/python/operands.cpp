@@ -198,7 +198,7 @@ void Operands::read_lists(Reader& reader, py::handle inputs, py::handle outputs)
 py::object Operands::result(Request& request, std::size_t index) const {
   const auto& [input, output, offered, is_callers] = pairs_[index];
   Operand& operand = request.operands[index];
-  if (offered && operand.offer->rows == operand.gathered_rows) return offered->filled();
+  if (operand.offer_fits()) return offered->filled();
   if (offered) *offered = {};
   if (is_callers) return (output ? output : input).written(!manner_.blocking);
   if (output) return output.filled();

@@ -3,11 +3,19 @@
 from hvd._common import launchers, ops, settings
 from hvd._common.errors import NOT_INITIALIZED, explain, require_rank, set_rank
 from hvd._common.ops import Adasum, Average, Max, Min, Product, Sum
-from hvd._common.settings import ALGORITHMS, LOG_LEVELS, SWITCH_WORDS, Settings, read_settings
+from hvd._common.settings import (
+    ALGORITHMS,
+    GPU_SETTINGS,
+    LOG_LEVELS,
+    SWITCH_WORDS,
+    Settings,
+    read_settings,
+)
 from hvd._common.shares import share_start, split_list
 
 __all__ = [
     "ALGORITHMS",
+    "GPU_SETTINGS",
     "LOG_LEVELS",
     "NOT_INITIALIZED",
     "SWITCH_WORDS",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hvd import _core
 
 ALGORITHMS = ("auto", "ring", "doubling")
-GPU_SETTINGS = ("auto", "nccl", "no-ipc", "off")
+GPU_SETTINGS = ("auto", "no-ipc", "off", "nccl")
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "fatal")
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

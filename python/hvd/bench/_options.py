@@ -5,11 +5,10 @@ import importlib.util
 import re
 from collections.abc import Callable, Sequence
 
-from hvd._common import ALGORITHMS
+from hvd._common import ALGORITHMS, GPU_SETTINGS
 from hvd.bench._arrays import DEVICES, DTYPES
 from hvd.bench._workloads import COLLECTIVES, OPS
 
-_GPU_SETTINGS = ("auto", "no-ipc", "off", "nccl")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _STATISTICS = {"0": "rank0", "1": "mean", "2": "min", "3": "max"}
 
@@ -116,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_list("--algorithm", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM")
     add("--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)")
-    add_list("--gpu", choices=_GPU_SETTINGS, default=None, note="HVD_GPU")
+    add_list("--gpu", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
     add("--mpi", action="store_true", help="also time the MPI library's own collective")
     add("-J", "--json", "--output_file", metavar="FILE", help="write the results as JSON")
     add("--plot", metavar="FILE", help="draw them, in the format that the suffix names")

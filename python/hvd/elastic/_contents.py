@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hvd import _frameworks
+from hvd._arrays import adapter_of
 
 _CONTAINERS = list, tuple, set, frozenset, collections.deque
 
@@ -42,8 +43,7 @@ class Fingerprint:
             elif hasattr(array, "assign"):
                 array.assign(new)
             elif _is_cupys(array):
-                with array.device:
-                    sys.modules["cupy"].copyto(array, sys.modules["cupy"].array(new))
+                adapter_of("sync", array).write_back(new, array)
             else:
                 array.detach().copy_(array.new_tensor(new))
 
@@ -75,8 +75,7 @@ def _as_array(value: Any) -> Any:
         elif hasattr(type(value), "assign") and hasattr(type(value), "numpy"):  # a variable
             value = np.asarray(value.numpy())
         elif _is_cupys(value):
-            with value.device:
-                value = value.get()
+            value = adapter_of("commit", value).to_device(value, "cpu")
     return value if isinstance(value, np.ndarray) and not value.dtype.hasobject else None
 
 

@@ -10,14 +10,16 @@ namespace hvd {
 // Keeps a world until every rank has left it, since only then is its transport done with its
 // buffers.
 void keep_until_all_have_left(std::shared_ptr<World> world);
-bool release_if_all_have_left(World& world);
+// All have left it, or its transport has failed and holds none.
+void release(World& world);
 
 // At exit, aborts the job if the status is not zero, and otherwise awaits the departures. `job`
-// spans every process that the launcher started. Once for the process, before the two below.
+// spans every process that the launcher started. With none, a failed process just ends. Call it
+// before the two below.
 void guard_exit(std::shared_ptr<Transport> job);
 
-// Leaves every world, and waits, mostly asleep, until all other ranks have. Aborts the job if the
-// transport has failed.
+// Leaves every world, and waits, mostly asleep, until all other ranks have. A failed transport
+// ends the wait, and aborts the job if there is one.
 void await_departures();
 
 // This process has failed. Aborts the job after `grace`, unless the exit has done so by then.

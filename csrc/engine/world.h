@@ -25,6 +25,7 @@ class World {
   World& operator=(const World&) = delete;
 
   Health& health() { return services_->health; }
+  Transport& transport() { return *services_->transport; }
   Timeline& timeline() { return services_->timeline; }
 
   // How many context ids the transport has channels for.

@@ -1,6 +1,6 @@
 #include "transport/channel.h"
 
-#include "common/errors.h"
+#include <exception>
 
 namespace hvd {
 
@@ -27,9 +27,8 @@ bool Transfer::done() {
 void Transfer::abandon() noexcept {
   if (channel_ == nullptr) return;
   try {
-    if (receives_) channel_->transport_.cancel(token_);  // a send cannot be taken back
-    done();
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): it stays counted as in flight
+    if (channel_->transport_.abandon(token_, receives_)) --channel_->in_flight_;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it stays counted as in flight
   }
   channel_ = nullptr;
 }

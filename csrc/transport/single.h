@@ -17,7 +17,7 @@ class SingleTransport final : public Transport {
   Token receive(int, int, ByteSpan) override { no_peer(); }
   std::optional<Token> receive_from_any(int, ByteSpan) override { return std::nullopt; }
   bool test(Token&) override { no_peer(); }
-  void cancel(Token&) override { no_peer(); }
+  bool abandon(Token&, bool) override { no_peer(); }
   void abort(int) override {}
 
  private:

@@ -32,9 +32,12 @@ class Transport {
   virtual std::optional<Token> receive_from_any(int channel, ByteSpan data) = 0;
   // Whether the transfer is done. Nothing need move between two calls of this.
   virtual bool test(Token& transfer) = 0;
-  // Gives up on a receive, which must still be tested.
-  virtual void cancel(Token& receive) = 0;
+  // Gives up on a transfer. False if its memory stays the transport's for good. `may_cancel` is for
+  // a receive whose message need not have begun.
+  virtual bool abandon(Token& transfer, bool may_cancel) = 0;
 
+  // Every rank has left, so the end of this process is no loss to the others. It may wait briefly.
+  virtual void say_goodbye() {}
   // False once the program has shut down the library beneath.
   virtual bool is_open() const { return true; }
   // Ends the other processes of the job. This one is about to exit.

@@ -83,6 +83,21 @@ class Engine:
 
 class Transport: ...
 
+class TcpTransport(Transport):
+    def __init__(
+        self,
+        rank: int,
+        listener: int,
+        lines: Sequence[tuple[str, int, bytes, bytes]],
+        silence_seconds: float,
+        /,
+    ) -> None:
+        """See csrc/transport/tcp/switchboard.h. It keeps a copy of the descriptor."""
+    def send(self, peer: int, message: bytes, /) -> None:
+        """This and `receive` wait, and serve the bootstrap."""
+    def receive(self, peer: int, /) -> bytes: ...
+    def close(self) -> None: ...
+
 def single_transport() -> Transport: ...
 
 class _Mpi:
@@ -139,6 +154,8 @@ class World:
         """Once all have left: whether every message was received."""
     def all_have_left(self) -> bool:
         """Whether every rank has left."""
+    def release(self) -> None:
+        """Its transport has done with it, so the exit need not wait for its ranks."""
     def transport_failure(self) -> str | None:
         """Why this rank can tell the others nothing more, not even that it has left."""
     def warn(self, message: str, /) -> None: ...
@@ -181,7 +198,7 @@ def shared_bytes_per_rank(size: int, segment_bytes: int, /) -> int: ...
 def find_adapters_with(lookup: Callable[[str, object], object], /) -> None:
     """`lookup(operation, tensor)` returns an Adapter or raises. It is asked once for each class."""
 
-def guard_exit(job: Transport, /) -> None:
+def guard_exit(job: Transport | None, /) -> None:
     """At exit, abort `job` if the status is not zero, and otherwise await its departures."""
 
 def await_departures_as_python_ends() -> None: ...

@@ -35,7 +35,9 @@ class Observed final : public Transport {
     return working().receive_from_any(channel, data);
   }
   bool test(Token& transfer) override { return working().test(transfer); }
-  void cancel(Token& receive) override { working().cancel(receive); }
+  bool abandon(Token& transfer, bool may_cancel) override {
+    return working().abandon(transfer, may_cancel);
+  }
   void abort(int status) override { inner_->abort(status); }
 
   std::set<int> peers;

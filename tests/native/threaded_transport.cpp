@@ -98,11 +98,12 @@ class ThreadedTransport final : public Transport {
     return *reinterpret_cast<bool*>(transfer);
   }
 
-  void cancel(Token& token) override {
+  bool abandon(Token& token, bool may_cancel) override {
+    if (!may_cancel) return test(token);
     const std::scoped_lock lock(net_->mutex);
     auto* const done = reinterpret_cast<bool*>(token);
     net_->receives.remove_if([&](const Receive& posted) { return posted.done == done; });
-    *done = true;
+    return *done = true;
   }
 
   void abort(int) override { check(false); }

@@ -112,7 +112,8 @@ void bind_world(py::module_& module) {
            [](World& self) {
              if (!is_forked_child()) without_gil([&] { self.leave(); });
            })
-      .def("all_have_left", release_if_all_have_left)
+      .def("all_have_left", [](World& self) { return self.health().control.all_have_left(); })
+      .def("release", release)
       .def("ended_cleanly", [](World& self) { return self.health().control.ended_cleanly(); })
       .def("transport_failure",
            [](World& self) -> std::optional<std::string> {

@@ -39,10 +39,7 @@ void Courier::attempt(Work work) {
   try {
     work();
   } catch (const Failure& failure) {
-    failure_.emplace(ErrorKind::kPeerLost,
-                     std::string(failure.what()) +
-                         "\nThis rank is cut off from the others. Check the network, and start the "
-                         "job again.");
+    failure_.emplace(ErrorKind::kPeerLost, failure.what());
   }
 }
 

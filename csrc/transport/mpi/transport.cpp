@@ -57,7 +57,10 @@ void call(const char* name, Function function, Arguments... arguments) {
   std::array<char, 8192> text{};
   int length = 0;
   library.error_string(code, text.data(), &length);
-  throw Failure(ErrorKind::kPeerLost, std::string(name) + " failed: " + text.data());
+  throw Failure(
+      ErrorKind::kPeerLost,
+      std::string(name) + " failed: " + text.data() +
+          "\nThis rank is cut off from the others. Check the network, and start the job again.");
 }
 
 int count_of(std::size_t bytes) {
@@ -109,7 +112,10 @@ class MpiTransport final : public Transport {
     return done != 0;
   }
 
-  void cancel(Token& receive) override { call("MPI_Cancel", library.cancel, &receive); }
+  bool abandon(Token& transfer, bool may_cancel) override {
+    if (may_cancel) call("MPI_Cancel", library.cancel, &transfer);  // a send cannot be taken back
+    return test(transfer);
+  }
 
   bool is_open() const override { return running(); }
 

@@ -1,5 +1,6 @@
 """How ranks find each other, and how they reach their launcher."""
 
+from hvd._bootstrap import network
 from hvd._bootstrap.bootstrap import Bootstrap
 from hvd._bootstrap.channel import (
     ELASTIC_VARIABLE,
@@ -11,11 +12,14 @@ from hvd._bootstrap.channel import (
 )
 from hvd._bootstrap.choice import connect
 from hvd._bootstrap.mpi import MpiBootstrap
+from hvd._bootstrap.server import Answer, serving
 from hvd._bootstrap.single import SingleBootstrap
+from hvd._bootstrap.tcp import Table, TcpBootstrap, this_worker
 
 __all__ = [
     "ELASTIC_VARIABLE",
     "RUN_VARIABLE",
+    "Answer",
     "Bootstrap",
     "Bytes",
     "Caller",
@@ -23,5 +27,10 @@ __all__ = [
     "MpiBootstrap",
     "SignedConnection",
     "SingleBootstrap",
+    "Table",
+    "TcpBootstrap",
     "connect",
+    "network",
+    "serving",
+    "this_worker",
 ]

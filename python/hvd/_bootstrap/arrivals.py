@@ -13,11 +13,14 @@ from hvd._common import Settings, launchers
 from hvd.exceptions import StallError
 
 _SLOW_START_SECONDS = 10  # sooner, a report would come while a large job is starting well
+_MOST_POLLS_A_SECOND = 2000
+
+Late = Callable[[], str]  # who is awaited, in the singular
 
 
 def duplicate(comm: Any, settings: Settings) -> Any:
     """`comm.Dup()`, but the wait for the other ranks obeys Ctrl-C and the stall settings."""
-    _wait(comm.Ibarrier().Test, comm.rank, "some rank", settings)
+    wait(comm.Ibarrier().Test, comm.rank, lambda: "some rank", settings)
     return comm.Dup()
 
 
@@ -44,19 +47,20 @@ def create_group(mpi: Any, ranks: list[int], settings: Settings) -> Any:
                 comm.Set_errhandler(mpi.ERRORS_RETURN)
             children = range(len(ranks))[2 * index + 1 : 2 * index + 3]
             late = f"some rank of comm={ranks}"
-            _wait(lambda: all(map(has_arrived, children)), world.rank, late, settings)
+            wait(lambda: all(map(has_arrived, children)), world.rank, lambda: late, settings)
             mpi.Publish_name(f"{meeting}-{index}", meeting)
             undo.callback(mpi.Unpublish_name, f"{meeting}-{index}", meeting)
-            _wait(lambda: has_arrived(0), world.rank, late, settings)
+            wait(lambda: has_arrived(0), world.rank, lambda: late, settings)
         with reported(settings):
             return world.Create_group(world.group.Incl(ranks))
 
 
 @contextlib.contextmanager
-def reported(settings: Settings) -> Iterator[None]:
+def reported(settings: Settings, rank: int | None = None) -> Iterator[None]:
     """For a call that waits for other ranks and cannot be left. It must release the GIL."""
     period = max(settings.stall_warning_seconds, _SLOW_START_SECONDS)
-    rank, _ = launchers.rank_and_size(*launchers.MPIEXEC, launchers.SLURM) or (0, 1)
+    if rank is None:
+        rank, _ = launchers.rank_and_size(*launchers.MPIEXEC, launchers.SLURM) or (0, 1)
     done = threading.Event()
 
     def report() -> None:
@@ -74,16 +78,20 @@ def reported(settings: Settings) -> Iterator[None]:
         reporter.join()
 
 
-def _wait(is_over: Callable[[], bool], rank: int, late: str, settings: Settings) -> None:
+def wait(
+    is_over: Callable[[], object], rank: int, late: Late, settings: Settings, ranks: int = 1
+) -> None:
+    """Poll `is_over`. If that asks a server, `ranks` is how many do so: they then ask less often."""
     start, reports = time.monotonic(), 0
     while not is_over():
         waited = time.monotonic() - start
         if waited >= settings.stall_shutdown_seconds:
-            raise StallError(f"init on rank {rank}: {_stalled(waited, late)} Call it on all ranks.")
+            problem = _stalled(waited, late())
+            raise StallError(f"init on rank {rank}: {problem} Call it on all ranks.")
         if waited >= (reports + 1) * max(settings.stall_warning_seconds, 1):
             reports += 1
-            _report(rank, _stalled(waited, late), settings)
-        time.sleep(min(waited / 16, 0.01))
+            _report(rank, _stalled(waited, late()), settings)
+        time.sleep(min(waited / 16, max(0.01, ranks / _MOST_POLLS_A_SECOND)))
 
 
 def _stalled(seconds: float, late: str) -> str:

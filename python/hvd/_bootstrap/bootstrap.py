@@ -12,6 +12,7 @@ class Bootstrap(Protocol):
     rank: int
     size: int
     host: Hashable  # equal on the ranks that may be able to share memory
+    outlives_peers: bool  # whether a world can be freed though some rank was lost
 
     def allgather(self, value: object) -> list[Any]:
         """Every rank's picklable `value`. It serves until the world has collectives of its own."""
@@ -23,4 +24,4 @@ class Bootstrap(Protocol):
         """Another among the same ranks, for the world that follows this one."""
 
     def close(self) -> None:
-        """Free the transport. All ranks have left the world, and every message was received."""
+        """Free the transport. Unless it `outlives_peers`, all must have left and heard everything."""

@@ -11,12 +11,14 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from hvd._common import launchers
 
 Bytes = bytes | bytearray | memoryview
 
-# Each holds a launcher's key and addresses. Unlike a command line, other users cannot read it.
+# Each holds an invitation, as `launchers.STORE` does. Unlike a command line, other users cannot read it.
 RUN_VARIABLE = "HVD_RUN_CHANNEL"
 ELASTIC_VARIABLE = "HVD_ELASTIC_CHANNEL"
 
@@ -31,7 +33,10 @@ _KEEP_ALIVE_SECONDS = 30
 
 
 class Message(enum.IntEnum):
-    """What a rank asks. The subject is the rank, unless noted. Asking twice does no harm."""
+    """What a rank asks. Asking twice does no harm.
+
+    Unless noted, the subject is the rank, or its worker's number where ranks can change.
+    """
 
     ANSWER = 0  # being signed, no question can pass for its own answer
     HELLO = 1
@@ -46,6 +51,10 @@ class Message(enum.IntEnum):
     RESIZE = 8  # the ranks are leaving, because they have
     FAULT = 9  # this rank's program has failed
     SECONDARY_FAILURE = 10  # this rank is leaving, because a collective has failed
+    # Jobs over TCP:
+    SET = 11  # the body is a key, a zero byte and a value
+    GET = 12  # the body is a key; the answer is its value, or empty
+    PLACE = 13  # see tcp/worker.py
 
 
 class SignedConnection:
@@ -54,7 +63,7 @@ class SignedConnection:
     def __init__(self, connection: socket.socket, key: bytes) -> None:
         self.connection = connection
         self._key = key
-        if connection.family == socket.AF_INET:
+        if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
@@ -101,14 +110,24 @@ class SignedConnection:
         return data
 
 
+def invitation(
+    key: bytes, addresses: Sequence[str | tuple[str, int]], connect_seconds: float
+) -> str:
+    """All that a `Caller` needs. An address is a Unix socket's name, or a host and a port."""
+    return json.dumps([key.hex(), addresses, connect_seconds])
+
+
 class Caller:
-    """A rank's end. `secret` is the value of one of the variables above."""
+    """A rank's end. `secret` is an `invitation`."""
 
     def __init__(self, secret: str) -> None:
         key, self._addresses, self._connect_seconds = json.loads(secret)
-        self._key = bytes.fromhex(key)
+        self.key = bytes.fromhex(key)
+        self.host: str | None = None  # the launcher's address that last answered, if it has one
         self._channel: SignedConnection | None = None
-        self.rank = int(os.environ[launchers.OPEN_MPI.rank])  # horovodrun sets it under any MPI
+        # horovodrun sets the second under any MPI.
+        names = launchers.WORKER, launchers.OPEN_MPI.rank, launchers.GLOO.rank
+        self.rank = next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
     def ask(self, message: Message, body: Bytes = b"", subject: int | None = None) -> bytearray:
         """The launcher's answer. A connection that has broken is replaced once."""
@@ -156,10 +175,14 @@ class Caller:
             time.sleep(_FIRST_WAIT_SECONDS)
             wait *= 2
 
-    def _greet(self, address: str | list[object], wait: float) -> SignedConnection:
-        connection = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
-        self._channel = channel = SignedConnection(connection, self._key)
-        connection.settimeout(wait)
-        connection.connect(address if isinstance(address, str) else tuple(address))
+    def _greet(self, address: str | list[Any], wait: float) -> SignedConnection:
+        if isinstance(address, str):
+            connection = socket.socket(socket.AF_UNIX)
+            self._channel = channel = SignedConnection(connection, self.key)
+            connection.settimeout(wait)
+            connection.connect(address)
+        else:
+            channel = SignedConnection(socket.create_connection(tuple(address), wait), self.key)
+            self.host = channel.connection.getpeername()[0]
         self._exchange(channel, Message.HELLO, self.rank, b"")
         return channel

@@ -1,5 +1,6 @@
 """Starts that MPI would end with an error of its own, or that would leave each rank alone."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,20 +9,21 @@ from hvd._common import launchers
 _USE_ITS_OWN = "Start the job with horovodrun, or with that library's own mpiexec."
 
 
+@functools.cache
 def claim_place() -> None:
-    """Tell this rank's children, which inherit its variables, that its place is taken."""
-    if _has_place():
-        os.environ[launchers.CLAIM] = str(os.getpgrp())
+    """Take this rank's place, and tell its children, which inherit its variables, that it has.
 
-
-def refuse_child() -> None:
-    """A child stays in its parent's process group, and launchers give each rank a new one."""
-    if _has_place() and os.environ.get(launchers.CLAIM) == str(os.getpgrp()):
+    A child stays in its parent's process group, and launchers give each rank a new one.
+    """
+    if not _has_place():
+        return
+    if os.environ.get(launchers.CLAIM) == str(os.getpgrp()):
         raise RuntimeError(
             "init: this process is a child of a rank, and no part of the job. A loader's spawned "
             'worker imports the script again, so call init under `if __name__ == "__main__":`. '
             "For a job of its own, start the child with horovodrun."
         )
+    os.environ[launchers.CLAIM] = str(os.getpgrp())
 
 
 def keep_mpich_from_pmix(mpi: Any) -> None:
@@ -49,7 +51,12 @@ def refuse_lone_rank(library: str | None, failure: Exception | None = None) -> N
         return
     variable, size = job
     if variable == launchers.TORCHRUN.size:
-        problem = "hvd cannot form a job under torchrun. Start it with horovodrun or mpiexec."
+        problem = (
+            "they cannot meet. Set MASTER_ADDR and MASTER_PORT, as torchrun does, and give init no "
+            "communicator."
+        )
+    elif variable == launchers.GLOO.size or launchers.STORE in os.environ:
+        problem = "not with MPI. Start the job with horovodrun --mpi."
     elif library is None:
         problem = (
             f"no MPI library could be loaded ({failure}). Load your cluster's MPI, or run "
@@ -72,4 +79,5 @@ def refuse_lone_rank(library: str | None, failure: Exception | None = None) -> N
 
 
 def _has_place() -> bool:
-    return any(name in os.environ for name in launchers.CONNECTIONS)
+    names = *launchers.CONNECTIONS, launchers.STORE
+    return any(name in os.environ for name in names) or launchers.is_under_torchrun()

@@ -13,6 +13,8 @@ from hvd._common import Settings
 class MpiBootstrap:
     """`comm` is for hvd's messages alone, and `mpi` is the running `mpi4py.MPI`."""
 
+    outlives_peers = False
+
     def __init__(self, mpi: Any, comm: Any, settings: Settings) -> None:
         self._mpi, self._comm, self._settings = mpi, comm, settings
         self.rank: int = comm.rank
@@ -30,11 +32,6 @@ class MpiBootstrap:
 
     @classmethod
     def among(cls, mpi: Any, ranks: list[int], settings: Settings) -> "MpiBootstrap":
-        if (rank := mpi.COMM_WORLD.rank) not in ranks:
-            raise ValueError(
-                f"init on rank {rank}: it is not in comm={ranks}. Call init only on those ranks, "
-                f"or pass comm=[{rank}] here for a job of one."
-            )
         return cls(mpi, arrivals.create_group(mpi, ranks, settings), settings)
 
     def allgather(self, value: object) -> list[Any]:

@@ -32,7 +32,7 @@ def load(settings: Settings, before_finalize: Callable[[], None]) -> Any:
         raise RuntimeError("init: MPI has been finalised. Leave MPI.Finalize() to the very end.")
     if not MPI.Is_initialized():
         launcher_checks.keep_mpich_from_pmix(MPI)
-        launcher_checks.refuse_child()
+        launcher_checks.claim_place()
         # The caller and the progress thread take turns at MPI, so no lower level will do.
         takes_turns = settings.single_threaded_mpi or mpi4py.rc.thread_level != "multiple"
         _initialize(MPI, MPI.THREAD_SERIALIZED if takes_turns else MPI.THREAD_MULTIPLE, settings)

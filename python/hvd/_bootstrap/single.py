@@ -10,6 +10,7 @@ class SingleBootstrap:
     rank = 0
     size = 1
     host: Hashable = 0
+    outlives_peers = False
 
     def allgather(self, value: object) -> list[Any]:
         return [value]

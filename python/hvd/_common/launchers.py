@@ -37,6 +37,12 @@ ALL = (*MPIEXEC, GLOO, TORCHRUN, SLURM)
 CONNECTIONS = ("PMI_FD", "PMI_PORT", "PMIX_NAMESPACE")  # how MPI finds its launcher
 CLAIM = "HVD_RANK_GROUP"  # the process group of the rank that has used that connection
 TORCHRUN_ID = "TORCHELASTIC_RUN_ID"
+TORCHRUN_STORE = ("MASTER_ADDR", "MASTER_PORT")
+
+# Our own launchers' jobs over TCP, whose ranks also get GLOO's variables:
+STORE = "HVD_STORE"  # the invitation to the launcher's store
+HOST = "HOROVOD_HOSTNAME"  # ranks that differ in this count as on different hosts
+WORKER = "HVD_WORKER"  # in an elastic job, a number that the process keeps as its rank changes
 
 
 def announced_job() -> tuple[str, int] | None:
@@ -47,6 +53,19 @@ def announced_job() -> tuple[str, int] | None:
         if size.isdecimal() and (launcher != TORCHRUN or launcher.rank in os.environ):
             return (launcher.size, int(size)) if int(size) > 1 else None
     return None
+
+
+def is_under_torchrun() -> bool:
+    """Whether the innermost launcher is torchrun, or one that sets its variables and is no MPI's."""
+    names = TORCHRUN.rank, TORCHRUN.size, *TORCHRUN_STORE
+    if not all(os.environ.get(name) for name in names):
+        return False
+    if TORCHRUN_ID in os.environ:
+        return True
+    is_srun_with_mpi = os.environ.get(SLURM.size) == os.environ[TORCHRUN.size] and any(
+        name in os.environ for name in CONNECTIONS
+    )
+    return not (STORE in os.environ or is_under_mpiexec() or is_srun_with_mpi)
 
 
 def is_under_mpiexec() -> bool:

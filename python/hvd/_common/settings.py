@@ -31,6 +31,8 @@ class Settings:
     timeline: str
     timeline_marks_rounds: bool
     single_threaded_mpi: bool
+    interfaces: tuple[str, ...]
+    silence_seconds: float
 
     def common(self) -> dict[str, object]:
         """The settings from which every rank derives the same schedule, so they must agree."""
@@ -54,6 +56,7 @@ def read_settings() -> Settings:
         shutdown = math.inf
     if _switch("HOROVOD_STALL_CHECK_DISABLE"):
         warning = shutdown = math.inf
+    interfaces = os.environ.get("HOROVOD_GLOO_IFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "")
     return Settings(
         algorithm=_choice("HVD_ALGORITHM", "auto", ALGORITHMS),
         segment_bytes=int(_number("HVD_SEGMENT_BYTES", 128 << 10, least=64, most=2 << 20)),
@@ -69,6 +72,8 @@ def read_settings() -> Settings:
         timeline=os.environ.get("HOROVOD_TIMELINE", ""),
         timeline_marks_rounds=_switch("HOROVOD_TIMELINE_MARK_CYCLES"),
         single_threaded_mpi=_switch("HOROVOD_MPI_THREADS_DISABLE"),
+        interfaces=tuple(interfaces.replace(",", " ").split()),
+        silence_seconds=_number("HOROVOD_GLOO_TIMEOUT_SECONDS", 30) or 30,
     )
 
 

@@ -1,7 +1,7 @@
 """Horovod's questions about its build, answered for this one."""
 
 from hvd._arrays import gpu
-from hvd._bootstrap import MpiBootstrap
+from hvd._bootstrap import MpiBootstrap, TcpBootstrap
 from hvd._common import read_settings
 from hvd._frameworks import has_front_end_loaded
 from hvd._runtime import nccl
@@ -21,13 +21,14 @@ def mpi_enabled() -> bool:
 
 
 def gloo_built() -> bool:
-    """False: there is no Gloo back end."""
-    return False
+    """True: the TCP transport serves wherever Horovod needs Gloo."""
+    return True
 
 
 def gloo_enabled() -> bool:
-    """False: there is no Gloo back end."""
-    return False
+    """Whether this job runs over TCP, without MPI."""
+    world = current_world()
+    return world is not None and isinstance(world.bootstrap, TcpBootstrap)
 
 
 def nccl_built() -> int:

@@ -1,13 +1,14 @@
 """`init` and `shutdown`."""
 
 import atexit
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hvd import _core
 from hvd._arrays import gpu
-from hvd._bootstrap import Bootstrap, connect
+from hvd._bootstrap import Bootstrap, connect, this_worker
 from hvd._collectives import handles
 from hvd._common import Settings, read_settings, set_rank
 from hvd._process_set import ProcessSet, global_process_set, is_communicator
@@ -55,13 +56,13 @@ def shutdown() -> None:
 
 
 def restart() -> None:
-    """`shutdown`, then `init` among the same ranks."""
+    """`shutdown`, then `init` among the same ranks, or those of an elastic job's next generation."""
     if not _worlds:
         init()
         return
-    given = global_process_set.mpi_comm
+    given, last = global_process_set.mpi_comm, _worlds[-1].bootstrap
     shutdown()
-    _start(lambda _: _worlds[-1].bootstrap.again())
+    _start(lambda _: last.again())
     global_process_set.mpi_comm = given
 
 
@@ -80,19 +81,36 @@ def _leave_for_good() -> None:
 def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
     if _worlds and _core.is_forked_child():
         raise HorovodInternalError(
-            "init: this process was forked from a rank, and cannot use its parent's MPI. Call hvd "
+            "init: this process was forked from a rank, and has no place in the job. Call hvd "
             "only in the rank itself."
         )
-    for past in _worlds:
-        if failure := past.core.transport_failure():
-            raise PeerLostError(f"init on rank {past.rank}: {failure}")
+    if (worker := this_worker()) is None:
+        for past in _worlds:
+            if failure := past.core.transport_failure():
+                raise PeerLostError(f"init on rank {past.rank}: {failure}")
+        _form_world(find_ranks)
+        return
+    while current_world() is None:
+        worker.await_place(meanwhile=_release_past_worlds)
+        for past in _worlds:  # all who live have left it
+            past.bootstrap.close()
+        with contextlib.suppress(PeerLostError):
+            _form_world(find_ranks)
+
+
+def _release_past_worlds() -> None:
+    _worlds[:] = [past for past in _worlds if not past.try_release()]
+
+
+def _form_world(find_ranks: Callable[[Settings], Bootstrap]) -> None:
     settings = read_settings()
     _core.use_vector_path(settings.vector_path)
     bootstrap = find_ranks(settings)
     set_rank(bootstrap.rank)
     try:
         world = World(bootstrap, settings)
-        _worlds[:] = [*(past for past in _worlds if not past.try_release()), world]
+        _release_past_worlds()
+        _worlds.append(world)
         gpu.reset(settings.gpu, world.gpu_problem)
         set_world(world)
         world.add_set(range(world.size), bootstrap.allgather).bind(global_process_set)

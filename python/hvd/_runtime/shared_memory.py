@@ -94,7 +94,7 @@ class HostMemory:
             self.has_warned = True
             self.core.warn(
                 f"rank {rank} has no shared memory ({problem}), so data within a host goes through "
-                "MPI, which is slower. Enlarge /dev/shm (docker run --shm-size), or set "
+                "the network, which is slower. Enlarge /dev/shm (docker run --shm-size), or set "
                 "HVD_SHM_DIR to a tmpfs that has room and that the host's ranks share."
             )
 

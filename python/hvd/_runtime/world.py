@@ -164,10 +164,12 @@ class World:
         self.core.stop()
 
     def try_release(self) -> bool:
-        """Free the transport, and return True, if every rank has left."""
-        if not self.core.all_have_left():
+        """Free the transport, and return True, if every rank has left or it can do without."""
+        outlives_peers = self.bootstrap.outlives_peers
+        if not (self.core.all_have_left() or (outlives_peers and self.core.transport_failure())):
             return False
+        self.core.release()
         # MPI would hand a message that nobody received to the next communicator of that id.
-        if self.core.ended_cleanly():
+        if outlives_peers or self.core.ended_cleanly():
             self.bootstrap.close()
         return True

@@ -1,21 +1,9 @@
-"""This host's names and addresses."""
+"""This host's names."""
 
-import contextlib
 import socket
-from collections.abc import Sequence
 from functools import cache
 
-import psutil
-
-
-def addresses() -> dict[str, str]:
-    """The first IPv4 address of each interface that has one."""
-    found: dict[str, str] = {}
-    for name, entries in psutil.net_if_addrs().items():
-        for entry in entries:
-            if entry.family == socket.AF_INET:
-                found.setdefault(name, entry.address)
-    return found
+from hvd._bootstrap import network
 
 
 @cache
@@ -25,19 +13,7 @@ def is_local(name: str) -> bool:
     if name in ("localhost", own, own.partition(".")[0]):
         return True
     # Debian gives a host's own names the second address, which no interface has.
-    return _resolve(name) in (*addresses().values(), "127.0.1.1")
-
-
-def addresses_for(peer: str, interfaces: Sequence[str]) -> list[str]:
-    """The addresses at which the host `peer` may reach this one, the likeliest first."""
-    own = addresses()
-    found = [own[name] for name in interfaces if name in own]
-    if target := _resolve(peer):
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-            route.connect((target, 1))  # sends nothing; it only picks the outgoing interface
-            found.append(route.getsockname()[0])
-    found += [address for name, address in own.items() if name != "lo"]
-    return list(dict.fromkeys(found))
+    return _resolve(name) in (*network.addresses().values(), "127.0.1.1")
 
 
 def _resolve(name: str) -> str | None:

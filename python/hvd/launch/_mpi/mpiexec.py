@@ -10,7 +10,8 @@ import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hvd.launch import _hosts, _rank
+from hvd._bootstrap import network
+from hvd.launch import _rank
 from hvd.launch._mpi.installation import Family, Installation, open_mpi_setting
 from hvd.launch._spec import JobSpec
 
@@ -131,7 +132,7 @@ def _choose_open_mpi_interfaces(call: Invocation, job: JobSpec, mpi: Installatio
     if excluded is None:
         call.env["OMPI_MCA_btl_tcp_if_include"] = ",".join(job.interfaces)
     else:
-        others = dict.fromkeys([*excluded.split(","), *_hosts.addresses()])
+        others = dict.fromkeys([*excluded.split(","), *network.addresses()])
         unwanted = [name for name in others if name and name not in job.interfaces]
         call.env["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(unwanted)
 
@@ -151,7 +152,7 @@ def _for_hydra(call: Invocation, job: JobSpec, scratch: Path) -> None:
         call.prefer(HYDRA_LAUNCHER="ssh", I_MPI_HYDRA_BOOTSTRAP="ssh")
     if job.interfaces and not job.is_local:
         # It takes one interface, and its libraries choose theirs apart from it.
-        own = _hosts.addresses()
+        own = network.addresses()
         interface = next((name for name in job.interfaces if name in own), job.interfaces[0])
         call.prefer(
             HYDRA_IFACE=interface,

@@ -11,6 +11,7 @@ _GLOO_HOST = ("HOROVOD_HOSTNAME", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE")
 _PLACE_VARIABLES = frozenset(
     [name for launcher in (*launchers.MPIEXEC, launchers.GLOO) for name in launcher if name]
     + [_NODE_RANK, *_GLOO_HOST, *launchers.CONNECTIONS, launchers.CLAIM, launchers.TORCHRUN_ID]
+    + [launchers.STORE, launchers.WORKER]
     + ["HOROVOD_ELASTIC", "HVD_ELASTIC_CHANNEL", "HVD_ELASTIC_SPARE_DIR"]
 )
 # Of PMIx's variables, these are the user's settings. The others come from a launcher.

@@ -1,0 +1,8 @@
+"""Ranks that no MPI launcher started. They meet in a key-value store, and then talk over TCP."""
+
+from hvd._bootstrap.tcp.bootstrap import TcpBootstrap
+from hvd._bootstrap.tcp.launches import Launch, find_launch
+from hvd._bootstrap.tcp.stores import Table
+from hvd._bootstrap.tcp.worker import Worker, this_worker
+
+__all__ = ["Launch", "Table", "TcpBootstrap", "Worker", "find_launch", "this_worker"]

@@ -1,0 +1,113 @@
+"""From a rendezvous to a transport: where each rank listens, and how it proves who it is."""
+
+import contextlib
+import hmac
+import os
+import pickle
+import socket
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvd import _core
+from hvd._bootstrap import arrivals, network
+from hvd._bootstrap.tcp.launches import Launch, find_launch
+from hvd._bootstrap.tcp.rendezvous import Rendezvous
+from hvd._common import Settings
+
+
+class _Site(NamedTuple):
+    network: str  # equal where ranks share a loopback interface
+    route: str | None  # the address from which it reaches the store
+
+
+class TcpBootstrap:
+    """Some `ranks` of a launch, or else all."""
+
+    outlives_peers = True
+
+    def __init__(self, launch: Launch, ranks: Sequence[int], settings: Settings) -> None:
+        self._given, self._settings = ranks, settings
+        ranks = ranks or range(launch.size)
+        self.rank, self.size = ranks.index(launch.rank), len(ranks)
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
+        self.host: Hashable = machine, socket.gethostname(), launch.host
+        with contextlib.closing(launch.open_store()) as store:
+            meeting = Rendezvous(store, launch, ranks, settings)
+            stack = f"{machine} {os.stat('/proc/self/ns/net').st_ino}"
+            own = _Site(stack, (host := store.host()) and network.route_to(host))
+            sites = [_Site(*site) for site in meeting.meet(own)]
+            with network.listen(self._address(own, sites)) as listener:
+                endpoints = meeting.exchange(listener.getsockname()[:2])
+                self._transport = self._open(listener, endpoints, meeting.key())
+            try:
+                self.allgather(None)  # or rank 0 might take away a store that some still read
+            except BaseException:
+                self.close()
+                raise
+
+    def allgather(self, value: object) -> list[Any]:
+        """Up a binomial tree and down again: 2 log2(n) steps."""
+        spans = [1 << k for k in range(self.size.bit_length()) if self.rank % (2 << k) == 0]
+        children = [self.rank + span for span in spans if self.rank + span < self.size]
+        values = [value]
+        with arrivals.reported(self._settings, self.rank):
+            for child in children:
+                values += pickle.loads(self._transport.receive(child))
+            message = pickle.dumps(values)
+            if self.rank:
+                parent = self.rank & (self.rank - 1)
+                self._transport.send(parent, message)
+                message = self._transport.receive(parent)
+            for child in reversed(children):
+                self._transport.send(child, message)
+        return list(pickle.loads(message))
+
+    def transport(self) -> _core.Transport:
+        return self._transport
+
+    def again(self) -> "TcpBootstrap":
+        launch = find_launch()
+        assert launch is not None
+        return TcpBootstrap(launch, self._given, self._settings)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _address(self, own: _Site, sites: list[_Site]) -> str:
+        """Where the others can reach this rank."""
+        others = [site for site in sites if site.network != own.network]
+        if not others:
+            return network.LOOPBACK
+        known, wanted = network.addresses(), self._settings.interfaces
+        if wanted:
+            found = [known.get(name) for name in wanted]
+        else:
+            # On the store's host, the way to the store says nothing about the way to the others.
+            far = [site.route for site in others if site.route]
+            found = [*(network.route_to(route) for route in far[:1]), own.route, *known.values()]
+            found = [address for address in found if address and not network.is_loopback(address)]
+        if address := next(filter(None, found), None):
+            return address
+        lacking = f"no address on {', '.join(wanted)}" if wanted else "no address but loopback"
+        raise ValueError(
+            f"init on rank {self.rank}: {socket.gethostname()} has {lacking}. Name one of "
+            f"{list(known)} with --network-interface or HOROVOD_GLOO_IFACE."
+        )
+
+    def _open(
+        self, listener: socket.socket, endpoints: list[tuple[str, int]], key: bytes
+    ) -> _core.TcpTransport:
+        def line(peer: int, purpose: str) -> tuple[str, int, bytes, bytes]:
+            # Each pass opens one connection, once. So none is of use to whoever has seen it.
+            shown, expected = (
+                hmac.digest(key, f"{purpose} {sender} {receiver}".encode(), "sha256")
+                for sender, receiver in ((self.rank, peer), (peer, self.rank))
+            )
+            return *endpoints[peer], shown, expected
+
+        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        lines = [line(peer, "data") for peer in range(self.size)]
+        lines += [line(after, f"watch {self.rank}"), line(before, f"watch {before}")]
+        silence = self._settings.silence_seconds
+        return _core.TcpTransport(self.rank, listener.fileno(), lines, silence)

@@ -1,0 +1,124 @@
+"""Key-value stores: a launcher's, torchrun's, or one that rank 0 keeps for a moment."""
+
+import contextlib
+import datetime
+from typing import Any, Protocol
+
+from hvd._bootstrap import network
+from hvd._bootstrap.channel import Bytes, Caller, Message, invitation
+from hvd._bootstrap.server import Server
+
+_TORCH_PATIENCE = datetime.timedelta(minutes=30)  # as in `init_process_group`
+
+
+class Store(Protocol):
+    secret: bytes  # the job's; empty if the launcher has none
+
+    def reach(self) -> bool:
+        """Whether the store is there yet. The rest follows only once it is."""
+
+    def host(self) -> str | None:
+        """Where it is; None for a Unix socket."""
+
+    def set(self, key: str, value: bytes) -> None: ...
+
+    def get(self, key: str) -> Bytes:
+        """Empty if the key has no value yet."""
+
+    def close(self) -> None: ...
+
+
+class Table:
+    """The server's side of a `LauncherStore`."""
+
+    def __init__(self) -> None:
+        self._values: dict[bytes, bytes] = {}
+
+    def answer(self, message: Message, _: int, body: bytearray) -> Bytes:
+        key, _zero, value = bytes(body).partition(b"\0")
+        if message is Message.SET:
+            self._values[key] = value
+            return b""
+        return self._values.get(key, b"")
+
+
+class LauncherStore:
+    """That of horovodrun, or of Ray's or Spark's driver. Only those with the secret can use it."""
+
+    def __init__(self, invited: str) -> None:
+        self._caller = Caller(invited)
+        self.secret = self._caller.key
+
+    def reach(self) -> bool:
+        self._caller.ask(Message.HELLO)
+        return True
+
+    def host(self) -> str | None:
+        return self._caller.host
+
+    def set(self, key: str, value: bytes) -> None:
+        self._caller.ask(Message.SET, key.encode() + b"\0" + value)
+
+    def get(self, key: str) -> Bytes:
+        return self._caller.ask(Message.GET, key.encode())
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+class BorrowedPortStore(LauncherStore):
+    """For a launcher that only names a host and a port. The port is free again after `close`."""
+
+    def __init__(
+        self, host: str, port: int, secret: bytes, *, serves: bool, is_one_host: bool
+    ) -> None:
+        self._server = None
+        if is_one_host:
+            host = network.LOOPBACK
+        if serves:
+            try:
+                listener = network.listen(host if is_one_host else "", port)
+            except OSError as error:
+                raise RuntimeError(
+                    f"init on rank 0: cannot listen on MASTER_PORT={port} ({error.strerror}). "
+                    "Choose a free port."
+                ) from None
+            self._server = Server(listener, secret, Table().answer)
+        super().__init__(invitation(secret, [(host, port)], 0))
+
+    def reach(self) -> bool:
+        with contextlib.suppress(ConnectionError):  # rank 0 may start late, and so may its name
+            return super().reach()
+        return False
+
+    def close(self) -> None:
+        super().close()
+        if self._server is not None:
+            self._server.close()
+
+
+class TorchStore:
+    """Open to whoever can reach it. If this rank `serves`, it shares torch's own server."""
+
+    def __init__(self, host: str, port: int, secret: bytes, *, serves: bool) -> None:
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        self.secret, self._host = secret, host
+        self._store: Any = TCPStore(
+            host, port, None, serves, _TORCH_PATIENCE, wait_for_workers=False, multi_tenant=True
+        )
+
+    def reach(self) -> bool:
+        return True
+
+    def host(self) -> str | None:
+        return self._host
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> Bytes:
+        return self._store.get(key) if self._store.check([key]) else b""
+
+    def close(self) -> None:
+        self._store = None

@@ -14,7 +14,7 @@ from hvd._bootstrap.choice import connect
 from hvd._bootstrap.mpi import MpiBootstrap
 from hvd._bootstrap.server import Answer, serving
 from hvd._bootstrap.single import SingleBootstrap
-from hvd._bootstrap.tcp import Table, TcpBootstrap, this_worker
+from hvd._bootstrap.tcp import Table, TcpBootstrap, board_key, this_worker
 
 __all__ = [
     "ELASTIC_VARIABLE",
@@ -29,6 +29,7 @@ __all__ = [
     "SingleBootstrap",
     "Table",
     "TcpBootstrap",
+    "board_key",
     "connect",
     "network",
     "serving",

@@ -19,7 +19,9 @@ Answer = Callable[[Message, int, bytearray], Bytes]  # given a question, its sub
 
 
 @contextlib.contextmanager
-def serving(answer: Answer, addresses: Sequence[str], connect_seconds: float) -> Iterator[str]:
+def serving(
+    answer: Answer, addresses: Sequence[str], connect_seconds: float, key: bytes = b""
+) -> Iterator[str]:
     """Answer ranks, one at a time. Yields the invitation that a `Caller` needs; it is a secret.
 
     They will try each of this host's `addresses`, for `connect_seconds`. With none, they must be on
@@ -32,7 +34,7 @@ def serving(answer: Answer, addresses: Sequence[str], connect_seconds: float) ->
     else:
         places = [f"\0hvd-run-{secrets.token_hex(16)}"]  # neither a port nor a file
         listener = socket.create_server(places[0], family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-    key = secrets.token_bytes(32)
+    key = key or secrets.token_bytes(32)
     with contextlib.closing(Server(listener, key, answer)):
         yield invitation(key, places, connect_seconds)
 

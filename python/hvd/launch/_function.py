@@ -7,16 +7,14 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
 
 from hvd._bootstrap import RUN_VARIABLE, Message
-from hvd.launch import _hosts, _job, _spec
+from hvd.launch import _hosts, _spec, _transport
 from hvd.launch._elastic import describe, supervisor
-from hvd.launch._job import monitor
-from hvd.launch._mpi import installation
+from hvd.launch._job import Outcome, monitor
 
 T = TypeVar("T")
 
@@ -54,7 +52,7 @@ def run(
 
     Each rank is a fresh interpreter (`executable`, by default this one), in which `func` calls
     `init` itself. The other options are horovodrun's. If a rank fails, the job ends with a
-    RuntimeError that holds its traceback. An elastic job calls `func` anew after each restart, and
+    RuntimeError that holds its traceback. An elastic job calls `func` in each new process, and
     returns the results of its first `min_num_proc` ranks.
     """
     size = operator.index(_renamed("np", np, "num_proc", num_proc))
@@ -78,13 +76,12 @@ def run(
         reset_limit=reset_limit,
         cooldown=cooldown_range,
     )
-    _spec.announce_mpi("gloo" if use_gloo else None)
     python = os.path.expanduser(executable or sys.executable)
     job = _spec.JobSpec(
         [python, "-m", "hvd.launch._task"],
         *((size, elasticity.hosts) if elasticity else _hosts.choose(size, hosts, hostfile)),
         start_seconds=_spec.start_seconds(start_timeout),
-        as_gloo=bool(use_gloo),
+        controller="gloo" if use_gloo else "mpi" if use_mpi else None,
         interfaces=_spec.split_interfaces([names] if isinstance(names, str) else names or ()),
         ssh_port=None if ssh_port is None else int(ssh_port),
         ssh_identity_file=ssh_identity_file,
@@ -96,11 +93,12 @@ def run(
     # own libraries, which ours must not shadow.
     search_path = sys.path if python == sys.executable else sys.path[:1]
     call = cloudpickle.dumps((func, args, kwargs or {}))
-    mpi = installation.find(python)
-    calls = _Calls(pickle.dumps((search_path, call)), mpi)
+    mpi = _transport.choose(job, elasticity is not None, python)
+    calls = _Calls(pickle.dumps((search_path, call)))
+    services = {RUN_VARIABLE: calls.answer}
     if elasticity is None:
-        return calls.results(calls.attempt(job), size)
-    outcome = supervisor.run(job, elasticity, mpi, calls.attempt, owns_process=False)
+        return calls.results(monitor.run(job, mpi, owns_process=False, services=services), size)
+    outcome = supervisor.run(job, elasticity, mpi, owns_process=False, services=services)
     return calls.results(outcome, elasticity.least)
 
 
@@ -115,36 +113,37 @@ def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
 class _Calls:
     """Hands out the task, and collects what each rank makes of it."""
 
-    def __init__(self, task: bytes, mpi: installation.Installation) -> None:
+    def __init__(self, task: bytes) -> None:
         self._task = task
-        self._mpi = mpi
+        # By the subject of a rank's messages:
         self._results: dict[int, bytearray] = {}
         self._failures: dict[int, bytearray] = {}  # tracebacks, in order of arrival
 
-    def attempt(self, job: _spec.JobSpec, **options: Any) -> monitor.Outcome:
-        self._results, self._failures = {}, {}
-        with _job.serving(job, self._answer) as secret:
-            job = replace(job, variables={**job.variables, RUN_VARIABLE: secret})
-            return monitor.run(job, self._mpi, owns_process=False, **options)
+    def answer(self, message: Message, subject: int, body: bytearray) -> bytes:
+        if message is Message.TASK:  # what is there is from before a restart
+            self._results.pop(subject, None)
+            self._failures.pop(subject, None)
+            return self._task
+        (self._results if message is Message.RESULT else self._failures)[subject] = body
+        return b""
 
-    def results(self, outcome: monitor.Outcome, size: int) -> list[Any]:
+    def results(self, outcome: Outcome, size: int) -> list[Any]:
         if outcome.signal is not None:
             signal.raise_signal(outcome.signal)  # the ranks have had it, and now the caller does
         # The first failure is the cause; the later ones mostly say that a rank has left.
-        first = next(iter(self._failures.items()), None)
-        trace = f"\n\nRank {first[0]} failed first:\n{first[1].decode().rstrip()}" if first else ""
+        traces = (
+            f"\n\nRank {outcome.ranks[subject]} failed first:\n{text.decode().rstrip()}"
+            for subject, text in self._failures.items()
+            if subject in outcome.ranks
+        )
+        trace = next(traces, "")
         if outcome.status != 0:
             cause = outcome.cause and f": {outcome.cause}"
             raise RuntimeError(f"mpirun failed with exit code {outcome.status}{cause}{trace}")
-        if missing := [rank for rank in range(size) if rank not in self._results]:
+        first = sorted(outcome.ranks, key=outcome.ranks.__getitem__)[:size]
+        if missing := [outcome.ranks[subject] for subject in first if subject not in self._results]:
             raise RuntimeError(
                 f"run: ranks {missing} exited without a result. Return from the function, rather "
                 f"than exit.{trace}"
             )
-        return [pickle.loads(self._results.pop(rank)) for rank in range(size)]
-
-    def _answer(self, message: Message, rank: int, body: bytearray) -> bytes:
-        if message is Message.TASK:
-            return self._task
-        (self._results if message is Message.RESULT else self._failures)[rank] = body
-        return b""
+        return [pickle.loads(self._results.pop(subject)) for subject in first]

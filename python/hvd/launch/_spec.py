@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hvd.launch._hosts import Host, place
-from hvd.launch._messages import say
 
 # Horovod's default: ample for ssh and an interpreter, and short enough to wait for.
 _START_SECONDS = 30
+_SILENCE_SECONDS = 30  # likewise
+
+GLOO_TAG = "[{rank}]<{stream}>:"  # before each line of output, where Horovod would use Gloo
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class JobSpec:
     hosts: Sequence[Host]
     start_seconds: float
     variables: Mapping[str, str] = field(default_factory=dict)
-    as_gloo: bool = False  # whether ranks get HOROVOD_RANK and its siblings
+    controller: str | None = None  # the user's choice: "mpi", "jsrun" or "gloo"
     interfaces: Sequence[str] = ()
     ssh_port: int | None = None
     ssh_identity_file: str | None = None
@@ -31,10 +33,10 @@ class JobSpec:
     output_folder: str | None = None
     timestamps: bool = False
     verbose: bool = False
-    # For the MPI jobs that make up an elastic one:
+    silence_seconds: float = math.inf  # after which a host counts as lost
+    # For each start of an elastic job:
     first_size: int = 0  # which names the output folders of them all
     is_restart: bool = False
-    silence_seconds: float = math.inf  # after which a host counts as lost
 
     @property
     def placement(self) -> list[Host]:
@@ -55,6 +57,11 @@ def start_seconds(given: float | None) -> float:
     return seconds("start timeout", given, _START_SECONDS)
 
 
+def silence_seconds(given: float | None) -> float:
+    """How long a host may be silent."""
+    return seconds("Gloo timeout seconds", given, _SILENCE_SECONDS)
+
+
 def seconds(what: str, given: float | None, default: float) -> float:
     """A time limit: as given, or as the HOROVOD_* variable named for it says, or the default."""
     variable = "HOROVOD_" + what.upper().replace(" ", "_")
@@ -67,12 +74,6 @@ def seconds(what: str, given: float | None, default: float) -> float:
         source = variable if given is None else f"the {what.removesuffix(' seconds')}"
         raise ValueError(f"{source} is {value!r}. Give a number of seconds above 0.")
     return limit
-
-
-def announce_mpi(controller: str | None) -> None:
-    """Tell a user who asked for something other than MPI that they get MPI."""
-    if controller not in (None, "mpi"):
-        say(f"{controller} was asked for; the job runs on MPI, through its own launcher.")
 
 
 def split_arguments(option: str, text: str | None) -> list[str]:

@@ -1,7 +1,6 @@
 """`horovodrun` and `hvdrun`."""
 
 import argparse
-import functools
 import os
 import signal
 import sys
@@ -9,11 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hvd._compat import API_VERSION, find_conflict
-from hvd.launch import _doctor, _hosts, _spec
+from hvd.launch import _doctor, _hosts, _spec, _transport
 from hvd.launch._elastic import Elasticity, describe, supervisor
-from hvd.launch._job import monitor, signals, standard_input
+from hvd.launch._job import Outcome, Source, monitor, signals
 from hvd.launch._messages import say
-from hvd.launch._mpi import installation
 from hvd.launch._options import config, parse, tuning
 
 __all__ = ["main"]
@@ -56,15 +54,14 @@ def _open_closed_streams() -> None:
     os.close(descriptor)
 
 
-def _run(job: _spec.JobSpec, elasticity: Elasticity | None) -> monitor.Outcome:
+def _run(job: _spec.JobSpec, elasticity: Elasticity | None) -> Outcome:
     if conflict := find_conflict():
         say(conflict)
-    mpi = installation.find(sys.executable)
-    source = standard_input.Source(may_rewind=elasticity is not None)
-    attempt = functools.partial(monitor.run, mpi=mpi, owns_process=True, source=source)
+    mpi = _transport.choose(job, elasticity is not None, sys.executable)
+    source = Source(may_rewind=elasticity is not None)
     if elasticity is None:
-        return attempt(job)
-    return supervisor.run(job, elasticity, mpi, attempt, owns_process=True)
+        return monitor.run(job, mpi, owns_process=True, source=source)
+    return supervisor.run(job, elasticity, mpi, owns_process=True, source=source)
 
 
 def _die_of(number: int) -> NoReturn:
@@ -102,14 +99,13 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
         size, hosts = elasticity.first, list(elasticity.hosts)
     if not flags.command:
         raise ValueError("no command was given. Try: horovodrun -np 2 python train.py")
-    _spec.announce_mpi(controller)
     job = _spec.JobSpec(
         command=flags.command,
         size=size,
         hosts=hosts,
         start_seconds=_spec.start_seconds(flags.start_timeout),
         variables=variables,
-        as_gloo=controller == "gloo",
+        controller=controller,
         interfaces=_spec.split_interfaces(flags.interfaces),
         ssh_port=flags.ssh_port,
         ssh_identity_file=flags.ssh_identity_file,

@@ -21,6 +21,15 @@ from hvd._common import Settings
 _SIGNATURE_BYTES = 32
 
 
+def board_key(generation: int, ranks: Sequence[int]) -> str:
+    """The key that each of `ranks` uses first when they meet."""
+    return f"hvd/{_board(generation, ranks)}"
+
+
+def _board(generation: int, ranks: Sequence[int]) -> str:
+    return f"{generation}/{hmac.digest(b'', repr(list(ranks)).encode(), 'sha256').hex()}"
+
+
 class Rendezvous:
     """Among `ranks` of the launch. The first of them acts as rank 0."""
 
@@ -35,8 +44,7 @@ class Rendezvous:
     def meet(self, value: object) -> list[Any]:
         """The first exchange: every rank's `value`."""
         token = secrets.token_hex(16)
-        members = hmac.digest(b"", repr(list(self._ranks)).encode(), "sha256").hex()
-        board = f"{self._launch.generation}/{members}"
+        board = _board(self._launch.generation, self._ranks)
         if self._index == 0:
             self._name = token
             self._set(board, token)

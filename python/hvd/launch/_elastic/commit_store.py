@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
+import pickle
+import signal
 import tempfile
 import threading
 from pathlib import Path
 
-from hvd._bootstrap import Bytes
+from hvd._bootstrap import Bytes, Message
 from hvd.elastic import _commits
-from hvd.elastic._commits import Folder, Holdings, Lock, encoding
+from hvd.elastic._commits import HOLDINGS, Folder, Holdings, Lock, encoding
 from hvd.launch._elastic import host_probes
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation
@@ -23,7 +25,7 @@ _LASTING_FOLDER = "/var/tmp"
 
 
 class CommitStore:
-    """Outlives the MPI jobs that make up an elastic one."""
+    """Outlives every rank of an elastic job."""
 
     def __init__(self) -> None:
         self._commits: dict[int, Bytes] = {}
@@ -34,23 +36,40 @@ class CommitStore:
         self._spare_hosts: dict[str, None] = {}
         self._heir: Folder | None = None  # that has been handed the commits
         self._turn = threading.Lock()  # ranks may commit meanwhile
-
-    @property
-    def is_in_users_folder(self) -> bool:
-        return self._folder is not None
+        self._ending_signal: int | None = None
 
     @property
     def progress(self) -> int:
         """The number of commits so far."""
-        return sum(encoding.label_of(data).version.number for data in self._commits.values())
+        return sum(encoding.label_of(data).version.number for data in list(self._commits.values()))
 
     def claim(self, held: contextlib.ExitStack) -> None:
-        """Keep other jobs out of the user's folder, between our MPI jobs too."""
+        """Keep other jobs out of the user's folder, between restarts too."""
         if self._folder is not None:
             with contextlib.suppress(OSError):  # it may exist only on the ranks' hosts
                 self._lock = self._folder.claim(held)
             if self._lock and not self._lock.is_held:
                 raise ValueError(self._folder.in_use())
+
+    def answer(self, message: Message, state: int, body: bytearray) -> Bytes:
+        """To KEEP or RECALL."""
+        if message is Message.RECALL:
+            return pickle.dumps(self.holdings()) if body == HOLDINGS else self.recall(state)
+        self.keep(state, body)
+        if self._ending_signal is not None:
+            self.hand_over_at(self._ending_signal)
+        return b""
+
+    def on_ending(self, number: int) -> None:
+        """Ranks may catch the signal and go on, until a scheduler kills them and us."""
+        if self._folder is None:
+            self._ending_signal = number
+            self.hand_over_at(number)
+
+    def hand_over_at(self, number: int) -> None:
+        # Ctrl-C says that the work is unwanted. Other signals come from a scheduler or a shutdown.
+        if number != signal.SIGINT and (advice := self.hand_over()):
+            say(f"the job was told to stop.{advice}")
 
     def holdings(self) -> Holdings:
         own = {state: encoding.label_of(data) for state, data in self._commits.items()}
@@ -88,7 +107,7 @@ class CommitStore:
         with self._turn:
             return self._write_out() if self.progress else ""
 
-    def remove_spares(self, job: JobSpec, mpi: Installation) -> None:
+    def remove_spares(self, job: JobSpec, mpi: Installation | None) -> None:
         command = ["rm", "-rf", self._spares]
         if kept := host_probes.unreached(
             list(self._spare_hosts), command, job, mpi, _SWEEP_SECONDS

@@ -10,7 +10,6 @@ from hvd.launch._hosts import Host
 
 # Horovod's defaults and limits.
 _WAIT_SECONDS = 600
-_SILENCE_SECONDS = 30
 _LONGEST_COOLDOWN = 3600
 
 
@@ -71,7 +70,7 @@ def describe(
         script=script,
         slots_per_host=slots_per_host or 1,
         wait_seconds=_spec.seconds("elastic timeout", wait_seconds, _WAIT_SECONDS),
-        silence_seconds=_spec.seconds("Gloo timeout seconds", silence_seconds, _SILENCE_SECONDS),
+        silence_seconds=_spec.silence_seconds(silence_seconds),
         reset_limit=math.inf if reset_limit is None else reset_limit,
         cooldown=None if cooldown is None else _checked_cooldown(cooldown),
     )

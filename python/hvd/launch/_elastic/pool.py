@@ -29,21 +29,31 @@ class Pool:
         self._excluded_until[name] = time.monotonic() + seconds
         return seconds
 
-    def placement(self, most: int, current: Sequence[Host]) -> list[Host]:
+    def placement(self, most: int, current: Sequence[Host], are_alive: bool = False) -> list[Host]:
         """Where up to `most` ranks should be now. Ranks stay where they are, if they can.
 
-        Takes time in proportion to the number of hosts.
+        Ranks that `are_alive` can stay on an excluded host. Takes time in proportion to the
+        number of hosts.
         """
         now = time.monotonic()
-        usable = [h for h in self._listed() if self._excluded_until.get(h.name, now) <= now]
-        slots = dict(usable)
-        kept = [Host(name, min(ranks, slots[name])) for name, ranks in current if name in slots]
+        staying = dict(current) if are_alive else {}
+        slots = {
+            name: min(count, staying.get(name, 0))
+            if self._excluded_until.get(name, now) > now
+            else count
+            for name, count in self._listed()
+        }
+        kept = [Host(name, min(ranks, slots[name])) for name, ranks in current if slots.get(name)]
         room = [Host(name, count) for name, count in (Counter(slots) - Counter(dict(kept))).items()]
         ranks: Counter[str] = Counter()
         for name, count in place([*kept, *room], most):
             ranks[name] += count
         return [Host(name, count) for name, count in ranks.items()]
 
-    def slots_in_prospect(self) -> int:
-        """The slots of the listed hosts that are not excluded for good."""
-        return sum(h.slots for h in self._listed() if self._excluded_until.get(h.name) != math.inf)
+    def slots_in_prospect(self, alive: Sequence[Host] = ()) -> int:
+        """The listed slots, less the free ones of hosts that are excluded for good."""
+        staying = dict(alive)
+        return sum(
+            staying.get(name, 0) if self._excluded_until.get(name) == math.inf else count
+            for name, count in self._listed()
+        )

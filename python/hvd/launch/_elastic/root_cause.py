@@ -1,4 +1,4 @@
-"""Telling the root cause of a failed MPI job from the secondary failures that it brought on."""
+"""Telling the root cause of a failure from the secondary failures that it brought on."""
 
 import signal
 from collections.abc import Callable, Mapping, Sequence

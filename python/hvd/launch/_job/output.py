@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hvd.launch import _messages
@@ -15,39 +15,46 @@ LINE_WAIT_SECONDS = 0.25
 
 
 class Output:
-    """Takes all that mpiexec writes. Shows the text in it, and hands the reports to `on_report`."""
+    """Takes all that a launcher writes. Shows the text in it, and collects the `reports`."""
 
-    def __init__(
-        self,
-        job: JobSpec,
-        tag: str,
-        is_relayed: bool,
-        on_report: Callable[[Frame], None],
-        write: Callable[[str, bytes], None] = _messages.write,
-    ) -> None:
-        """`write` takes "stdout" or "stderr", and what the console is to show there."""
-        self._on_report = on_report
+    def __init__(self, job: JobSpec, tag: str, is_relayed: bool) -> None:
+        self.reports: list[Frame] = []
+        # It takes "stdout" or "stderr", and what the console is to show there.
+        self.write: Callable[[str, bytes], None] = _messages.write
+        self._is_relayed = is_relayed
         self._streams = {
-            Event.STDOUT: _Stream("stdout", job, tag, write),
-            Event.STDERR: _Stream("stderr", job, tag, write),
+            event: _Stream(event.name.lower(), job, tag, lambda name, data: self.write(name, data))
+            for event in (Event.STDOUT, Event.STDERR)
         }
-        self._decoders = {pipe: Decoder(is_relayed) for pipe in self._streams}
+        self._decoders: dict[tuple[Event, int | None], Decoder] = {}
+        self._ranks: dict[int, int] = {}  # where frames bear another number
 
     @property
     def is_complete(self) -> bool:
         """Whether all could be written. As with `tee`, a full disk does not stop the job."""
         return all(stream.is_complete for stream in self._streams.values())
 
-    def receive(self, pipe: Event, data: bytes) -> None:
-        """Take the next bytes of mpiexec's STDOUT or STDERR."""
+    def renumber(self, ranks: Mapping[int, int]) -> None:
+        """From now on, frames that bear these numbers are of these ranks."""
+        self._ranks |= ranks
+        for stream in self._streams.values():
+            stream.end()
+            stream.make_files(max(ranks.values()) + 1, is_running=True)
+
+    def receive(self, pipe: Event, data: bytes, source: int | None = None) -> None:
+        """Take the next bytes of the STDOUT or STDERR of `source`; none, at its end."""
+        decoder = self._decoders.pop((pipe, source), None) or Decoder(self._is_relayed)
+        if data:
+            self._decoders[pipe, source] = decoder
         texts: dict[tuple[Event, int | None], list[bytes]] = {}  # so that each is written once
-        for piece in self._decoders[pipe].decode(data):
+        for piece in decoder.decode(data):
             if isinstance(piece, bytes):
                 texts.setdefault((pipe, None), []).append(piece)
             elif piece.event in self._streams:
-                texts.setdefault((piece.event, piece.rank), []).append(piece.body)
+                writer = self._ranks.get(piece.rank, piece.rank)
+                texts.setdefault((piece.event, writer), []).append(piece.body)
             else:
-                self._on_report(piece)
+                self.reports.append(piece)
         for (stream, rank), pieces in texts.items():
             self._streams[stream].receive(rank, b"".join(pieces))
 
@@ -56,14 +63,14 @@ class Output:
             stream.show_overdue()
 
     def end(self) -> None:
-        for pipe in self._decoders:
-            self.receive(pipe, b"")
+        for pipe, source in list(self._decoders):
+            self.receive(pipe, b"", source)
         for stream in self._streams.values():
             stream.end()
 
 
 class _Stream:
-    """The job's "stdout" or its "stderr". In place of a rank, None stands for mpiexec itself."""
+    """The job's "stdout" or its "stderr". In place of a rank, None stands for mpiexec or ssh."""
 
     def __init__(
         self, name: str, job: JobSpec, tag: str, write: Callable[[str, bytes], None]
@@ -76,15 +83,19 @@ class _Stream:
         self._unfinished: dict[int | None, tuple[bytes, float]] = {}  # with the time it began
         self._open_on_console: set[int | None] = set()  # who is mid-line: at most one rank
         self._open_in_file: set[int | None] = set()
-        if job.output_folder is not None:
-            for rank in range(job.size):
-                try:
-                    self._file(rank).parent.mkdir(parents=True, exist_ok=True)
-                    self._file(rank).open("ab" if job.is_restart else "wb").close()
-                except OSError as error:
-                    if not job.is_restart:
-                        raise
-                    self._note_loss(str(self._file(rank)), error)
+        self._files = 0
+        self.make_files(job.size, is_running=job.is_restart)
+
+    def make_files(self, size: int, is_running: bool) -> None:
+        while self._job.output_folder is not None and self._files < size:
+            file, self._files = self._file(self._files), self._files + 1
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.open("ab" if self._job.is_restart else "wb").close()
+            except OSError as error:
+                if not is_running:
+                    raise
+                self._note_loss(str(file), error)
 
     def receive(self, rank: int | None, text: bytes) -> None:
         now = time.monotonic()
@@ -122,7 +133,7 @@ class _Stream:
         stamp = time.ctime() if self._job.timestamps and rank is not None else ""
         tag = "" if rank is None else self._tag.format(rank=rank, stream=self._name)
         self._write(_prefixed(text, stamp + tag, rank, self._open_on_console))
-        if self._job.output_folder is not None and rank is not None and rank < self._job.size:
+        if rank is not None and rank < self._files:
             # Opened each time, since a large job has more files than a process may keep open.
             try:
                 with self._file(rank).open("ab") as file:

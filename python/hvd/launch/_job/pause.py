@@ -26,6 +26,10 @@ class Pause:
         self._suspend_at = math.inf
         self._paused_seconds = 0.0
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._is_wanted or self._are_ranks_paused
+
     def clock(self) -> float:
         """The time, less that of the pauses."""
         return time.monotonic() - self._paused_seconds

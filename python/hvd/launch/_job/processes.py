@@ -1,4 +1,4 @@
-"""Starting the launcher, and making sure that nothing of it outlives us."""
+"""Starting processes, and making sure that nothing of them outlives us."""
 
 import contextlib
 import ctypes
@@ -11,35 +11,40 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 # A launcher that dies unasked leaves orphans, such as an ssh. This shows whose they were.
-_MARK = "HVD_LAUNCH_ID"
+MARK = "HVD_LAUNCH_ID"
 
 
 class Tree:
-    """A process and its descendants on this host."""
+    """Some processes, and their descendants on this host."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self._mark = secrets.token_hex(16)
+        self._roots: list[subprocess.Popen[bytes]] = []
+        self._members: set[psutil.Process] = set()  # which tells a reused id from the original
+
+    def start(
         self,
         command: Sequence[str],
         env: Mapping[str, str],
-        share_stdin: bool,
-        pipe_stdin: bool = False,
+        stdin: int | None = subprocess.DEVNULL,
+        stderr: int = subprocess.PIPE,
         death_signal: int = signal.SIGTERM,
-    ) -> None:
-        """Its input is a pipe, or else ours, or else empty. If we die, it gets `death_signal`."""
+    ) -> "subprocess.Popen[bytes]":
+        """Its output is a pipe. If we die, it gets `death_signal`."""
         prctl = ctypes.CDLL(None).prctl
-        self._mark = secrets.token_hex(16)
-        self.root = subprocess.Popen(
+        root = subprocess.Popen(
             command,
-            env={**env, _MARK: self._mark},
-            stdin=subprocess.PIPE if pipe_stdin else None if share_stdin else subprocess.DEVNULL,
+            env={**env, MARK: self._mark},
+            stdin=stdin,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=stderr,
             # Or it would get each Ctrl-C twice, from the terminal and from us, and skip the grace
             # that it gives the ranks.
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, death_signal),
         )
-        self._members: set[psutil.Process] = set()  # which tells a reused id from the original
+        self._roots = [*(other for other in self._roots if other.returncode is None), root]
+        return root
 
     def note_members(self) -> None:
         """Remember the descendants: once their parent has died, nothing leads to them."""
@@ -48,11 +53,10 @@ class Tree:
             with contextlib.suppress(psutil.Error, OSError):  # gone, or another user's
                 process = psutil.Process(pid)
                 children.setdefault(process.ppid(), []).append(process)
-                if process.environ().get(_MARK) == self._mark:
+                if process.environ().get(MARK) == self._mark:
                     self._members.add(process)
         parents = [member.pid for member in self._living()]
-        if self.root.poll() is None:
-            parents.append(self.root.pid)
+        parents += [root.pid for root in self._roots if root.poll() is None]
         while parents:
             found = children.pop(parents.pop(), [])
             self._members.update(found)
@@ -61,7 +65,8 @@ class Tree:
     def kill(self) -> None:
         """End them all. On other hosts, the launcher's daemons notice and do the same."""
         self.note_members()
-        self.root.kill()
+        for root in self._roots:
+            root.kill()
         killed: set[psutil.Process] = set()
         while members := self._living() - killed:
             for member in members:
@@ -69,7 +74,8 @@ class Tree:
                     member.kill()
             killed |= members
             self.note_members()  # one may have forked since we looked
-        self.root.wait()
+        for root in self._roots:
+            root.wait()
 
     def _living(self) -> set[psutil.Process]:
         return {member for member in self._members if member.is_running()}

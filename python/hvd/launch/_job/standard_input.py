@@ -11,8 +11,9 @@ import os
 import re
 import select
 import stat
-import subprocess
+from collections.abc import Collection
 
+from hvd.launch._job.outlet import Outlet
 from hvd.launch._mpi import Family
 from hvd.launch._rank import piece_of_input
 from hvd.launch._spec import JobSpec
@@ -91,64 +92,50 @@ class Source:
 
 
 class Pump:
-    """Moves `source` into the pipe of `launcher`, if that has one."""
+    """Moves `source` into `outlet`, for the process whose frames bear the number `reader`."""
 
     def __init__(
-        self, source: Source | None, launcher: "subprocess.Popen[bytes]", piece_bytes: int
+        self, source: Source | None, outlet: Outlet, reader: int, piece_bytes: int = _PIECE_BYTES
     ) -> None:
         self._source = source
-        self._pipe, launcher.stdin = launcher.stdin, None
+        self._outlet = outlet
+        self._reader = reader
         self._piece_bytes = piece_bytes
         self._has_reader = self._has_ended = False
-        self._unsent = b""
-        self._unread = 0  # by rank 0, of the last piece
-        if self._pipe is not None:
-            os.set_blocking(self._pipe.fileno(), False)
-        if source is None:
-            self.end()
+        self._unread = 0  # by the reader, of the last piece
 
     def awaited(self) -> dict[int, int]:
         """The descriptor and event after which `advance` has something to do, if there is one."""
-        if self._pipe is None or not self._has_reader:
-            return {}
-        writing = {self._pipe.fileno(): select.POLLOUT}
-        if self._unsent:
-            return writing
-        if self._source is None or self._has_ended or self._unread or not self._source.is_ours:
-            return {}
-        return writing if self._source.ahead else {0: select.POLLIN}
+        return {0: select.POLLIN} if self._wants_piece() else {}
 
-    def advance(self) -> None:
-        if self._pipe is None or not self.awaited():
+    def advance(self, ready: Collection[int]) -> None:
+        if self._source is None or not (0 in ready or self._source.ahead):
             return
-        try:
-            if self._source is not None and not self._unsent:
+        if self._wants_piece():
+            with contextlib.suppress(BlockingIOError):
                 piece = self._source.peek()[: self._piece_bytes]
-                self._unsent, self._unread = piece_of_input(piece), len(piece)
-                self._has_ended = not piece
-            self._unsent = self._unsent[os.write(self._pipe.fileno(), self._unsent) :]
-        except BlockingIOError:
-            pass
-        except BrokenPipeError:
-            self.close()
+                self._unread, self._has_ended = len(piece), not piece
+                self._outlet.send(piece_of_input(piece))
 
-    def start(self) -> None:
-        self._has_reader = True
+    def note_started(self, number: int) -> None:
+        if number == self._reader:
+            self._has_reader = True
+            if self._source is None:
+                self.note_ended(number)
 
     def note_taken(self, count: int) -> None:
         if self._source is not None:
             self._source.take(count)
             self._unread -= count
 
-    def end(self) -> None:
-        if not self._has_ended:
+    def note_ended(self, number: int) -> None:
+        if number == self._reader and not self._has_ended:
             self._has_ended = True
-            self._unsent += piece_of_input(b"")
+            self._outlet.send(piece_of_input(b""))
 
-    def close(self) -> None:
-        if self._pipe is not None:
-            self._pipe.close()
-            self._pipe = None
+    def _wants_piece(self) -> bool:
+        is_due = self._has_reader and self._outlet.is_open and not (self._has_ended or self._unread)
+        return is_due and self._source is not None and self._source.is_ours
 
 
 def _read(count: int) -> bytes:

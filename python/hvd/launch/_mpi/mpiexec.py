@@ -11,12 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvd._bootstrap import network
-from hvd.launch import _rank
+from hvd.launch import _shell
 from hvd.launch._mpi.installation import Family, Installation, open_mpi_setting
-from hvd.launch._spec import JobSpec
+from hvd.launch._spec import GLOO_TAG, JobSpec
 
-# As with Horovod, these stay on this host under Open MPI; so do names that it cannot forward.
-_KEPT_BACK = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY|.*\W.*|")
 _LOOPBACK = ("localhost", "127.0.0.1")
 _DIVERSION = re.compile(r"--?(outfile|errfile|output|xml|merge-stderr)")
 
@@ -46,8 +44,8 @@ def diverts_output(job: JobSpec) -> bool:
 
 def output_tag(job: JobSpec, mpi: Installation) -> str:
     """What Horovod's users see before each line, as a format with a `rank` and a `stream`."""
-    if job.as_gloo:
-        return "[{rank}]<{stream}>:"
+    if job.first_size:
+        return GLOO_TAG
     if mpi.library.family is Family.OPEN_MPI:
         return "[1,{rank}]<{stream}>:" + (" " if mpi.library.version[0] >= 5 else "")
     return "[{rank}] "
@@ -55,12 +53,9 @@ def output_tag(job: JobSpec, mpi: Installation) -> str:
 
 def invocation(job: JobSpec, mpi: Installation, scratch: Path) -> Invocation:
     """How to start `job`. Files that the launcher needs go in the folder `scratch`."""
-    env = {name: value for name, value in os.environ.items() if not _rank.is_place_variable(name)}
-    call = Invocation([str(mpi.launcher), "-n", str(job.size)], env | dict(job.variables))
-    # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
-    call.prefer(PYTHONUNBUFFERED="1")
-    if job.interfaces:
-        call.env["NCCL_SOCKET_IFNAME"] = ",".join(job.interfaces)
+    if bare := next((host.name for host in job.hosts if ":" in host.name), None):
+        raise ValueError(f"mpiexec takes no IPv6 address, such as {bare}. Give a name, or --gloo.")
+    call = Invocation([str(mpi.launcher), "-n", str(job.size)], _shell.environment(job))
     ssh_options = _ssh_options(job, scratch)
     if mpi.library.family is Family.OPEN_MPI:
         _for_open_mpi(call, job, mpi, ssh_options)
@@ -75,20 +70,11 @@ def invocation(job: JobSpec, mpi: Installation, scratch: Path) -> Invocation:
 
 
 def _ssh_options(job: JobSpec, scratch: Path) -> str:
-    options = []
-    if job.ssh_port is not None:
-        if not 0 < job.ssh_port < 1 << 16:
-            raise ValueError(f"the ssh port is {job.ssh_port}. Give one from 1 to 65535.")
-        options.append(f"-p {job.ssh_port}")
-    if job.ssh_identity_file is not None:
-        key = Path(job.ssh_identity_file).expanduser().absolute()
-        if not key.is_file():
-            raise ValueError(f"the ssh identity file {key} does not exist. Check the path.")
-        if re.search(r"[^\w./-]", str(key)):  # launchers split these options, and know no quotes
-            (scratch / "identity").symlink_to(key)
-            key = scratch / "identity"
-        options.append(f"-i {key}")
-    return " ".join(options)
+    options = _shell.ssh_options(job)
+    if re.search(r"[^\w./-]", options.get("-i", "")):  # launchers split these, and know no quotes
+        (scratch / "identity").symlink_to(options["-i"])
+        options["-i"] = str(scratch / "identity")
+    return " ".join(f"{flag} {value}" for flag, value in options.items())
 
 
 def _extend(call: Invocation, variable: str, words: str) -> None:
@@ -122,7 +108,7 @@ def _for_open_mpi(call: Invocation, job: JobSpec, mpi: Installation, ssh_options
     if job.interfaces and not any("btl_tcp_if_" in word for word in job.mpi_arguments):
         _choose_open_mpi_interfaces(call, job, mpi)
     for name in sorted(call.env):
-        if not _KEPT_BACK.fullmatch(name):
+        if not _shell.KEPT_BACK.fullmatch(name):
             call.arguments += ["-x", name]
 
 

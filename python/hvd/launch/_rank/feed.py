@@ -13,14 +13,14 @@ import termios
 import time
 
 _READ_BYTES = 64 << 10
-_LENGTH_BYTES = 4
+LENGTH_BYTES = 4
 # No event says that a pipe has become empty. We look again after this share of the wait so far.
 _WAIT_SHARE = 1 / 8
 _LONGEST_WAIT_SECONDS = 0.25
 
 
 def piece_of_input(data: bytes) -> bytes:
-    return len(data).to_bytes(_LENGTH_BYTES, "big") + data
+    return len(data).to_bytes(LENGTH_BYTES, "big") + data
 
 
 class Feed:
@@ -71,13 +71,13 @@ class Feed:
         """False at the end."""
         data = os.read(0, _READ_BYTES)
         self._arrived += data
-        while len(self._arrived) >= _LENGTH_BYTES:
-            end = _LENGTH_BYTES + int.from_bytes(self._arrived[:_LENGTH_BYTES], "big")
-            if end == _LENGTH_BYTES:
+        while len(self._arrived) >= LENGTH_BYTES:
+            end = LENGTH_BYTES + int.from_bytes(self._arrived[:LENGTH_BYTES], "big")
+            if end == LENGTH_BYTES:
                 return False
             if end > len(self._arrived):
                 break
-            self._waiting, self._arrived = self._arrived[_LENGTH_BYTES:end], self._arrived[end:]
+            self._waiting, self._arrived = self._arrived[LENGTH_BYTES:end], self._arrived[end:]
         return bool(data)
 
     def close(self) -> int:

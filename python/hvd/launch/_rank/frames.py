@@ -1,4 +1,4 @@
-"""How a rank's output and reports reach horovodrun: in frames, through mpiexec's standard error.
+"""How a rank's output and reports reach horovodrun: in frames, through its standard error.
 
 That route is open wherever MPI works, whereas a port of horovodrun's may be behind a firewall. It
 also keeps a rank's last words ahead of the report of its end.
@@ -26,7 +26,7 @@ _FRAME = re.compile(_MARK + rb"([OESAMPTWFXI])(\d{8})([A-Za-z0-9+/=]*) *\r?\n")
 class Event(enum.Enum):
     STDOUT = b"O"
     STDERR = b"E"
-    STARTED = b"S"  # the body is the job's size
+    STARTED = b"S"  # under mpiexec, the body is the job's size
     ALIVE = b"A"
     IN_INIT = b"M"  # the command has called MPI_Init; under Open MPI that cannot be seen
     TOGGLED = b"P"  # the command has been paused, or resumed
@@ -36,6 +36,7 @@ class Event(enum.Enum):
     FINISHED = b"F"
     FAILED = b"X"
     INTERRUPTED = b"I"  # it failed after a signal, so the fault lies elsewhere
+    GONE = b"G"  # never sent: we have seen the rank's process end, and the body is its code
 
 
 class Frame(NamedTuple):

@@ -1,4 +1,4 @@
-"""What horovodrun tells a rank's process, on that process's command line."""
+"""What horovodrun tells a rank's process, which under mpiexec is on its command line."""
 
 import base64
 import json
@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _WORD_BYTES = 60_000  # Linux refuses an argument of 128 KiB
+_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+
+PROGRAM = [sys.executable, "-I", "-S", "-B", _SCRIPT]
 
 
 class Orders(NamedTuple):
@@ -29,8 +32,7 @@ class Orders(NamedTuple):
         """
         text = base64.b64encode(zlib.compress(json.dumps(self).encode())).decode()
         words = [text[start : start + _WORD_BYTES] for start in range(0, len(text), _WORD_BYTES)]
-        script = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
-        return [sys.executable, "-I", "-S", "-B", script, *words]
+        return [*PROGRAM, *words]
 
     @classmethod
     def from_arguments(cls, words: Sequence[str]) -> "Orders":

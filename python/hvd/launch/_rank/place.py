@@ -1,6 +1,7 @@
 """A rank's place in its job, in the variables that Horovod's scripts read."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from hvd._common import launchers
@@ -38,6 +39,29 @@ def variables(size: int, gloo_placement: Sequence[tuple[str, int]]) -> dict[str,
         peers = [name for name, ranks in gloo_placement if ranks > local_rank or name == host]
         found.update(zip(_GLOO_HOST, (host, str(peers.index(host)), str(len(peers))), strict=True))
         found |= _as_named_by(launchers.GLOO, facts)
+    return found
+
+
+def places(hosts: Sequence[str]) -> list[dict[str, str]]:
+    """The variables of each rank of a job without mpiexec, given the host of each."""
+    local_sizes = Counter(hosts)
+    cross_sizes = Counter(rank for size in local_sizes.values() for rank in range(size))
+    on_host: Counter[str] = Counter()
+    on_rail: Counter[int] = Counter()
+    found = []
+    for rank, host in enumerate(hosts):
+        local_rank = on_host[host]
+        numbers = rank, len(hosts), local_rank, local_sizes[host]
+        facts = dict(zip(launchers.Variables._fields, map(str, numbers), strict=True))
+        cross = host, str(on_rail[local_rank]), str(cross_sizes[local_rank])
+        found.append(
+            _as_named_by(launchers.OPEN_MPI, facts)
+            | _as_named_by(launchers.GLOO, facts)
+            | dict(zip(_GLOO_HOST, cross, strict=True))
+            | {_NODE_RANK: str(local_rank)}
+        )
+        on_host[host] += 1
+        on_rail[local_rank] += 1
     return found
 
 

@@ -28,10 +28,11 @@ _POLL_SECONDS = 0.05  # no signal tells of the end of a process that is not our 
 class Relay:
     """Blocks while horovodrun does not read, which in turn holds up the command."""
 
-    def __init__(self, rank: int, silence_seconds: float) -> None:
+    def __init__(self, rank: int, silence_seconds: float, lingers: bool) -> None:
+        """It `lingers` where its exit would end the other ranks."""
         self._rank = rank
         self._beat_seconds = silence_seconds / _BEATS_PER_SILENCE
-        self._is_heard = False
+        self._lingers = lingers
         self._outputs: dict[int, Event] = {}  # by descriptor, while they are open
         self._requests: set[int] = set()  # the detour's, likewise
         self._detour: Detour | None = None
@@ -39,16 +40,15 @@ class Relay:
         self._wakeups, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
 
-    def open(self, relays_output: bool, relays_input: bool) -> dict[int, int]:
+    def open(self, relays_output: bool, relays_input: bool, has_input: bool) -> dict[int, int]:
         """Descriptors for the command, by the numbers that it must know them by."""
         given = {}
-        if relays_input and self._rank == 0:
+        if relays_input and has_input:
             self._feed = Feed()
             given[0] = self._feed.for_command
         elif relays_input:  # MPICH gives a pipe that never ends
             given[0] = os.open(os.devnull, os.O_RDONLY)
         if relays_output:
-            self._is_heard = True
             for number, event in ((1, Event.STDOUT), (2, Event.STDERR)):
                 reader, given[number] = _terminal_or_pipe() if number == 1 else os.pipe()
                 self._outputs[reader] = event
@@ -107,7 +107,7 @@ class Relay:
             for reader in self._outputs:
                 _keep_reading(reader)
         self.await_end_of_input(GRACE_SECONDS if code == 0 else _LEFTOVER_SECONDS)
-        if code != 0 and self._is_heard and command.is_terminated:
+        if code != 0 and self._lingers and command.is_terminated:
             # At our exit, mpiexec would kill the ranks that caught the signal to save their work.
             since = len(command.signals)
             self.send(Event.WAITING)

@@ -16,7 +16,7 @@ _FRAMEWORKS = {"TensorFlow": "tensorflow", "PyTorch": "torch", "MXNet": "mxnet"}
 def report() -> str:
     """The whole text. Starts no MPI and imports no framework."""
     found, problems = _examine_mpi()
-    has_mpi = "MPI" in found
+    has_mpi = "Launcher" in found
     has_nccl = False
     try:
         found["Vector path"] = _describe_vector_path(settings.read_settings().vector_path)
@@ -30,10 +30,11 @@ def report() -> str:
         problems.append(conflict)
 
     frameworks = {name: _compat.extension_available(module) for name, module in _FRAMEWORKS.items()}
-    operations = {"NCCL": has_nccl, "DDL": False, "CCL": False, "MPI": has_mpi, "Gloo": False}
+    # What Horovod does with Gloo, hvd does with its own TCP transport.
+    operations = {"NCCL": has_nccl, "DDL": False, "CCL": False, "MPI": has_mpi, "Gloo": True}
     sections = {
         "Available Frameworks": _boxes(frameworks),
-        "Available Controllers": _boxes({"MPI": has_mpi, "Gloo": False}),
+        "Available Controllers": _boxes({"MPI": has_mpi, "Gloo": True}),
         "Available Tensor Operations": _boxes(operations),
         f"Found by hvd {_core.__version__}": [f"{k + ':':<13}{v}" for k, v in found.items()],
         "To mend": problems or ["nothing"],
@@ -53,7 +54,11 @@ def _examine_mpi() -> tuple[dict[str, str], list[str]]:
     found = {"Python": f"{sys.version.split()[0]} ({sys.executable})"}
     try:
         library = installation.find_library(sys.executable)
-        found["MPI"] = str(library)
+    except RuntimeError:
+        found["MPI"] = "none, so jobs run over TCP; for why, try `horovodrun --mpi -np 1 true`"
+        return found, []
+    found["MPI"] = str(library)
+    try:
         found["Launcher"] = str(installation.find_launcher(library).launcher)
     except RuntimeError as error:
         return found, [str(error)]

@@ -1,5 +1,6 @@
 """The signed channel between a launcher and its ranks."""
 
+import contextlib
 import json
 import pickle
 import socket
@@ -8,8 +9,14 @@ import pytest
 
 from hvd._bootstrap.channel import Message, SignedConnection
 from hvd.launch._hosts.lists import Host
-from hvd.launch._job.server import serving
+from hvd.launch._job.server import Channels
 from hvd.launch._spec import JobSpec
+
+
+@contextlib.contextmanager
+def serving(job, answer):
+    with contextlib.closing(Channels(job, {"NAME": answer})) as channels:
+        yield channels.invitations(job.hosts)["NAME"]
 
 
 def test_one_host_needs_no_port():

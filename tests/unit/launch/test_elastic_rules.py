@@ -13,7 +13,7 @@ from hvd.launch import cli
 from hvd.launch._elastic import root_cause
 from hvd.launch._elastic.pool import Pool
 from hvd.launch._hosts import lists
-from hvd.launch._job.monitor import Failure, Outcome
+from hvd.launch._job import Failure, Outcome
 from hvd.launch._options.flags import parse
 from hvd.launch._spec import JobSpec
 
@@ -76,6 +76,14 @@ def test_wrong_flags_are_refused(flags, message):
 def test_ranks_stay_where_they_are(listed, current, expected):
     pool = Pool(lambda: lists.parse_list(listed), None)
     assert pool.placement(4, lists.parse_list(current)) == lists.parse_list(expected)
+
+
+def test_an_excluded_host_keeps_its_living_ranks_and_gets_no_more():
+    pool, alive = Pool(lambda: lists.parse_list("a:3,b:2"), None), lists.parse_list("a:2,b:1")
+    pool.exclude("a")
+    assert pool.placement(9, alive, are_alive=True) == lists.parse_list("a:2,b:2")
+    assert pool.placement(9, alive) == lists.parse_list("b:2")
+    assert (pool.slots_in_prospect(alive), pool.slots_in_prospect()) == (4, 2)
 
 
 def test_a_failed_host_cools_down_for_longer_each_time(monkeypatch):

@@ -42,6 +42,8 @@ def test_host_files_as_people_save_them(data):
         ("b slots=2 c slots=2", "is not a host"),
         ("b;reboot:2", "'b;reboot' is not a host name"),
         ("$(id) slots=2", "is not a host name"),
+        ("[::1;id]:2", "is not a host name"),
+        ("fd00::1:2", "is not a host"),
         ("-oProxyCommand slots=2", "is not a host name"),
     ],
 )
@@ -84,6 +86,10 @@ def test_a_list_of_hosts():
         lists.parse_list("a:1,b")
     with pytest.raises(ValueError, match="not a host name"):
         lists.parse_list("a`id`:1")
+
+
+def test_an_ipv6_address_stands_in_brackets():
+    assert read("[FD00:0::2] slots=2\n[fd00::3]:4\n") == [("fd00::2", 2), ("fd00::3", 4)]
 
 
 def test_the_default_is_this_host_or_the_lsf_allocation(monkeypatch):

@@ -110,15 +110,14 @@ def test_flags_become_variables():
 def test_a_config_file_does_the_same(data, capsys):
     described = configured(data)
     assert described.variables == VARIABLES
-    assert described.as_gloo
-    assert len(capsys.readouterr().err.splitlines()) == 1  # that Gloo means MPI
+    assert (described.controller, capsys.readouterr().err) == ("gloo", "")
 
 
 def test_flags_win_over_the_config_wherever_they_stand():
     described = configured(CONFIG, "--stall-check --mpi", "--fusion-threshold-mb 0")
     changes = {"HOROVOD_STALL_CHECK_DISABLE": "0", "HOROVOD_FUSION_THRESHOLD": "0"}
     assert described.variables == VARIABLES | changes
-    assert not described.as_gloo
+    assert described.controller == "mpi"
 
 
 def test_empty_and_unknown_parts_of_a_config_are_passed_over(capsys):

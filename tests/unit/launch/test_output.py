@@ -13,9 +13,9 @@ from hvd.launch._spec import JobSpec
 FAILURE = Frame(Event.FAILED, 1, b"-9 node")
 
 
-def receiver(size=3, reports=None, is_relayed=True, **options):
+def receiver(size=3, is_relayed=True, **options):
     job = JobSpec(["true"], size, [], 30, **options)
-    return output.Output(job, "[{rank}] ", is_relayed, lambda report: reports.append(report))
+    return output.Output(job, "[{rank}] ", is_relayed)
 
 
 def printed(rank, text):
@@ -46,10 +46,10 @@ def test_lines_stay_whole_however_they_are_cut(prefix, seed, capsysbinary):
     lines = [prefix + frame for frame in b"".join(sent).splitlines(keepends=True)]
     lines.insert(rng.randrange(len(lines)), b"mpiexec's own\n")
 
-    reports = []
-    deliver(b"".join(lines), receiver(reports=reports, output_folder="out"), rng)
+    received = receiver(output_folder="out")
+    deliver(b"".join(lines), received, rng)
 
-    assert reports == [FAILURE]
+    assert received.reports == [FAILURE]
     out, err = capsysbinary.readouterr()
     assert err == b"mpiexec's own\n"
     for rank, text in texts.items():
@@ -66,10 +66,10 @@ def test_frames_have_one_size():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_output_that_is_not_relayed_loses_only_the_reports(seed, capsys):
-    reports = []
+    out = receiver(is_relayed=False)
     wire = b"10%\r\x1e20%" + FAILURE.encode() + b"\r30%\n"
-    deliver(wire, receiver(reports=reports, is_relayed=False), random.Random(seed))
-    assert (reports, capsys.readouterr().err) == ([FAILURE], "10%\r\x1e20%\r30%\n")
+    deliver(wire, out, random.Random(seed))
+    assert (out.reports, capsys.readouterr().err) == ([FAILURE], "10%\r\x1e20%\r30%\n")
 
 
 def test_a_progress_bar_shows_before_its_line_ends(capsys, monkeypatch):

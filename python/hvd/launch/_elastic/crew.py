@@ -17,7 +17,7 @@ from hvd.launch._job import Channels, TcpLauncher
 from hvd.launch._spec import JobSpec
 
 # A worker that has been sent away allows itself 10 s, and its children get 2 s more.
-_LEAVING_SECONDS = 15.0
+LEAVING_SECONDS = 15.0
 
 
 class Crew:
@@ -41,7 +41,7 @@ class Crew:
         self.has_news = False  # for the workers
         self.has_told_news = False
         self.is_resizing = False
-        own = dict.fromkeys((launchers.STORE, ELASTIC_VARIABLE), self._answer)
+        own: dict[str, Answer] = dict.fromkeys((launchers.STORE, ELASTIC_VARIABLE), self._answer)
         self._channels = Channels(job, {**services, **own})
         self._started: dict[int, str] = {}  # the host of each process that may still run
         self._leaving: dict[int, float] = {}  # with the time at which it is killed
@@ -80,18 +80,20 @@ class Crew:
                 self.kill([worker])
             else:
                 self.roster.remove(worker)
-                self._leaving[worker.number] = self.launcher.heartbeats.now + _LEAVING_SECONDS
+                self._leaving[worker.number] = self.launcher.heartbeats.now + LEAVING_SECONDS
 
     def kill(self, workers: Iterable[Worker]) -> None:
         for worker in list(workers):
             self.roster.remove(worker)
             self.launcher.remove(worker.number)
 
-    def abandon(self, hosts: Sequence[str]) -> None:
-        self.kill(worker for worker in self.roster.workers.values() if worker.host in hosts)
-        for number, host in self._started.items():
-            if host in hosts:
-                self.launcher.remove(number)
+    def abandon(self, numbers: Sequence[int]) -> bool:
+        """Kill these processes, dismissed or not. Returns whether any was a member's."""
+        workers = [self.roster.workers[n] for n in numbers if n in self.roster.workers]
+        self.kill(workers)
+        for number in numbers:
+            self.launcher.remove(number)
+        return any(worker in self.roster.members for worker in workers)
 
     def advance(self) -> None:
         with contextlib.suppress(BlockingIOError):

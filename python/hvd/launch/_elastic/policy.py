@@ -83,4 +83,4 @@ class Policy:
 
 
 def spelled(hosts: Sequence[Host]) -> str:
-    return ",".join(f"{name}:{ranks}" for name, ranks in hosts)
+    return ",".join(f"[{name}]:{n}" if ":" in name else f"{name}:{n}" for name, n in hosts)

@@ -12,22 +12,30 @@ from hvd.launch._spec import JobSpec
 
 
 class Restarting:
-    def __init__(self, job: JobSpec, policy: Policy, mpi: Installation) -> None:
+    def __init__(
+        self,
+        job: JobSpec,
+        policy: Policy,
+        mpi: Installation,
+        services: Mapping[str, Answer],
+        owns_process: bool,
+    ) -> None:
         self._job = mpiexec.as_placed(job, mpi)
         self._policy = policy
         self._mpi = mpi
+        self._services = {**services, ELASTIC_VARIABLE: self._answer}
+        self._owns_process = owns_process
         self._reports: dict[int, Message] = {}
         self._is_resizing = False
         self.placement = self._job.placement
 
-    def run(
-        self, owns_process: bool, source: Source | None, services: Mapping[str, Answer]
-    ) -> Outcome | None:
+    def run(self, source: Source | None) -> Outcome | None:
         """None if all ranks are to start again."""
         job, store = self._job, self._policy.store
         informed = replace(job, variables={**job.variables, **store.variables_for(job)})
-        services = {**services, ELASTIC_VARIABLE: self._answer}
-        outcome = monitor.run(informed, self._mpi, owns_process, source, services, store.on_ending)
+        outcome = monitor.run(
+            informed, self._mpi, self._owns_process, source, self._services, store.on_ending
+        )
         self._policy.ranks = outcome.ranks
         if outcome.signal is not None:
             return outcome

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from hvd._bootstrap import Answer
 from hvd.launch._elastic.commit_store import CommitStore
+from hvd.launch._elastic.crew import Crew
 from hvd.launch._elastic.discovery import Discovery
 from hvd.launch._elastic.elasticity import Elasticity
 from hvd.launch._elastic.in_place import InPlace
@@ -52,10 +53,13 @@ def run(
                 now = _next_job(job, policy, hosts)
                 if source is not None and now.is_restart:
                     source.rewind()
-                start = (
-                    InPlace(now, policy, numbers) if mpi is None else Restarting(now, policy, mpi)
-                )
-                outcome, hosts = start.run(owns_process, source, services or {}), start.placement
+                start: InPlace | Restarting
+                if mpi is None:
+                    crew = Crew(now, store, services or {}, numbers)
+                    start = InPlace(now, policy, crew, owns_process)
+                else:
+                    start = Restarting(now, policy, mpi, services or {}, owns_process)
+                outcome, hosts = start.run(source), start.placement
         except GivingUp as reason:
             outcome = Outcome(policy.status, f"{reason}{store.hand_over()}", ranks=policy.ranks)
         except signals.Interrupted as interruption:

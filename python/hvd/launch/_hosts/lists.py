@@ -1,5 +1,6 @@
 """Lists of hosts: from -H, from a host file, or from LSF."""
 
+import ipaddress
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from hvd.launch._messages import excerpt
 # Launchers put names on ssh's command line, so none may look like an option or like shell syntax.
 _NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
 _ENTRY = re.compile(
-    r"(?P<name>[^ :]+)(?:(?: ?: ?| slots ?= ?)(?P<slots>[^ ]*))?(?: max[-_]slots ?= ?\d+)?",
+    r"(?P<name>\[[^ ]*\]|[^ :]+)(?:(?: ?: ?| slots ?= ?)(?P<slots>[^ ]*))?(?: max[-_]slots ?= ?\d+)?",
     re.IGNORECASE,
 )
 
@@ -118,18 +119,34 @@ def _parse_lines(data: bytes, source: str, default_slots: int) -> Iterator[Host]
 def _parse(entry: str, default_slots: str) -> Host:
     entry = " ".join(entry.split())
     match = _ENTRY.fullmatch(entry)
-    if not match:
-        raise ValueError(f"{excerpt(entry)} is not a host. Write 'name slots=4' or 'name:4'.")
+    if not match or (entry.count(":") > 2 and not entry.startswith("[")):
+        raise ValueError(
+            f"{excerpt(entry)} is not a host. Write 'name slots=4', 'name:4' or '[fd00::1]:4'."
+        )
     name, slots = match["name"], default_slots if match["slots"] is None else match["slots"]
-    if not _NAME.fullmatch(name):
+    written = name
+    if name.startswith("["):
+        name = _ipv6_address(name)
+    elif not _NAME.fullmatch(name):
         raise ValueError(
             f"{excerpt(name)} is not a host name. Use letters, digits, '.', '_' and, "
             "after the first character, '-'."
         )
     if not re.fullmatch(r"[0-9]{1,9}", slots):
         found = f"has {excerpt(slots)} for its" if slots else "has no"
-        raise ValueError(f"{name} {found} number of slots. Write a whole number, as in '{name}:4'.")
+        raise ValueError(
+            f"{name} {found} number of slots. Write a whole number, as in '{written}:4'."
+        )
     return Host(name, int(slots))
+
+
+def _ipv6_address(bracketed: str) -> str:
+    try:
+        if "%" not in bracketed:  # ranks cannot tell each other a link-local address
+            return str(ipaddress.IPv6Address(bracketed[1:].removesuffix("]")))
+    except ValueError:
+        pass
+    raise ValueError(f"{excerpt(bracketed)} is not a host name. Write IPv6 as in '[fd00::1]'.")
 
 
 def _merged(hosts: Iterable[Host]) -> list[Host]:

@@ -3,7 +3,7 @@
 import socket
 from functools import cache
 
-from hvd._bootstrap import network
+import psutil
 
 
 @cache
@@ -12,12 +12,14 @@ def is_local(name: str) -> bool:
     own = socket.gethostname()
     if name in ("localhost", own, own.partition(".")[0]):
         return True
+    entries = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
     # Debian gives a host's own names the second address, which no interface has.
-    return _resolve(name) in (*network.addresses().values(), "127.0.1.1")
+    return _resolve(name) in (*(entry.address for entry in entries), "127.0.1.1")
 
 
 def _resolve(name: str) -> str | None:
     try:
-        return socket.gethostbyname(name)
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return None  # ssh may still know it, from its own configuration
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])

@@ -1,7 +1,7 @@
 """Running one job to its end."""
 
 from hvd.launch._job import monitor, signals, standard_input
-from hvd.launch._job.outcome import Ending, Outcome
+from hvd.launch._job.outcome import Ending, Failure, Outcome
 from hvd.launch._job.processes import Tree
 from hvd.launch._job.server import Channels
 from hvd.launch._job.standard_input import Pump, Source
@@ -11,6 +11,7 @@ from hvd.launch._job.watch import Watch
 __all__ = [
     "Channels",
     "Ending",
+    "Failure",
     "Outcome",
     "Pump",
     "Source",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import select
 import shlex
 import shutil
@@ -22,6 +23,7 @@ from hvd.launch._rank import Event, Frame
 from hvd.launch._spec import GLOO_TAG, JobSpec
 
 _LOGINS_AT_ONCE = 8  # on one host: past 10, sshd drops some by default
+_DESCRIPTORS_EACH = 8  # two pipes, its connections, and some to spare
 _EXIT_SECONDS = 0.05  # from the end of a process's output to its own, of which no event tells
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGTSTP, *_rank.USER_SIGNALS)
 
@@ -85,6 +87,7 @@ class TcpLauncher:
             self._orders, number, has_input, os.getcwd(), {**env, **variables}
         )
         self._processes[number] = process = _Process(host, briefing)
+        _allow_descriptors(_DESCRIPTORS_EACH * len(self._processes))
         self.heartbeats.expect(number, name, is_timed=not host.is_local)
         if has_input or host.is_local:
             self._start(process)
@@ -189,3 +192,9 @@ class TcpLauncher:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.popen.wait(_EXIT_SECONDS)
         return bool(data)
+
+
+def _allow_descriptors(count: int) -> None:
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * count, most), most))

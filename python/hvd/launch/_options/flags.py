@@ -32,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(
             prog="horovodrun",
             usage="%(prog)s -np N [flags] command [arguments]",
-            description="Start a command on N ranks, through the launcher of the MPI in use.",
+            description="Start a command on N ranks, through MPI's launcher or else over TCP.",
         )
         self._no_effect = self.add_argument_group("accepted for Horovod's sake, with no effect")
 
@@ -99,11 +99,11 @@ def _add_hosts(parser: _Parser) -> None:
 
 
 def _add_mpi(parser: _Parser) -> None:
-    group = parser.add_argument_group("MPI")
+    group = parser.add_argument_group("transport")
     controllers = group.add_mutually_exclusive_group()
     for name, text in (
-        ("mpi", "the default"),
-        ("gloo", "run on MPI, and set HOROVOD_RANK and its siblings"),
+        ("mpi", "run on MPI: the default if there is one, unless the job is elastic"),
+        ("gloo", "run over TCP, which needs no MPI"),
         ("jsrun", "the same as --mpi"),
     ):
         controllers.add_argument(
@@ -133,7 +133,7 @@ def _add_elastic(parser: _Parser) -> None:
     add("--max-np", "--max-num-proc", type=int, metavar="N", help="most ranks (default: any)")
     add("--slots-per-host", type=int, metavar="N", help="for hosts that the script gives no slots")
     add("--elastic-timeout", type=float, metavar="S", help="the wait for hosts (default 600)")
-    add("--reset-limit", type=int, metavar="N", help="most restarts (default: no limit)")
+    add("--reset-limit", type=int, metavar="N", help="most resets (default: no limit)")
     add(
         "--blacklist-cooldown-range",
         type=float,

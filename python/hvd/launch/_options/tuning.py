@@ -144,7 +144,7 @@ OPTIONS = (
         "library_options.gloo_timeout_seconds",
         _number,
         "--gloo-timeout-seconds",
-        help="in an elastic job, the silence after which a host is lost (default 30)",
+        help="over TCP or in an elastic job, the silence after which a host is lost (default 30)",
     ),
 )
 

@@ -10,6 +10,7 @@ from hvd._compression import Compression
 from hvd._gradients import options as rules
 from hvd._gradients.options import identity
 from hvd._process_set import ProcessSet, check_process_set, check_registered, global_process_set
+from hvd._runtime import recovery
 
 # Variables travel in buckets of about this many elements. With fewer, each small gradient pays for
 # an op and a round; with more, less of the transfer hides behind the backward pass.
@@ -70,9 +71,10 @@ class ReductionPlan:
         return ValueError(explain(self.operation, problem))
 
     def reduces(self) -> bool:
-        """Whether this rank has others to reduce with."""
+        """Whether this rank has others to reduce with, or may get some."""
         check_registered(self.operation, self.process_set)
-        return bool(self.process_set.included()) and self.process_set.size() != 1
+        has_others = self.process_set.size() != 1 or recovery.may_resize()
+        return bool(self.process_set.included()) and has_others
 
     def scale_factors(self) -> tuple[float, float]:
         return 1 / self.gradient_predivide_factor, self.gradient_predivide_factor

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from hvd import _collectives
+from hvd import _collectives, _runtime
 from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import ReductionPlan
@@ -81,6 +81,8 @@ def distribute_in_place(optimizer: Any, plan: ReductionPlan) -> None:
 
 def _begin(wrapped: Any) -> None:
     _ = wrapped._agg_helper  # made now, to see what the program reduces before the first step
+    if _runtime.recovery.may_resize():
+        _ = wrapped._hvd_passes  # for a newcomer's to start afresh with the survivors'
     _collectives.register_optimizer(wrapped)
 
 

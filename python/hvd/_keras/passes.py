@@ -8,6 +8,7 @@ import base64
 import io
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from hvd._common import explain
 from hvd._gradients import ReductionPlan, identity
 
 Saved = dict[str, Any]  # fit for JSON
+
+_all: "WeakSet[PendingPasses]" = WeakSet()
 
 
 class PendingPasses:
@@ -32,6 +35,7 @@ class PendingPasses:
         self._epoch_steps: int | None = None  # if all ranks' epochs are known to end together
         self._epoch_start = 0
         self._is_in_step = True
+        _all.add(self)
 
     def is_started(self) -> bool:
         return bool(self._variables or self._restored)
@@ -69,6 +73,11 @@ class PendingPasses:
     def drop(self) -> None:
         self._restored = self._restored_at = self._shared_at = self._others_owner = None
         self._accumulator.resume(0, [], [])
+
+    def start_afresh(self) -> None:
+        """After a recovery. A survivor's step has been traced, and will meet no newcomer's."""
+        self.drop()
+        self._has_met = self._is_in_step = True
 
     def broadcast(self, root_rank: int = 0) -> None:
         """If some ranks have just restored passes, all do, or else all refuse their next pass."""
@@ -117,14 +126,15 @@ class PendingPasses:
 
     def share(self) -> None:
         """Give every rank the average of the sums. All call this after the same pass."""
-        taken = self._accumulator.passes_taken
+        taken = self._taken()
         if taken % self._plan.backward_passes_per_step == 0 or not self._plan.reduces():
             return
         variables, sums = list(self._variables.values()), self._sums()
         local = self._accumulator.local.among(variables)
         shared = [i for i in range(len(variables)) if not local[i]]
-        answers = self._gather([sums[i] is not None for i in shared])
-        if len(answers) != self._plan.process_set.size():
+        answers = self._gather(None if self._restored else [sums[i] is not None for i in shared])
+        # Where some rank has taken no pass since they were restored, they are alike already.
+        if len(answers) != self._plan.process_set.size() or None in answers:
             return
         shared = [i for i, *has_sum in zip(shared, *answers, strict=True) if any(has_sum)]
         sent = [_or_zeros(sums[i], variables[i]) for i in shared]
@@ -172,6 +182,14 @@ class PendingPasses:
             "drop_pending_passes() on every rank."
         )
         return ValueError(explain(self._plan.operation, problem))
+
+
+def _start_afresh() -> None:
+    for passes in _all:
+        passes.start_afresh()
+
+
+_runtime.recovery.fresh_starts.append(_start_afresh)
 
 
 def _place() -> list[int]:

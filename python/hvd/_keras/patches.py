@@ -50,7 +50,11 @@ def _keep_xla_from_collectives(model: Any) -> None:
 
     @functools.wraps(original)
     def resolve(self: Any) -> bool:
-        if _runtime.is_initialized() and _runtime.size() == 1:
+        if (
+            _runtime.is_initialized()
+            and _runtime.size() == 1
+            and not _runtime.recovery.may_resize()
+        ):
             return bool(original(self))
         # A step of the model's own may use a distributed tape, or optimizers that it gets later.
         may_reduce = has_distributed_optimizer(self) or overrides_train_step(self)

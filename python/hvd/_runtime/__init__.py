@@ -1,5 +1,6 @@
 """The job: `init`, `shutdown`, process sets and the timeline."""
 
+from hvd._runtime import recovery
 from hvd._runtime.build import (
     ccl_built,
     cuda_built,
@@ -33,6 +34,7 @@ from hvd._runtime.process_sets import (
     find_set,
     ranks_by_id,
     remove_process_set,
+    sets_asked_for,
 )
 from hvd._runtime.timeline import start_timeline, stop_timeline
 from hvd._runtime.world import World
@@ -61,10 +63,12 @@ __all__ = [
     "nccl_built",
     "rank",
     "ranks_by_id",
+    "recovery",
     "remove_process_set",
     "require_world",
     "restart",
     "rocm_built",
+    "sets_asked_for",
     "shutdown",
     "size",
     "start_timeline",

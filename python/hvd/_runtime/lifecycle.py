@@ -12,6 +12,7 @@ from hvd._bootstrap import Bootstrap, connect, this_worker
 from hvd._collectives import handles
 from hvd._common import Settings, read_settings, set_rank
 from hvd._process_set import ProcessSet, global_process_set, is_communicator
+from hvd._runtime import recovery
 from hvd._runtime.current import announce_change, current_world, set_world
 from hvd._runtime.process_sets import register_at_init
 from hvd._runtime.timeline import start_timeline
@@ -56,7 +57,7 @@ def shutdown() -> None:
 
 
 def restart() -> None:
-    """`shutdown`, then `init` among the same ranks, or those of an elastic job's next generation."""
+    """`shutdown`, then `init` among the same ranks, or an elastic job's next generation."""
     if not _worlds:
         init()
         return
@@ -117,6 +118,8 @@ def _form_world(find_ranks: Callable[[Settings], Bootstrap]) -> None:
         announce_change()
         if settings.timeline not in ("", "DYNAMIC"):
             start_timeline(settings.timeline, settings.timeline_marks_rounds)
+        if this_worker():
+            recovery.carry_over(world)
     except BaseException:
         set_rank(None)
         shutdown()

@@ -7,23 +7,32 @@ from hvd._bootstrap import MpiBootstrap
 from hvd._collectives import allgather_object, require_same
 from hvd._common import explain
 from hvd._process_set import ProcessSet, check_ranks
+from hvd._runtime import recovery
 from hvd._runtime.current import announce_change, current_world, require_world
 from hvd._runtime.shared_memory import Ranks
 from hvd._runtime.world import RegisteredSet, World
 
 _SAME_SETS = "Every rank must pass the same process sets, in the same order."
 
+_asked_for: dict[Ranks, None] = {}
+
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set and return it. All ranks must call this, members or not, in the same order."""
     world = require_world("add_process_set")
+    is_given = isinstance(process_set, ProcessSet)
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if process_set.ranks is None or process_set.mpi_comm is not None:
         problem = "a set made from a communicator can only be passed to init. Pass its ranks here."
         raise NotImplementedError(explain("add_process_set", problem))
-    ranks = process_set.ranks
-    require_same("add_process_set", "the set", ranks, _SAME_SETS)
+    restored = _restored(world, process_set)
+    ranks = list(restored.asked) if restored else process_set.ranks
+    if not world.awaits_meeting:
+        require_same("add_process_set", "the set", ranks, _SAME_SETS)
+    if restored:
+        is_known = restored.handles and not is_given
+        return restored.handles[0] if is_known else restored.bind(process_set)
     check_ranks("add_process_set", ranks, world.size)
     (registered,) = _find_or_add(world, [tuple(ranks)], implicit=True)
     if not registered.implicit:
@@ -65,9 +74,21 @@ def ranks_by_id() -> dict[int, list[int]]:
     return {each.id: list(each.ranks) for each in world.sets.values()} if world else {}
 
 
+def sets_asked_for() -> list[Ranks]:
+    """The ranks that the program has passed so far, in its order."""
+    return list(_asked_for)
+
+
 def register_at_init(sets: list[ProcessSet]) -> None:
     """Register `init`'s sets in Horovod's order: those made from communicators come first."""
     world = require_world("init")
+    restored = [(process_set, _restored(world, process_set)) for process_set in sets]
+    for process_set, registered in restored:
+        if registered:
+            registered.bind(process_set)
+    sets = [process_set for process_set, registered in restored if not registered]
+    if not sets:
+        return
     sets = sorted(sets, key=lambda s: s.mpi_comm is None)
     mine = [_members(world, process_set) for process_set in sets]
     outline = ["a communicator" if s.mpi_comm is not None else s.ranks for s in sets]
@@ -93,6 +114,21 @@ def register_at_init(sets: list[ProcessSet]) -> None:
     if repeated:
         problem = f"the set of ranks {list(repeated)} is the global set or listed twice. Drop it."
         raise ValueError(explain("init", problem))
+
+
+def _restored(world: World, process_set: ProcessSet) -> RegisteredSet | None:
+    """The set from before a recovery that the program is adding again, or as a newcomer."""
+    ranks = tuple(process_set.ranks or ())
+    _asked_for[ranks] = None
+    sets = [each for each in world.sets.values() if each.asked]
+    found = [
+        *(each for each in sets if process_set in each.handles),
+        *(each for each in sets if each.asked == ranks),
+        *(each for each in sets if ranks and each.ranks == ranks),
+    ]
+    if not found and world.awaits_meeting:
+        recovery.object_to_joining(f"its script adds the process set {list(ranks)}, which is new")
+    return found[0] if found else None
 
 
 def _members(world: World, process_set: ProcessSet) -> Ranks | None:

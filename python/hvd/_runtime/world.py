@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -24,6 +24,7 @@ class RegisteredSet:
     engine: _core.Engine | None  # None on ranks outside the set
     handles: list[ProcessSet] = field(default_factory=list)
     implicit: bool = False  # made for hvd's own use, so the program may still add it
+    asked: Ranks = ()  # if it comes from an earlier world: its ranks, with those that are gone
 
     def bind(self, handle: ProcessSet) -> ProcessSet:
         if handle not in self.handles:
@@ -38,6 +39,8 @@ class RegisteredSet:
 
 class World:
     """Making one is collective over `bootstrap`. Its first set must be that of all its ranks."""
+
+    awaits_meeting = False  # see recovery.py
 
     def __init__(self, bootstrap: Bootstrap, settings: Settings) -> None:
         if bootstrap.size > 1:
@@ -111,6 +114,20 @@ class World:
                 self._memberships += 1
             added.append(self._register(ranks, engine))
         return added
+
+    def restore_sets(self, sets: Mapping[int, Ranks], allgather: Allgather) -> None:
+        """Add an earlier world's sets, under their ids. Each has those of its ranks that exist."""
+        present = {key: tuple(r for r in ranks if r < self.size) for key, ranks in sets.items()}
+        filled = [key for key in sets if present[key]]
+        empty = [key for key in sets if not present[key]]
+        unused = [key for key in range(1, max(sets, default=0)) if key not in sets]
+        self._freed_ids.extend([*filled, *empty, *unused])
+        if filled:
+            self.add_sets([present[key] for key in filled], allgather)
+        for _ in empty:
+            self._register((), None)
+        for key, ranks in sets.items():
+            self.sets[key].asked = ranks
 
     def _agree_on(self, sets: Sequence[Ranks], allgather: Allgather) -> int:
         """The first set's context id. All ranks raise if the sets differ or pass a limit."""

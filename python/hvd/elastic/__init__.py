@@ -1,7 +1,7 @@
 """Training that carries on when hosts come and go, for states made of Python objects.
 
-An MPI job does not survive a lost rank. So horovodrun starts another on the hosts that remain, and
-`run` resumes there from the state's last commit.
+Over TCP the ranks that remain form a new job, and `run` resumes there from the state's last commit.
+An MPI job does not survive a lost rank, so under MPI horovodrun starts the script again.
 """
 
 from hvd.elastic._run import run, run_fn

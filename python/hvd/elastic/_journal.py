@@ -45,16 +45,31 @@ class Journal:
     """
 
     is_kept = False  # or else commits stay in memory
+    _world = ""  # the token of the one whose ranks are the keepers
+    _has_index = False
 
     def __init__(self) -> None:
-        self._keepers = Keepers()
         self._index = 0
         self._label = Label(Version(0, 0))
-        # Hosts may differ in their environment.
-        self.is_kept = any(_collectives.allgather_object(bool(self._keepers), _NAME))
 
-    def recover(self, call: Call) -> BinaryIO | None:
-        """The state in the last commit that anyone holds for `call`; None if there is none."""
+    def recover(self, describe: Callable[[], Call]) -> BinaryIO | None:
+        """The state in the last commit that anyone holds for the call; None if there is none.
+
+        After a change of ranks it is called again, and those that know the state tell the others.
+        """
+        self._appoint_keepers()
+        own = bool(self._keepers), self._index if self._has_index else None
+        # Hosts may differ in their environment.
+        keep, indices = zip(*_collectives.allgather_object(own, _NAME), strict=True)
+        self.is_kept = any(keep)
+        if not self.is_kept:
+            return None
+        call = self._label.call if self._has_index else describe()
+        return self._recover(call, next((index for index in indices if index is not None), None))
+
+    def _recover(self, call: Call, known: int | None) -> BinaryIO | None:
+        if known is not None:
+            _taken.discard(known)
         folder = Folder.named_by_user()
         is_told = os.environ.get(_RESUME_VARIABLE) == "1"
         call, folder, is_told = _collectives.broadcast_object((call, folder, is_told), 0, _NAME)
@@ -66,7 +81,7 @@ class Journal:
             )
             raise ValueError(explain(_OPERATION, problem))
         try:
-            self._index = _calls.choose(call, labels, own, _taken)
+            self._index = _calls.choose(call, labels, own, _taken) if known is None else known
         except _calls.Unclear as unclear:
             if not is_told:
                 raise ValueError(_explain_unclear(unclear, call, folder)) from None
@@ -76,7 +91,7 @@ class Journal:
             data = self._fetch(self._index in own, failures.get(self._index, []))
             number, resumes = encoding.label_of(data).version
             version = Version(number, resumes + 1)
-        self._label = Label(version, call=call)
+        self._label, self._has_index = Label(version, call=call), True
         _taken.add(self._index)
         if folder and self._index not in own and _runtime.rank() == 0:
             _announce(call, folder, label if data else None, version.number)
@@ -91,6 +106,9 @@ class Journal:
         is_progress: bool,
     ) -> None:
         """Keep a commit of what all ranks `export`. No rank returns before it is safe."""
+        if self._world != _runtime.require_world("commit").token:
+            self._appoint_keepers()
+            self._keepers.survey(_taken)
         with _collectives.failing("barrier", None, global_process_set):
             contents = export()
         with _collectives.explaining("commit"):
@@ -112,6 +130,9 @@ class Journal:
             with contextlib.suppress(OSError):  # the function's result matters more than the mark
                 for data in self._keepers.read(self._index, is_own=bool(self._keepers.caller))[0]:
                     self._keepers.write(self._index, encoding.as_finished(data))
+
+    def _appoint_keepers(self) -> None:
+        self._keepers, self._world = Keepers(), _runtime.require_world(_OPERATION).token
 
     def _fetch(self, is_own: bool, failures: list[_Failure]) -> Bytes:
         """The latest copy that is whole, on every rank."""

@@ -6,7 +6,9 @@ import signal
 import sys
 from types import TracebackType
 
-from hvd._bootstrap import ELASTIC_VARIABLE, Caller, Message
+from hvd._bootstrap import ELASTIC_VARIABLE, Caller, Message, this_worker
+from hvd._runtime import recovery
+from hvd.exceptions import HorovodInternalError
 
 # The time that a rank on its way to a restart has for its `finally` blocks and exit handlers.
 # Longer would let a thread that never ends hold up the next job.
@@ -35,6 +37,12 @@ def limit_time_to_leave() -> None:
         os.kill(int(os.environ["HVD_WATCHER_PID"]), signal.SIGURG)
 
 
+def is_tensorflows(error: BaseException, text: str, kind: str) -> bool:
+    """Whether one of its ops has raised this, with `text` in the message."""
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(error, getattr(tf.errors, kind)) and text in str(error)
+
+
 def _report_faults() -> None:
     """A failed rank aborts the job, after which nothing shows whose host is to blame."""
     show = sys.excepthook
@@ -42,8 +50,14 @@ def _report_faults() -> None:
     def show_and_tell(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
+        # A session runs no Python, so only its error shows that it has come to a collective.
+        if is_tensorflows(error, "not a member of process set", "OpError"):
+            recovery.before_collective()
         show(kind, error, trace)
-        if isinstance(error, Exception):
+        is_collectives = isinstance(error, HorovodInternalError)
+        if this_worker() and (is_collectives or is_tensorflows(error, "Horovod", "UnknownError")):
+            tell(Message.SECONDARY_FAILURE)
+        elif isinstance(error, Exception):
             tell(Message.FAULT)
 
     sys.excepthook = show_and_tell

@@ -1,37 +1,36 @@
 """`run`: resuming a training function from its state's last commit."""
 
+import contextlib
 import functools
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import Message
+from hvd._bootstrap import Message, this_worker
 from hvd._collectives import handles
 from hvd._common import explain
 from hvd.elastic import _calls, _launcher
-from hvd.elastic._commits import Call
-from hvd.elastic._journal import Journal
+from hvd.elastic._in_place import InPlace
+from hvd.elastic._start import MOST_TRIES, adapt, start, translating_errors
 from hvd.elastic._state import State
 from hvd.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 
 T = TypeVar("T")
 
 # With no launcher to restart them, ranks can try again only if all have met the error. They wait
-# this long to see, and give up after this many tries without a commit.
+# this long to see.
 _AGREEMENT_SECONDS = 10.0
 _POLL_SECONDS = 0.005
-_MOST_TRIES = 3
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
     """Make `func(state, ...)` start from the state's last commit, or else from rank 0's state.
 
-    In an elastic job, a failure or a change of hosts ends this process, and the script starts
-    again from the top.
+    In an elastic job, a failure or a change of hosts has the remaining ranks restore the last
+    commit, call the reset callbacks and call `func` again. Under MPI the script starts again.
     """
     return run_fn(func, _runtime.restart)
 
@@ -47,17 +46,24 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
                 f"{type(state).__qualname__}. Pass the State first."
             )
             raise TypeError(explain("elastic.run", problem))
-        call = functools.partial(_translating_errors, func, state, *args, **kwargs)
+        call = translating_errors()(functools.partial(func, state, *args, **kwargs))
         inputs = args, kwargs, state._inputs()
-        describe = functools.partial(_calls.describe, func, state._origin, inputs)
-        begin = functools.partial(_begin, state, describe)
+        describe = functools.cache(functools.partial(_calls.describe, func, state._origin, inputs))
+        begin = functools.partial(start, state, describe)
+        if _runtime.is_initialized():
+            for each in state._with_members():
+                each._enter(describe)
         state._runs += 1
         State._running.append(state)
         try:
-            if _launcher.caller:
-                result = _supervised(begin, call, state)
-            else:
+            if not _launcher.caller:
                 result = _alone(begin, call, state, reset)
+            else:
+                with _telling_horovodrun():
+                    if this_worker():
+                        result = InPlace(state, describe, reset).run(call)
+                    else:
+                        result = _until_a_restart(begin, call, state)
         finally:
             state._runs -= 1
             State._running.pop()
@@ -68,47 +74,11 @@ def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
     return resuming
 
 
-def _translating_errors(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """A collective that fails within one of TensorFlow's ops raises an error of TensorFlow's."""
+@contextlib.contextmanager
+def _telling_horovodrun() -> Iterator[None]:
+    """Say who is to blame, if the process is about to end."""
     try:
-        return func(*args, **kwargs)
-    except Exception as error:
-        tf = sys.modules.get("tensorflow")
-        if tf and isinstance(error, tf.errors.UnknownError) and "Horovod" in error.message:
-            raise HorovodInternalError(error.message) from error
-        raise
-
-
-def _begin(state: State, describe: Callable[[], Call]) -> None:
-    """Give all ranks the same state, and make it the one to fall back on."""
-    if state._journal is None and _runtime.is_initialized():
-        commit_log = Journal()
-        if commit_log.is_kept and (file := commit_log.recover(describe())) is not None:
-            with file:
-                state._import(state._unpickle(file))
-            state.restore()
-            _adapt(state)
-        state._journal = commit_log
-        state.sync()
-        state._keep(is_progress=False)
-    else:
-        state.sync()
-        state._outside = state._look_outside()
-
-
-def _adapt(state: State) -> None:
-    state.on_reset()
-    state._save_and_watch()  # or `sync` would undo what the callbacks did to the attributes
-
-
-def _supervised(begin: Callable[[], None], call: Callable[[], T], state: State) -> T:
-    try:
-        try:
-            begin()
-            return call()
-        except HostsUpdatedInterrupt:
-            state._keep(is_progress=True)  # a change of hosts loses nothing, committed or not
-            _leave_for_new_hosts()
+        yield
     except HorovodInternalError:
         _launcher.tell(Message.SECONDARY_FAILURE)
         _launcher.limit_time_to_leave()
@@ -117,6 +87,15 @@ def _supervised(begin: Callable[[], None], call: Callable[[], T], state: State) 
         if leaving.code:
             _launcher.tell(Message.FAULT)
         raise
+
+
+def _until_a_restart(begin: Callable[[], None], call: Callable[[], T], state: State) -> T:
+    try:
+        begin()
+        return call()
+    except HostsUpdatedInterrupt:
+        state._keep(is_progress=True)  # a change of hosts loses nothing, committed or not
+        _leave_for_new_hosts()
 
 
 def _leave_for_new_hosts() -> NoReturn:
@@ -139,12 +118,12 @@ def _alone(
             prepare = (lambda: None) if interrupt.skip_sync else state.sync
         except HorovodInternalError:
             tries, commits = tries + 1 if commits == state._commits else 1, state._commits
-            if tries >= _MOST_TRIES or not _all_ranks_are_here():
+            if tries >= MOST_TRIES or not _all_ranks_are_here():
                 raise
             state.restore()
             prepare = begin
         reset()
-        _adapt(state)
+        adapt(state)
 
 
 def _all_ranks_are_here() -> bool:

@@ -13,7 +13,7 @@ import cloudpickle
 from hvd import _collectives, _runtime
 from hvd._bootstrap import Message
 from hvd._common import explain
-from hvd.elastic import _digests, _launcher
+from hvd.elastic import _digests, _launcher, _meeting
 from hvd.elastic._contents import Fingerprint
 from hvd.elastic._journal import Journal
 from hvd.exceptions import HostsUpdatedInterrupt
@@ -152,6 +152,8 @@ class State:
         return self._journal is not None and self._journal.is_kept
 
     def _keep(self, *, is_progress: bool) -> None:
+        if is_progress and _meeting.has_had_newcomers:
+            _meeting.check_rates([rate for each in self._with_members() for rate in each._rates()])
         self._save_and_watch()
         if self._journal is not None and self._journal.is_kept:
             export = functools.partial(self._export_whole, is_progress)
@@ -178,6 +180,26 @@ class State:
             name: before[name] if self._constants.get(name, before[name]) == before[name] else None
             for name in compared - changed
         }
+
+    def _with_members(self) -> list["State"]:
+        return [self, *(member for value in vars(self).values() for member in _states_in(value))]
+
+    def _enter(self, describe: Callable[[], Any]) -> None:
+        """`run` has been called with it, or with a state that holds it."""
+
+    def _rates(self) -> list[float]:
+        """The learning rates that all ranks must share."""
+        return []
+
+    def _obstacle(self) -> str | None:
+        """Why the process could not go on from a commit among other ranks, if so."""
+        states = self._with_members()
+        for find in self._finders:
+            lacking = [find(state) for state in states]
+            for key, (what, _) in lacking[0].items():
+                if all(key in parts for parts in lacking):
+                    return f"{what} is cut for the old ranks, and is not in the state"
+        return None
 
     def _inputs(self) -> object:
         """The values that the script has given it, as far as they are known."""

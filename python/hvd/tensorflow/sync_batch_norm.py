@@ -7,7 +7,7 @@ import tensorflow as tf
 from hvd._common import explain, ops
 from hvd._keras import default_keras, is_keras_3
 from hvd._process_set import global_process_set
-from hvd._runtime import size
+from hvd._runtime import recovery, size
 from hvd.tensorflow._ops import kernels, reduce_dense
 from hvd.tensorflow.compression import Compression
 
@@ -39,7 +39,7 @@ class SyncBatchNormalization(_keras.layers.BatchNormalization):  # type: ignore[
             raise ValueError(explain("SyncBatchNormalization", problem))
 
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if size() == 1:
+        if size() == 1 and not recovery.may_resize():
             return super()._moments(inputs, *args, **kwargs)
         if (backend := _keras.backend.backend()) != "tensorflow":
             problem = f"Keras's backend is {backend}. Set KERAS_BACKEND to tensorflow."

@@ -137,7 +137,7 @@ class _Distributed(Optimizer):
         base_step = functools.partial(super().step, *args, **kwargs)
         try:
             if adasum:
-                self._pairing.check(adasum.names.values(), self.process_set)
+                self._pairing.check(adasum.name(self), self.process_set)
                 result = adasum.step(self, base_step)
             elif sharding is not None:
                 with torch.enable_grad():

@@ -15,7 +15,7 @@ from hvd._keras import (
     overrides_train_step,
     values,
 )
-from hvd._runtime import size
+from hvd._runtime import recovery, size
 
 T = TypeVar("T")
 
@@ -127,6 +127,16 @@ class BroadcastGlobalVariablesCallback(Callback):
         for weight in shared:
             digest.update(values.read(keras_of(self.model), [weight])[0].tobytes())
         return digest.digest() if shared else None
+
+
+def _broadcast_again() -> None:
+    """A newcomer's callback has yet to, and the survivors' must take part."""
+    for callback in _in_use:
+        if isinstance(callback, BroadcastGlobalVariablesCallback):
+            callback.broadcast_done = False
+
+
+recovery.fresh_starts.append(_broadcast_again)
 
 
 class BestModelCheckpoint(_keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]

@@ -36,7 +36,7 @@ class MetricAverageCallback(Callback):
         self._tallies: dict[str, _Tally] = {}  # by the prefix of their names in the logs
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._tallies = {}
+        self._tallies, self._epoch = {}, None
         if self.model is not None and _runtime.size() > 1:
             broadcasts = self._peers(BroadcastGlobalVariablesCallback)
             local = [variable for peer in broadcasts for variable in peer._local_variables]

@@ -35,6 +35,8 @@ def collective(
 
     Eager calls block, and are paired by their order. The nodes of a graph are paired by name.
     """
+    if _runtime.recovery.awaits_meeting() and tf.compat.v1.executing_eagerly_outside_functions():
+        _runtime.recovery.before_collective()
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     attributes["process_set_id"] = _id_of(kind.lower(), process_set)
     extra = {} if splits is None else {"splits": splits}
@@ -159,7 +161,8 @@ def _publish_world() -> None:
     # With a handler of the program's own, Ctrl-C need not mean that the step should fail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         native.watch_interrupts()
-    sets = {each.id: (len(each.ranks), each.engine) for each in world.sets.values()}
+    is_open = not _runtime.recovery.is_newcomer()
+    sets = {s.id: (len(s.ranks), s.engine if is_open else None) for s in world.sets.values()}
     native.publish_world(world.rank, world.local_rank, _runtime.local_size(), sets)
 
 

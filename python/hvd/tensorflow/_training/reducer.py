@@ -25,11 +25,18 @@ _ADVICE = (
     " the tape, or add 0 * the variable to the loss."
 )
 
+# What graphs have been built for, which a recovery cannot change.
+_traced_as_member: dict[ProcessSet, bool | None] = {}
+_counts_passes_in_session = False
+
 
 class Reducer:
     """Gradients are paired by position, so ranks need not agree on any name."""
 
     def __init__(self, plan: ReductionPlan) -> None:
+        global _counts_passes_in_session
+        is_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
+        _counts_passes_in_session |= is_v1 and plan.backward_passes_per_step > 1
         self.plan = plan
         self.local = LocalVariables(plan)
 
@@ -38,6 +45,8 @@ class Reducer:
     ) -> list[Any]:
         """The reduced gradients. Those that are `settled` are handed back as they are."""
         results = [self.densified(gradient) for gradient in gradients]
+        if _runtime.recovery.may_resize() and not tf.executing_eagerly():
+            _traced_as_member[self.plan.process_set] = self.plan.process_set.included()
         if not self.plan.reduces():
             return results
         shared, local = [], self.local.among(variables)
@@ -123,6 +132,18 @@ class Reducer:
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
         size = kernels.query("size", None, self.plan.process_set.process_set_id or 0)
         return gradient / tf.cast(size, gradient.dtype)
+
+
+def _obstacle() -> str | None:
+    if _counts_passes_in_session:
+        return "a v1 graph holds backward passes that no commit does"
+    for process_set, was_member in _traced_as_member.items():
+        if process_set.included() != was_member:
+            return f"a graph was traced for another membership of the set {process_set.ranks}"
+    return None
+
+
+_runtime.recovery.obstacles.append(_obstacle)
 
 
 def _has_no_core_to_overlap(process_set: ProcessSet) -> bool:

@@ -4,10 +4,12 @@ That is the one made for the optimizer that was built last. It serves older opti
 lasts while any needs it, so that a live optimizer never depends on when a rank collects another.
 """
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
@@ -22,6 +24,8 @@ from hvd.torch._optimizer.taps import Tap, attached, listeners
 from hvd.torch._sharding import Route, parameters_of, routes
 
 _name_uses: Counter[tuple[object, str]] = Counter()
+_all: "WeakValueDictionary[int, Reducers]" = WeakValueDictionary()
+_numbers = itertools.count()
 
 
 class Reducers:
@@ -35,6 +39,7 @@ class Reducers:
         self._owners: dict[Reducer | None, None] = {}  # their reducers, for as long as all live
         self._names: dict[int, str] = {}
         self._world: object = None
+        _all[next(_numbers)] = self
 
     def __iter__(self) -> Iterator[Reducer]:
         if not listeners.keys() >= self._owners.keys():
@@ -64,7 +69,10 @@ class Reducers:
     def sleep(self, optimizer: Optimizer) -> None:
         """Take no part in the job until a gradient is read: one rank may have copied it alone."""
         name_parameters(optimizer, self._options)
-        self._params = parameters_of(optimizer)
+        self._doze(parameters_of(optimizer))
+
+    def _doze(self, params: list[Tensor]) -> None:
+        self._params = params
         self._use([Tap(p) for p in dict.fromkeys(self._params) if id(p) not in attached])
         if self._taps:
             listeners[Reducer(self._taps, [""] * len(self._taps), self._options, None)] = None
@@ -207,6 +215,31 @@ def around_join(join: Callable[[], int]) -> int:
     for reducer in joined:
         reducer.forget_plan()
     return last
+
+
+def _start_afresh() -> None:
+    """After a recovery, put every optimizer to sleep, with no gradients.
+
+    Each then takes its names when it is first used. Survivors and newcomers do that in one order,
+    whereas they have built different optimizers.
+    """
+    everyones = {reducers: reducers._params for reducers in _all.values()}
+    held = {id(each.params[i]): grad for each in listeners for i, grad in each.held.items()}
+    for reducers in everyones:
+        reducers.close()
+    _name_uses.clear()
+    for reducers, params in everyones.items():
+        for param in params:
+            grad = held.get(id(param), _core.raw_grad(param))
+            # The program may read such a one through its own buffer.
+            is_held = grad is not None and (id(param) in held or grad._is_view())
+            _core.set_raw_grad(param, grad if is_held else None)
+            if is_held:
+                grad.detach().zero_()
+        reducers._doze(params)
+
+
+_runtime.recovery.fresh_starts.append(_start_afresh)
 
 
 def _answer(absent: list[int]) -> None:

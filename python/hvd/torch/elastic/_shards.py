@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
+from hvd._runtime import recovery
 from hvd.torch._sharding import (
     Placement,
     Siblings,
@@ -115,6 +116,15 @@ def outside(values: Sequence[object]) -> dict[int, tuple[str, object]]:
             versions = [optimizer.state[param][key]._version for param, key in slices]
             found[_number(optimizer)] = f"the sharded state of {type(optimizer).__name__}", versions
     return found
+
+
+def _obstacle() -> str | None:
+    for _, placement in all_shards():
+        return f"a parallel layer or a table of shape {placement.shape} is split for the old ranks"
+    return None
+
+
+recovery.obstacles.append(_obstacle)
 
 
 def _number(value: object) -> int:

@@ -1,8 +1,9 @@
 """TorchState, and the handlers that save, restore and broadcast its values in place."""
 
 import copy
+import functools
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -10,9 +11,11 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from hvd import _collectives
+from hvd._process_set import global_process_set
 from hvd.elastic import ObjectState, State
 from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, sharding_of
 from hvd.torch.elastic import _shards
+from hvd.torch.elastic._followers import Followers
 from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
 from hvd.torch.functions import broadcast_optimizer_state, broadcast_parameters
@@ -136,11 +139,13 @@ class TorchState(ObjectState):
     def save(self) -> None:
         for handler in self._handlers.values():
             handler.save()
+        self._followers.save()
         super().save()
 
     def restore(self) -> None:
         for handler in self._handlers.values():
             handler.restore()
+        self._followers.restore()
         super().restore()
 
     def sync(self) -> None:
@@ -151,6 +156,7 @@ class TorchState(ObjectState):
                 _shards.check_none_split(self._references().tensors_in(values, cloudpickle))
         for handler in self._handlers.values():
             handler.sync()
+        self._followers.sync()
         super().sync()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -160,6 +166,23 @@ class TorchState(ObjectState):
             self._handlers[name] = handler
             del self._saved_state[name]
         super().__setattr__(name, value)
+
+    @functools.cached_property
+    def _followers(self) -> Followers:
+        return Followers()
+
+    def _enter(self, describe: Callable[[], Any]) -> None:
+        self._followers.find({name: h.value for name, h in self._handlers.items()}, describe)
+
+    def _rates(self) -> list[float]:
+        return [
+            float(group["lr"])
+            for value in _restored_in_place(self).values()
+            if isinstance(value, torch.optim.Optimizer)
+            and getattr(value, "process_set", None) is global_process_set
+            for group in value.param_groups
+            if group.get("lr") is not None
+        ]
 
     def _save_and_watch(self) -> None:
         for handler in self._handlers.values():
@@ -191,12 +214,13 @@ class TorchState(ObjectState):
         if placements:
             rest = contents, [snapshots[name] for name in snapshots if name not in known]
             _shards.check_no_copies(self._references().tensors_in(rest, cloudpickle), placements)
-        return contents | {"handlers": snapshots}
+        return contents | {"handlers": snapshots, "followers": self._followers.export()}
 
     def _import(self, contents: dict[str, Any]) -> None:
         snapshots = contents.get("handlers", {})
         self._check_same_names(snapshots, self._handlers)
         super()._import(contents)
+        self._followers.adopt(contents.get("followers"))
         for name, value in _models_and_optimizers(self).items():
             snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])
         for name, snapshot in snapshots.items():

@@ -1,0 +1,84 @@
+"""Where survivors and newcomers meet after a change of ranks, and find out if they can go on."""
+
+import secrets
+import sys
+from typing import NamedTuple, NoReturn
+
+from hvd import _collectives, _runtime
+from hvd._bootstrap import Message
+from hvd._runtime import recovery
+from hvd.elastic import _launcher
+
+_NAME = "elastic.meeting"
+
+
+class Position(NamedTuple):
+    """How far a script has come. Ranks can go on together only from the same."""
+
+    calls: int  # of `run`, with this one
+    call: tuple[str, ...]
+    sets: list[tuple[int, ...]]  # that it added before its first
+
+
+class _Report(NamedTuple):
+    process: str
+    position: Position | None
+    objection: str | None
+
+
+_process = secrets.token_hex(8)
+members: list[str] = []  # the processes at the last meeting
+has_had_newcomers = False
+
+
+def meet(position: Position | None, objection: str | None) -> None:
+    """Return on all ranks, or have the job restart. Cost: one small allgather."""
+    global has_had_newcomers
+    is_new = recovery.is_newcomer() or has_had_newcomers
+    recovery.begin_meeting(_runtime.require_world("elastic.run"))
+    objection = objection or next(filter(None, (find() for find in recovery.obstacles)), None)
+    own = _Report(_process, position, objection)
+    reports, news = zip(*_collectives.allgather_object((own, is_new), _NAME), strict=True)
+    for rank, report in enumerate(reports):
+        if reason := report.objection or _difference(reports[0].position, report.position):
+            restart_all(f"on rank {rank}, {reason}")
+    members[:], has_had_newcomers = [report.process for report in reports], any(news)
+    for start_afresh in recovery.fresh_starts:
+        start_afresh()
+
+
+def check_rates(rates: list[float]) -> None:
+    """A schedule that no commit holds starts again on a newcomer, and the replicas would part."""
+    if not rates:
+        return
+    first, *others = _collectives.allgather_object(rates, _NAME)
+    for rank, theirs in enumerate(others, 1):
+        if theirs != first:
+            restart_all(
+                f"the learning rates are {first} on rank 0 and {theirs} on rank {rank}. What sets "
+                "them will start afresh, unless you put it in the state"
+            )
+
+
+def restart_all(reason: str) -> NoReturn:
+    """All ranks call this."""
+    if _runtime.rank() == 0:
+        news = f"hvd: every rank starts its script again, from the last commit, since {reason}."
+        print(news, file=sys.stderr, flush=True)
+    assert _launcher.caller is not None
+    _launcher.caller.ask(Message.RESIZE)  # each, or to lose one rank would pass this off as the end
+    _launcher.limit_time_to_leave()
+    raise SystemExit(0)
+
+
+def _difference(first: Position | None, other: Position | None) -> str | None:
+    assert first is not None  # or its rank has objected
+    assert other is not None
+    if (first.calls, first.call) != (other.calls, other.call):
+        return "the script has come to another call of elastic.run than on rank 0"
+    if first.sets != other.sets:
+        return f"the script has added the process sets {other.sets}, and on rank 0 {first.sets}"
+    return None
+
+
+recovery.objectors.append(lambda reason: meet(None, reason))

@@ -9,7 +9,7 @@ import hvd
 def log(event, **fields):
     place = {"rank": hvd.rank(), "size": hvd.size(), "host": os.environ["HOROVOD_HOSTNAME"]}
     with open("events", "a") as file:  # one write, so lines stay whole
-        file.write(json.dumps({"event": event, **place, **fields}) + "\n")
+        file.write(json.dumps({"event": event, "pid": os.getpid(), **place, **fields}) + "\n")
 
 
 def is_time_to_finish():

@@ -1,0 +1,251 @@
+"""Recovery in the surviving processes, and the restart that stands in where that cannot be."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.elastic.resizing import of_kind, run_job
+
+RESTART = "every rank starts its script again"
+
+
+def starts(events):
+    return [(e["step"], e["size"]) for e in of_kind(events, "start", rank=0)]
+
+
+def test_torch_training_equals_that_of_one_process(horovodrun, monkeypatch):
+    events, errors = run_job(horovodrun, 1, "torch_in_place.py")
+    assert RESTART not in errors
+    assert starts(events) == [(0, 1), (1, 3), (4, 2), (7, 3), (8, 2)]
+    assert len({event["pid"] for event in events}) == 4
+    assert len(of_kind(events, "reset")) == 3 + 2 + 3 + 2
+
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    from torch_in_place import STEPS, Training
+
+    alone = Training(0, is_distributed=False)
+    for number in range(STEPS):
+        alone.step(number)
+    first, second = (event["results"] for event in of_kind(events, "end"))
+    assert first == second == pytest.approx(alone.results(), rel=1e-9)
+
+
+def test_process_sets_keep_their_ids_and_those_of_their_ranks_that_exist(horovodrun):
+    script = """
+        import hvd, resizing
+        from events import log
+
+        ends = hvd.ProcessSet([0, 2])
+        hvd.init(process_sets=[ends])
+        last, pair = hvd.add_process_set([2]), hvd.add_process_set([0, 1])
+
+        @hvd.elastic.run
+        def train(state):
+            hvd.init(process_sets=[ends])
+            assert hvd.add_process_set(last) is last
+            sets = [ends, last, pair, hvd.add_process_set([1, 2])]
+            found = [s.included() and hvd.allgather_object(hvd.rank(), process_set=s) for s in sets]
+            log("sets", ids=[s.process_set_id for s in sets], found=found)
+            hvd.barrier()
+            resizing.die_once("killed", 0)
+            hvd.barrier()
+            resizing.resize(state, 3)
+
+        train(hvd.elastic.ObjectState())
+    """
+    events, errors = run_job(horovodrun, 3, script=script)
+    assert RESTART not in errors
+    assert len({event["pid"] for event in events}) == 4
+    assert all(event["ids"] == [1, 2, 3, 4] for event in events)
+    whole = [
+        [[0, 2], False, [0, 1], False],
+        [False, False, [0, 1], [1, 2]],
+        [[0, 2], [2], False, [1, 2]],
+    ]
+    shrunk = [[[0], False, [0, 1], False], [False, False, [0, 1], [1]]]
+    for rank in range(3):
+        found = [event["found"] for event in of_kind(events, "sets", rank=rank)]
+        assert found == [whole[rank], *shrunk[rank : rank + 1], whole[rank]]
+
+
+GROWING = """
+    import hvd, resizing
+    from events import log
+
+    @hvd.elastic.run
+    def train(state):
+        log("start", step=state.step)
+        if state.step == 0:
+            state.step += 1
+            state.commit()
+            resizing.die_once("killed", 2)
+            hvd.barrier()
+        resizing.resize(state, 3)
+
+    hvd.init()
+    {}
+    train(hvd.elastic.ObjectState(step=0))
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "reason"),
+    [
+        ("hvd.broadcast_object(1)", "makes a collective call before elastic.run"),
+        ("hvd.elastic.run(bool)(hvd.elastic.ObjectState())", "come to another call of elastic.run"),
+        ("hvd.add_process_set([resizing.os.path.exists('killed') + 0])", "set [1], which is new"),
+    ],
+    ids=["collective", "phase", "set"],
+)
+def test_a_newcomer_that_cannot_join_has_all_restart(horovodrun, before, reason):
+    events, errors = run_job(horovodrun, 3, script=GROWING.format(before))
+    assert (errors.count(RESTART), errors.count(reason)) == (1, 1)
+    assert starts(events) == [(0, 3), (1, 2), (1, 3)]
+    first, shrunk, grown = (
+        {e["pid"] for e in part} for part in (events[:3], events[3:5], events[5:])
+    )
+    assert shrunk < first
+    assert not grown & first
+
+
+def test_a_split_layout_is_built_again(horovodrun):
+    script = """
+        import resizing, torch
+        import horovod.torch as hvd
+        from events import log
+        from hvd import parallel
+
+        hvd.init()
+        model = torch.nn.Sequential(torch.nn.Linear(1, 2, False))
+        torch.nn.init.zeros_(model[0].weight)
+        parallel.parallelize(model, {"0": parallel.ColumnSplit()})
+
+        @hvd.elastic.run
+        def train(state):
+            model[0].weight.data += 1 + hvd.rank()
+            state.commit()
+            resizing.die_once("killed", 1)
+            log("end", weights=parallel.full_state_dict(model)["0.weight"].tolist())
+
+        train(hvd.elastic.TorchState(model))
+    """
+    events, errors = run_job(horovodrun, 2, script=script)
+    assert errors.count("is split for the old ranks") == 1
+    assert [event["weights"] for event in events] == [[[2], [3]]]
+
+
+def test_replicas_do_not_part_over_a_schedule_that_no_commit_holds(horovodrun):
+    script = """
+        import itertools, resizing, torch
+        import horovod.torch as hvd
+        from events import log
+
+        hvd.init()
+        model, rates = torch.nn.Linear(1, 1), itertools.count(1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1))
+
+        @hvd.elastic.run
+        def train(state):
+            optimizer.param_groups[0]["lr"] = next(rates)
+            state.commit()
+            resizing.resize(state, 2)
+            log("end", rate=optimizer.param_groups[0]["lr"])
+
+        train(hvd.elastic.TorchState(model, optimizer))
+    """
+    events, errors = run_job(horovodrun, 1, script=script)
+    assert errors.count("the learning rates are [2.0] on rank 0 and [1.0] on rank 1") == 1
+    assert [event["rate"] for event in events] == [1, 1]
+
+
+def test_a_loss_in_a_later_phase_or_in_a_recovery_undoes_no_more_than_it_must(horovodrun):
+    script = """
+        import hvd, resizing
+        from events import log
+        from hvd.elastic import run_fn
+
+        def second(state):
+            log("start", step=state.step)
+            hvd.barrier()
+            resizing.die_once("first", 0)
+            hvd.barrier()
+
+        def reset():
+            log("reset")
+            hvd.shutdown()
+            hvd.init()
+
+        hvd.init()
+        state = hvd.elastic.ObjectState(step=0)
+        hvd.elastic.run(lambda state: setattr(state, "step", 7))(state)  # with no commit
+        state.register_reset_callbacks([lambda: resizing.die_once("second", 0)])
+        run_fn(second, reset)(state)
+    """
+    events, _ = run_job(horovodrun, 3, script=script)
+    assert starts(events) == [(7, 3), (7, 1)]
+    assert len({event["pid"] for event in events}) == 3
+    assert len(of_kind(events, "reset")) == 2 + 1
+
+
+def test_an_error_that_keeps_coming_back_ends_the_job(horovodrun):
+    script = """
+        import hvd, numpy
+        hvd.init()
+        train = hvd.elastic.run(lambda _: hvd.allreduce(numpy.ones(hvd.rank() + 1)))
+        train(hvd.elastic.ObjectState())
+    """
+    result = horovodrun("-np", 2, "--min-np", 2, script=script)
+    assert result.returncode != 0
+    assert "going back to the last commit, after: " in result.stderr
+    assert "without a commit" in result.stderr
+
+
+def test_fifty_recoveries_leak_nothing(horovodrun):
+    script = """
+        import gc, os, torch
+        import horovod.torch as hvd
+        from events import log
+
+        hvd.init()
+        own, model = hvd.add_process_set([0]), torch.nn.Linear(512, 512)
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), shard_state=True)
+
+        def note():
+            gc.collect()
+            maps = open("/proc/self/maps").read().splitlines()
+            log(
+                "held",
+                counts=[
+                    *(len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")),
+                    sum(line.split()[1].endswith("s") for line in maps),
+                ],
+                objects=len(gc.get_objects()),
+                pages=int(open("/proc/self/statm").read().split()[1]),
+            )
+
+        @hvd.elastic.run
+        def train(state):
+            for is_last in (False, False, True):
+                optimizer.zero_grad()
+                model(torch.ones(512)).sum().backward()
+                if is_last and state.count in (5, 55):
+                    optimizer.synchronize()
+                    note()
+                if is_last and state.count < 55:
+                    state.count += 1
+                    state.commit()
+                    optimizer.zero_grad()
+                    model(torch.ones(512)).sum().backward()
+                    if hvd.rank() == state.count % 2:  # while its gradients are in flight
+                        raise hvd.HorovodInternalError("a fault")
+                optimizer.step()
+
+        train(hvd.elastic.TorchState(model, optimizer, count=0))
+    """
+    # So that the allocator gives back each tensor, and keeps none for later.
+    events, _ = run_job(horovodrun, 2, script=script, env={"MALLOC_MMAP_THRESHOLD_": "65536"})
+    for rank in range(2):
+        before, after = of_kind(events, "held", rank=rank)
+        assert (after["pid"], after["counts"]) == (before["pid"], before["counts"])
+        assert after["objects"] - before["objects"] < 50
+        assert after["pages"] - before["pages"] < 50 * 32  # one gradient has 256

@@ -32,10 +32,12 @@ def environment(extra=None):
     return env | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def python_on(size):
+def python_on(size, transport="mpi"):
     """The command that starts `size` interpreters; with None, one without a launcher."""
     if size is None:
         return [sys.executable]
+    if transport == "tcp":
+        return [sys.executable, "-m", "tests.harness.spawn", str(size), sys.executable]
     return [shutil.which("mpiexec", path=environment()["PATH"]), "-n", str(size), sys.executable]
 
 

@@ -80,8 +80,10 @@ def test_a_failure_ends_the_job_despite_a_thread_that_never_ends(launch):
     ],
 )
 def test_a_failed_rank_ends_the_job_and_leaves_nothing(
-    launch, tmp_path, first_import, ending, status
+    launch, transport, tmp_path, first_import, ending, status
 ):
+    if transport == "tcp" and first_import != "hvd":
+        pytest.skip("each rank would start an MPI of its own, which hvd does not look after")
     result = launch(
         3,
         f"""
@@ -99,6 +101,7 @@ def test_a_failed_rank_ends_the_job_and_leaves_nothing(
     assert_nothing_is_left(tmp_path)
 
 
+@pytest.mark.mpi
 def test_python_still_drops_an_uncaught_sys_exit_before_it_runs_exit_handlers(launch):
     """hvd/_bootstrap/abort.py learns the status then: mpi4py's handler waits for all ranks."""
     source = """

@@ -8,9 +8,10 @@ import pytest
 import hvd
 
 
-def test_placement_queries(on_ranks):
+def test_placement_queries(on_ranks, transport):
     def body():
-        assert hvd.mpi_threads_supported()
+        assert hvd.mpi_threads_supported() == hvd.mpi_enabled() == (transport == "mpi")
+        assert hvd.gloo_enabled() == (transport == "tcp")
         assert not hvd.is_homogeneous()
         return hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
 
@@ -47,6 +48,7 @@ def test_init_on_part_of_the_world(on_ranks):
     on_ranks(4, body)
 
 
+@pytest.mark.mpi
 def test_process_sets_given_to_init(on_ranks):
     def body():
         from mpi4py import MPI
@@ -87,6 +89,7 @@ def test_settings_that_differ_between_ranks_are_refused(on_ranks):
     on_ranks(2, body)
 
 
+@pytest.mark.mpi
 def test_importing_starts_nothing_and_one_process_needs_no_mpi(launch):
     source = """
         import sys, hvd
@@ -137,6 +140,7 @@ def test_too_little_shared_memory_falls_back_to_mpi_with_one_warning(launch, tmp
     assert not os.listdir(tmp_path / "shm")
 
 
+@pytest.mark.mpi
 def test_goodbyes_arrive_over_a_network(launch):
     """MPICH, told that no rank is local, takes the path that it does between hosts."""
     source = "import time, hvd; hvd.init(); hvd.barrier(); time.sleep(hvd.rank() / 4)"

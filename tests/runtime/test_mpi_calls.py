@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.mpi
+
 # As a profiler does, it wraps each function and calls the PMPI_ one.
 SOURCE = """
 #define _GNU_SOURCE

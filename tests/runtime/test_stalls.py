@@ -102,7 +102,11 @@ def test_a_rank_that_stops_in_mid_transfer_is_named(launch, algorithm):
 
 
 def test_a_rank_that_never_calls_init_is_reported(launch):
-    source = "from mpi4py import MPI; import hvd; MPI.COMM_WORLD.rank or hvd.init()"
+    source = """
+        import os, hvd
+        from mpi4py import MPI
+        int(os.environ.get("HOROVOD_RANK", MPI.COMM_WORLD.rank)) or hvd.init()
+        """
     result = launch(2, source, env=limits(1, 2))
     assert result.returncode != 0
     assert re.search(r"\[hvd\] rank 0: Stalled for \d+ s in init", result.stderr)

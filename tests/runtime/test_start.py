@@ -6,6 +6,7 @@ import hvd
 from tests.harness import mpi
 
 
+@pytest.mark.mpi
 def test_a_listed_rank_that_is_late_is_reported_and_may_come_after_all(on_ranks):
     def body():
         from mpi4py import MPI
@@ -31,6 +32,7 @@ def test_a_listed_rank_that_is_late_is_reported_and_may_come_after_all(on_ranks)
     assert on_ranks(3, body) == [[2, 1, 0]] * 3
 
 
+@pytest.mark.mpi
 def test_the_wait_for_mpi_to_start_is_reported(launch):
     source = """
         import os, pathlib, sys, time, hvd
@@ -63,11 +65,13 @@ def test_a_child_of_a_rank_is_refused_unless_it_launches_a_job(launch):
     assert "RuntimeError: init: this process is a child of a rank" in result.stderr
 
 
-def test_torchrun_is_refused(launch):
+@pytest.mark.mpi
+def test_ranks_that_have_no_way_to_meet_are_refused(launch):
     result = launch(None, "import hvd; hvd.init()", env={"RANK": 1, "WORLD_SIZE": 2})
-    assert "2 ranks (WORLD_SIZE), but hvd cannot form a job under torchrun" in result.stderr
+    assert "2 ranks (WORLD_SIZE), but they cannot meet. Set MASTER_ADDR" in result.stderr
 
 
+@pytest.mark.mpi
 def test_mpich_names_open_mpis_launcher_and_runs_under_its_own_within_pmix(launch):
     if "HYDRA build" not in mpi.run([mpi.python_on(1)[0], "--version"]).stdout:
         pytest.skip("it needs MPICH")
@@ -78,6 +82,7 @@ def test_mpich_names_open_mpis_launcher_and_runs_under_its_own_within_pmix(launc
     assert launch(2, "import hvd; hvd.init(); hvd.barrier()", env=outer_step).returncode == 0
 
 
+@pytest.mark.mpi
 def test_without_threads_mpi_still_lets_them_take_turns_and_errors_are_raised(launch):
     source = """
         import hvd, pytest

@@ -53,6 +53,8 @@ class Cluster:
     def start(self, flags, script, *arguments, env=None):
         """Run one of the scripts beside this file."""
         command = [sys.executable, Path(__file__).with_name(script), *arguments]
+        if "--mpi" in flags and not REAL_HOSTS and not _runner.is_mpich():
+            pytest.skip("only MPICH's launcher works with a loopback address as a host")
         flags = [*flags.split(), "--host-discovery-script", "find hosts"]
         env = {"HVD_SHM_DIR": str(self.memory)} | (env or {})
         with open("errors", "a") as errors:  # a long job would fill a pipe
@@ -82,8 +84,9 @@ class Cluster:
         self._await(lambda: Path("errors").read_text().count(text) > beyond, text)
         return Path("errors").read_text().count(text)
 
-    def signal(self, number, *settings):
-        for pid in self.horovodrun.processes(*settings):
+    def signal(self, number, *settings, only=None):
+        found = self.horovodrun.processes(*settings)
+        for pid in found.keys() & {only} if only else found:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
@@ -103,6 +106,13 @@ class Cluster:
             self._on(host, "ip link set eth0 down")
         else:
             self.signal(signal.SIGSTOP, f"TEST_HOST={host}")
+
+    def bring_back(self, host):
+        """After `lose` or `cut_off`."""
+        if host in self._cut:
+            self._on(host, "ip link set eth0 up")
+        self.signal(signal.SIGCONT, f"TEST_HOST={host}")
+        Path(f"down.{host}").unlink()
 
     def spare_copies(self, host):
         command = f"find '{self.memory}' -path '*/hvd-commits-*/*.commit'"
@@ -128,8 +138,6 @@ class Cluster:
 
 @pytest.fixture
 def cluster(horovodrun, fake_ssh):
-    if not REAL_HOSTS and not _runner.is_mpich():
-        pytest.skip("only MPICH's launcher works with a loopback address as a host")
     hosts = Cluster(horovodrun, fake_ssh)
     yield hosts
     hosts.close()

@@ -42,7 +42,6 @@ def test_process_sets_keep_their_ids_and_those_of_their_ranks_that_exist(horovod
         @hvd.elastic.run
         def train(state):
             hvd.init(process_sets=[ends])
-            assert hvd.add_process_set(last) is last
             sets = [ends, last, pair, hvd.add_process_set([1, 2])]
             found = [s.included() and hvd.allgather_object(hvd.rank(), process_set=s) for s in sets]
             log("sets", ids=[s.process_set_id for s in sets], found=found)
@@ -51,7 +50,9 @@ def test_process_sets_keep_their_ids_and_those_of_their_ranks_that_exist(horovod
             hvd.barrier()
             resizing.resize(state, 3)
 
-        train(hvd.elastic.ObjectState())
+        state = hvd.elastic.ObjectState()
+        state.register_reset_callbacks([lambda: hvd.add_process_set(last)])
+        train(state)
     """
     events, errors = run_job(horovodrun, 3, script=script)
     assert RESTART not in errors
@@ -177,7 +178,7 @@ def test_a_loss_in_a_later_phase_or_in_a_recovery_undoes_no_more_than_it_must(ho
 
         hvd.init()
         state = hvd.elastic.ObjectState(step=0)
-        hvd.elastic.run(lambda state: setattr(state, "step", 7))(state)  # with no commit
+        hvd.elastic.run(lambda state: (setattr(state, "step", 7), state.save()))(state)
         state.register_reset_callbacks([lambda: resizing.die_once("second", 0)])
         run_fn(second, reset)(state)
     """

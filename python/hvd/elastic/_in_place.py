@@ -9,7 +9,7 @@ from hvd._runtime import recovery
 from hvd.elastic import _launcher, _meeting
 from hvd.elastic._commits import Call
 from hvd.elastic._journal import Journal
-from hvd.elastic._start import MOST_TRIES, start, translating_errors
+from hvd.elastic._start import start, translating_errors
 from hvd.elastic._state import State
 from hvd.exceptions import (
     HorovodInternalError,
@@ -37,7 +37,6 @@ class InPlace:
         self._number, self._sets = _calls, _runtime.sets_asked_for() if _calls == 1 else []
         self._is_passed_on = state._journal is not None  # by an earlier call
         self._has_started = False
-        self._tries, self._tried_at = 0, object()
 
     def run(self, call: Callable[[], T]) -> T:
         while True:
@@ -75,11 +74,9 @@ class InPlace:
         return self._state._obstacle()
 
     def _may_recover(self, error: HorovodInternalError) -> bool:
-        """Not from an error that the same processes would only meet again."""
+        """horovodrun ends a job that keeps failing without a commit."""
         is_loss = isinstance(error, PeerLostError)
-        now = self._state._commits, list(_meeting.members)
-        self._tries, self._tried_at = self._tries + 1 if now == self._tried_at else 1, now
-        if self._tries >= MOST_TRIES or not (is_loss or self._has_started):
+        if not (is_loss or self._has_started):  # the states differ, and would again
             return False
         # horovodrun reports a loss, and all ranks have the other two.
         is_shared = isinstance(error, MismatchError | RankError)

@@ -1,6 +1,5 @@
 """Where survivors and newcomers meet after a change of ranks, and find out if they can go on."""
 
-import secrets
 import sys
 from typing import NamedTuple, NoReturn
 
@@ -20,29 +19,21 @@ class Position(NamedTuple):
     sets: list[tuple[int, ...]]  # that it added before its first
 
 
-class _Report(NamedTuple):
-    process: str
-    position: Position | None
-    objection: str | None
-
-
-_process = secrets.token_hex(8)
-members: list[str] = []  # the processes at the last meeting
-has_had_newcomers = False
+has_had_newcomers = False  # or else all ranks have been running since the same moment
 
 
 def meet(position: Position | None, objection: str | None) -> None:
     """Return on all ranks, or have the job restart. Cost: one small allgather."""
     global has_had_newcomers
-    is_new = recovery.is_newcomer() or has_had_newcomers
+    has_had_newcomers |= recovery.is_newcomer()
     recovery.begin_meeting(_runtime.require_world("elastic.run"))
     objection = objection or next(filter(None, (find() for find in recovery.obstacles)), None)
-    own = _Report(_process, position, objection)
-    reports, news = zip(*_collectives.allgather_object((own, is_new), _NAME), strict=True)
-    for rank, report in enumerate(reports):
-        if reason := report.objection or _difference(reports[0].position, report.position):
+    own = position, objection, has_had_newcomers
+    positions, objections, news = zip(*_collectives.allgather_object(own, _NAME), strict=True)
+    for rank, theirs in enumerate(positions):
+        if reason := objections[rank] or _difference(positions[0], theirs):
             restart_all(f"on rank {rank}, {reason}")
-    members[:], has_had_newcomers = [report.process for report in reports], any(news)
+    has_had_newcomers = any(news)
     for start_afresh in recovery.fresh_starts:
         start_afresh()
 
@@ -71,9 +62,7 @@ def restart_all(reason: str) -> NoReturn:
     raise SystemExit(0)
 
 
-def _difference(first: Position | None, other: Position | None) -> str | None:
-    assert first is not None  # or its rank has objected
-    assert other is not None
+def _difference(first: Position, other: Position) -> str | None:
     if (first.calls, first.call) != (other.calls, other.call):
         return "the script has come to another call of elastic.run than on rank 0"
     if first.sets != other.sets:

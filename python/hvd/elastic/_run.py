@@ -14,16 +14,17 @@ from hvd._collectives import handles
 from hvd._common import explain
 from hvd.elastic import _calls, _launcher
 from hvd.elastic._in_place import InPlace
-from hvd.elastic._start import MOST_TRIES, adapt, start, translating_errors
+from hvd.elastic._start import adapt, start, translating_errors
 from hvd.elastic._state import State
 from hvd.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 
 T = TypeVar("T")
 
 # With no launcher to restart them, ranks can try again only if all have met the error. They wait
-# this long to see.
+# this long to see, and give up after this many tries without a commit.
 _AGREEMENT_SECONDS = 10.0
 _POLL_SECONDS = 0.005
+_MOST_TRIES = 3
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
@@ -118,7 +119,7 @@ def _alone(
             prepare = (lambda: None) if interrupt.skip_sync else state.sync
         except HorovodInternalError:
             tries, commits = tries + 1 if commits == state._commits else 1, state._commits
-            if tries >= MOST_TRIES or not _all_ranks_are_here():
+            if tries >= _MOST_TRIES or not _all_ranks_are_here():
                 raise
             state.restore()
             prepare = begin

@@ -10,9 +10,6 @@ from hvd.elastic._journal import Journal
 from hvd.elastic._state import State
 from hvd.exceptions import HorovodInternalError
 
-# The same processes give up after this many tries without a commit.
-MOST_TRIES = 3
-
 
 def start(
     state: State,

@@ -89,7 +89,8 @@ class Followers:
             self._check_no_schedule()
             return
         calls = dict(stored["calls"])
-        if self._place not in calls and stored["script"] != self._script:  # the call was edited
+        is_edited = self._place not in calls and stored["script"] != self._script
+        if self._objects and is_edited:
             calls[self._place] = calls.pop(stored["last"], {})
         self._snapshot = calls.pop(self._place, self._snapshot)
         self._ahead = {place: each for place, each in calls.items() if place not in self._earlier}

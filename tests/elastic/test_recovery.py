@@ -108,9 +108,7 @@ def test_random_losses_lose_no_commit_in_place(cluster):
     assert not any(map(cluster.spare_copies, cluster.hosts))
     assert errors.count("going on with") >= KILLS // 2
     recoveries, restarts = errors.count("going on with"), errors.count("starting on")
-    print(
-        f"{KILLS} losses, {recoveries} recoveries, {restarts} restarts, {events[-1]['step']} commits"
-    )
+    print(f"{KILLS} losses, {recoveries} recoveries, {restarts} restarts")
 
 
 def test_random_kills_lose_no_commit_under_mpi(cluster):

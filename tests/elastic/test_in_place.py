@@ -109,6 +109,37 @@ def test_a_newcomer_that_cannot_join_has_all_restart(horovodrun, before, reason)
     assert not grown & first
 
 
+def test_no_gradient_of_an_undone_step_reaches_the_next(horovodrun):
+    script = """
+        import resizing, torch
+        import horovod.torch as hvd
+        from events import log
+        from hvd.train import AllreduceParameterServer, ParameterStore
+
+        hvd.init()
+        model, buffer = torch.nn.Linear(1, 1), torch.zeros(2)
+        model.load_state_dict({"weight": torch.zeros(1, 1), "bias": torch.zeros(1)})
+        optimizer, store = torch.optim.SGD(model.parameters(), 1), ParameterStore(copy=True)
+        store.set_parameter_server(AllreduceParameterServer(optimizer), ["cpu:0"])
+        packed = torch.nn.Parameter(torch.zeros(2))
+        packed.grad = buffer[:]
+        wrapped = hvd.DistributedOptimizer(torch.optim.SGD([packed], 1))
+
+        @hvd.elastic.run
+        def train(state):
+            one = torch.ones(1)
+            (model(one) + store.call(model, "cpu:0", one) + packed.sum()).backward()
+            resizing.die_once("killed", 1)
+            store.update_all_parameters()
+            wrapped.step()
+            log("end", values=[model.bias.item(), *packed.tolist(), *buffer.tolist()])
+
+        train(hvd.elastic.TorchState(model, optimizer, wrapped=wrapped))
+    """
+    events, _ = run_job(horovodrun, 2, script=script)
+    assert [event["values"] for event in events] == [[-2, -1, -1, 1, 1]]
+
+
 def test_a_split_layout_is_built_again(horovodrun):
     script = """
         import resizing, torch

@@ -85,19 +85,23 @@ def test_random_losses_lose_no_commit_in_place(cluster):
     cluster.offer(f"{first}:2", f"{second}:2", third)
     flags = "-np 4 --min-np 1 --max-np 4 --blacklist-cooldown-range 1 1 --gloo-timeout-seconds 3"
     cluster.start(flags, "committing.py")
-    for count in range(KILLS):
+    for count in itertools.count():
+        said = Path("errors").read_text()
+        if said.count("Excluding") >= KILLS:  # a kill may hit a process that has no place
+            break
         if count % 3 == 2:
             time.sleep(choices.uniform(0, 0.4))
         else:
             cluster.await_event(event="commit", size=4)
             time.sleep(choices.uniform(0, 0.2))
-        leader = next(event for event in reversed(cluster.events()) if event["rank"] == 0)
-        if count % 5 == 0:
+        if count % 4 == 0:
+            leader = next(event for event in reversed(cluster.events()) if event["rank"] == 0)
             cluster.signal(signal.SIGKILL, only=leader["pid"])
-        elif count % 5 == 1:
-            host = choices.choice(cluster.hosts)
-            (cluster.lose if count % 2 else cluster.cut_off)(host)
-            time.sleep(1 if count % 2 else 5)  # until the others have given it up
+        elif count % 6 == 1:
+            host = cluster.events()[-1]["host"]
+            before = Path("errors").read_text().count(f"Excluding {host}")
+            (cluster.lose if count % 12 == 1 else cluster.cut_off)(host)
+            cluster.await_message(f"Excluding {host}", beyond=before)
             cluster.bring_back(host)
         else:
             kill_one(cluster, choices)

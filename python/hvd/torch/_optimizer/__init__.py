@@ -10,7 +10,13 @@ from hvd.torch._optimizer.options import (
     steers_by_loss,
 )
 from hvd.torch._optimizer.pairing import Pairing
-from hvd.torch._optimizer.reducers import Reducers, around_join, has_peers, local_gradients
+from hvd.torch._optimizer.reducers import (
+    Reducers,
+    around_join,
+    drop_gradients,
+    has_peers,
+    local_gradients,
+)
 from hvd.torch._optimizer.reduction import Reduction, wide_norm, zero_gradient
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
 from hvd.torch._optimizer.taps import zero
@@ -26,6 +32,7 @@ __all__ = [
     "bad_argument",
     "broadcast_state",
     "checked_names",
+    "drop_gradients",
     "has_peers",
     "has_shards",
     "load_exactly",

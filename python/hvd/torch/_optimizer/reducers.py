@@ -7,7 +7,7 @@ lasts while any needs it, so that a live optimizer never depends on when a rank 
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
@@ -217,6 +217,17 @@ def around_join(join: Callable[[], int]) -> int:
     return last
 
 
+def drop_gradients(params: Iterable[Tensor], held: Mapping[int, Tensor] | None = None) -> None:
+    """Of those that no reducer serves. One in a buffer of the program's stays there, as zeros."""
+    for param in params:
+        if id(param) not in attached:
+            grad = (held or {}).get(id(param), _core.raw_grad(param))
+            is_held = grad is not None and (id(param) in (held or ()) or grad._is_view())
+            _core.set_raw_grad(param, grad if is_held else None)
+            if is_held:
+                grad.detach().zero_()
+
+
 def _start_afresh() -> None:
     """After a recovery, put every optimizer to sleep, with no gradients.
 
@@ -229,13 +240,7 @@ def _start_afresh() -> None:
         reducers.close()
     _name_uses.clear()
     for reducers, params in everyones.items():
-        for param in params:
-            grad = held.get(id(param), _core.raw_grad(param))
-            # The program may read such a one through its own buffer.
-            is_held = grad is not None and (id(param) in held or grad._is_view())
-            _core.set_raw_grad(param, grad if is_held else None)
-            if is_held:
-                grad.detach().zero_()
+        drop_gradients(params, held)
         reducers._doze(params)
 
 

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_flatten
 from hvd import _collectives
 from hvd._process_set import global_process_set
 from hvd.elastic import ObjectState, State
-from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, sharding_of
+from hvd.torch._optimizer import drop_gradients
+from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, parameters_of, sharding_of
 from hvd.torch.elastic import _shards
 from hvd.torch.elastic._followers import Followers
 from hvd.torch.elastic._references import References
@@ -223,6 +224,9 @@ class TorchState(ObjectState):
         self._followers.adopt(contents.get("followers"))
         for name, value in _models_and_optimizers(self).items():
             snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])
+            # Those of a step that failed would be added to the next.
+            is_model = isinstance(value, torch.nn.Module)
+            drop_gradients(value.parameters() if is_model else parameters_of(value))
         for name, snapshot in snapshots.items():
             vars(self._handlers[name]).update(snapshot)
 

@@ -1,9 +1,14 @@
 """One tensor's copies on several devices, and which of them holds the latest value."""
 
+from weakref import WeakSet
+
 import torch
 from torch import Tensor, nn
 
+from hvd._runtime import recovery
 from hvd.train._store.manager import MirrorManager
+
+_all: "WeakSet[Mirrors]" = WeakSet()
 
 
 class Mirrors:
@@ -20,6 +25,7 @@ class Mirrors:
         self._versions: dict[torch.device, int] = {}
         self._stamp = _stamp(main)
         self._last: Tensor | None = None  # a buffer's value when it was last spread
+        _all.add(self)
 
     def on(self, device: torch.device) -> Tensor:
         """The copy on `device`, no older than the last write to the main tensor."""
@@ -95,6 +101,16 @@ class Mirrors:
             return False
         last = self._last.to(tensor.device, tensor.dtype)
         return not torch.allclose(tensor, last, rtol=0, atol=0, equal_nan=True)
+
+
+def _drop_gradients() -> None:
+    """They are those of a step that a recovery has undone."""
+    for mirrors in _all:
+        for copy in mirrors.copies.values():
+            copy.grad = None
+
+
+recovery.fresh_starts.append(_drop_gradients)
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -30,8 +30,12 @@ FAIL = """
 """
 
 
-def test_a_job_that_gives_up_hands_over_its_commit(horovodrun, tmp_path):
-    flags = ("-np", 2, "--min-np", 1, "--elastic-timeout", 600)
+either = pytest.mark.parametrize("choice", ["--mpi", "--gloo"])
+
+
+@either
+def test_a_job_that_gives_up_hands_over_its_commit(horovodrun, tmp_path, choice):
+    flags = (choice, "-np", 2, "--min-np", 1, "--elastic-timeout", 600)
     result = horovodrun(*flags, script=FAIL.format("sys.exit(3)"))
     assert result.returncode == 3
     folder = re.search("failed on every host.* HVD_COMMIT_DIR=(.*)", result.stderr)[1]
@@ -73,7 +77,11 @@ def test_commits_outlast_the_kill_that_follows_a_signal_which_the_ranks_catch(ho
 
 @pytest.mark.parametrize(
     ("flags", "starts", "message"),
-    [((), 5, "failed 5 times without a commit"), (("--reset-limit", 1), 2, "reset limit of 1")],
+    [
+        (("--gloo",), 5, "failed 5 times without a commit"),
+        (("--gloo", "--reset-limit", 1), 2, "reset limit of 1"),
+        (("--mpi", "--reset-limit", 1), 2, "reset limit of 1"),
+    ],
 )
 def test_a_mismatch_excludes_no_host_and_is_not_tried_for_ever(horovodrun, flags, starts, message):
     script = FAIL.format("hvd.allreduce(np.ones(hvd.rank() + 1))")
@@ -92,7 +100,8 @@ def test_hosts_are_not_awaited_for_ever(horovodrun):
     assert "needs 2 slots, and has 1. No more came within 0.5 s" in result.stderr
 
 
-def test_run_leaves_out_a_dead_host_and_one_that_fails_outside_training(cluster, capsys):
+@pytest.mark.parametrize("use_mpi", [True, False])
+def test_run_leaves_out_a_dead_host_and_one_that_fails_outside_training(cluster, capsys, use_mpi):
     dead, broken, good = cluster.hosts
     cluster.lose(dead)
 
@@ -106,12 +115,14 @@ def test_run_leaves_out_a_dead_host_and_one_that_fails_outside_training(cluster,
         return os.environ["HOROVOD_HOSTNAME"], hvd.size()
 
     hosts = f"{dead}:1,{broken}:1,{good}:2"
-    assert horovod.run(work, num_proc=3, min_num_proc=1, hosts=hosts) == [(good, 2)]
+    results = horovod.run(work, num_proc=3, min_num_proc=1, hosts=hosts, use_mpi=use_mpi)
+    assert results == [(good, 2)]
     assert re.findall(r"Excluding (\S+)\.", capsys.readouterr().err) == [dead, broken]
 
 
 @pytest.mark.own_job
-def test_run_follows_its_discovery_script(monkeypatch):
+@pytest.mark.parametrize("use_mpi", [True, False])
+def test_run_follows_its_discovery_script(monkeypatch, use_mpi):
     monkeypatch.setattr("hvd.launch._elastic.discovery._PAUSE_SECONDS", 0.1)
     Path("hosts").write_text("localhost")
 
@@ -132,4 +143,5 @@ def test_run_follows_its_discovery_script(monkeypatch):
 
         return train(hvd.elastic.ObjectState(sizes=[]))
 
-    assert horovod.run(work, max_num_proc=2, host_discovery_script="cat hosts") == [[1, 2]]
+    results = horovod.run(work, max_num_proc=2, host_discovery_script="cat hosts", use_mpi=use_mpi)
+    assert results == [[1, 2]]

@@ -33,7 +33,7 @@ def start_waiting(horovodrun, script):
     return process
 
 
-def test_a_failure_before_init_ends_those_that_wait_in_it(horovodrun):
+def test_a_failure_before_init_ends_those_that_wait_in_it(horovodrun, either):
     script = """
         import os, subprocess, sys
         if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
@@ -58,7 +58,7 @@ def test_a_failure_before_init_ends_those_that_wait_in_it(horovodrun):
     ],
     ids=["exit", "exception", "kill"],
 )
-def test_a_failed_rank_ends_the_job(horovodrun, failure, peer, status, shown):
+def test_a_failed_rank_ends_the_job(horovodrun, either, failure, peer, status, shown):
     script = f"""
         import os, sys, time
         import numpy as np
@@ -80,8 +80,9 @@ def test_a_rank_that_finishes_without_init_is_named(horovodrun):
     assert "rank 1 finished 3 s ago, and others are still running" in process.stderr.readline()
 
 
-@pytest.mark.skipif(_runner.is_open_mpi(), reason="its ranks call init unseen")
-def test_a_rank_that_never_calls_init_fails_those_that_wait_in_it(horovodrun):
+def test_a_rank_that_never_calls_init_fails_those_that_wait_in_it(horovodrun, either):
+    if _runner.is_open_mpi():
+        pytest.skip("its ranks call init unseen")
     command = 'test "$OMPI_COMM_WORLD_RANK" = 1 || "$0" -c "import hvd; hvd.init()"'
     result = horovodrun("-np", 2, "sh", "-c", command, sys.executable)
     assert result.returncode != 0
@@ -118,7 +119,7 @@ def test_a_second_mpi_program_in_one_command_does_not_hang(horovodrun):
     assert (result.returncode == 0, result.stdout.count("ran")) in [(False, 2), (True, 4)]
 
 
-def test_a_command_that_does_not_exist(horovodrun):
+def test_a_command_that_does_not_exist(horovodrun, either):
     result = horovodrun("-np", 2, "pyhton", "train.py")
     assert result.returncode == 127
     assert "cannot start 'pyhton'" in result.stderr
@@ -131,7 +132,7 @@ def test_a_signal_ends_every_process(horovodrun, name):
     assert horovodrun.finish(process).returncode == -signal.Signals[name]
 
 
-def test_ranks_hear_signals_and_a_second_one_ends_them(horovodrun):
+def test_ranks_hear_signals_and_a_second_one_ends_them(horovodrun, either):
     handlers = """
     import signal
     for number in (signal.SIGUSR1, signal.SIGTERM):
@@ -148,7 +149,7 @@ def test_ranks_hear_signals_and_a_second_one_ends_them(horovodrun):
     assert horovodrun.finish(process).returncode == -signal.SIGTERM
 
 
-def test_the_job_ends_when_its_reader_leaves(horovodrun):
+def test_the_job_ends_when_its_reader_leaves(horovodrun, either):
     process = horovodrun.start("-np", 1, "sh", "-c", "while echo more; do sleep 0.1; done")
     process.stdout.close()
     assert process.wait(60) == -signal.SIGPIPE

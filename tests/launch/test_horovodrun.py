@@ -64,24 +64,22 @@ def test_a_job_with_more_ranks_than_slots_for_them(horovodrun, monkeypatch):
         assert set(found["cores"]) >= set(few)
 
 
-def test_gloo_runs_on_mpi_and_says_so_once(horovodrun):
-    result = horovodrun("-np", 2, "--gloo", script=DESCRIBE)
-    assert result.returncode == 0
-    assert result.stderr.count("runs on MPI") == 1
+def test_an_elastic_job_on_mpi_gets_gloos_variables(horovodrun):
+    assert horovodrun("--min-np", 2, "--mpi", script=DESCRIBE).returncode == 0
     for rank, found in enumerate(facts(2)):
         place = [found["env"][f"HOROVOD_{fact}"] for fact in GLOO]
         assert place == [str(rank), "2", str(rank), "2", "0", "1", "localhost"]
-        assert found["sum"] == 3
+        assert (found["sum"], found["mpi"]) == (3, [rank, 2])
 
 
-def test_arguments_arrive_as_they_were_given(horovodrun):
+def test_arguments_arrive_as_they_were_given(horovodrun, either):
     arguments = [AWKWARD, ":", "", "--mca", "a", "-n", "*", "\udcff", *["x" * 100] * 2000]
     source = "import json, sys; json.dump(sys.argv[1:], open('arguments', 'w'))"
     assert horovodrun("-np", 1, sys.executable, "-c", source, *arguments).returncode == 0
     assert json.loads(Path("arguments").read_text()) == arguments
 
 
-def test_input_reaches_rank_0_and_output_is_tagged_stamped_and_filed(horovodrun):
+def test_input_reaches_rank_0_and_output_is_tagged_stamped_and_filed(horovodrun, either):
     script = """
         import os, sys
         rank = os.environ["OMPI_COMM_WORLD_RANK"]
@@ -104,7 +102,8 @@ def test_input_reaches_rank_0_and_output_is_tagged_stamped_and_filed(horovodrun)
 
 def test_mpi_args_reach_the_launcher_and_verbose_shows_them(horovodrun):
     words = "-x 'NOTE=a b'" if _runner.is_open_mpi() else "-genv NOTE 'a b'"
-    result = horovodrun("-np", 1, "--verbose", f"--mpi-args={words}", "printenv", "NOTE")
+    # They also put an elastic job on MPI.
+    result = horovodrun("--min-np", 1, "--verbose", f"--mpi-args={words}", "printenv", "NOTE")
     assert result.stdout.endswith("a b\n")
     assert f"{words} printenv NOTE" in result.stderr
 
@@ -114,8 +113,21 @@ def test_unequal_hosts_through_ssh(horovodrun, fake_ssh):
     log = fake_ssh()
     Path("my key").write_text("")
     Path("hosts").write_text("127.0.0.3 slots=1\n127.0.0.2 slots=4\n")
-    flags = ("-np", 3, "--gloo", "--hostfile", "hosts", "-p", 2222, "-i", "my key")
-    result = horovodrun(*flags, script=DESCRIBE, env={"HVD_ALGORITHM": "ring"})
+    flags = (
+        "--min-np",
+        3,
+        "--max-np",
+        3,
+        "--mpi",
+        "--hostfile",
+        "hosts",
+        "-p",
+        2222,
+        "-i",
+        "my key",
+    )
+    env = {"HVD_ALGORITHM": "ring", "HVD_COMMIT_DIR": "commits"}
+    result = horovodrun(*flags, script=DESCRIBE, env=env)
     assert result.returncode == 0
     assert [" ".join(found["env"][f"HOROVOD_{f}"] for f in GLOO) for found in facts(3)] == [
         "0 3 0 1 0 2 127.0.0.3",
@@ -153,7 +165,7 @@ def test_hosts_need_reach_no_port_but_mpis_own(horovodrun, fake_ssh):
 
 
 @through_ssh
-def test_an_ssh_that_fails_leaves_no_other_behind(horovodrun, fake_ssh):
+def test_an_ssh_that_fails_leaves_no_other_behind(horovodrun, either, fake_ssh):
     fake_ssh('[ "$host" = 127.0.0.2 ] && exit 255; exec sleep 600')
     assert horovodrun("-np", 2, "-H", "127.0.0.2:1,127.0.0.3:1", "true").returncode != 0
     assert horovodrun.leftovers() == []
@@ -161,7 +173,7 @@ def test_an_ssh_that_fails_leaves_no_other_behind(horovodrun, fake_ssh):
 
 @through_ssh
 @pytest.mark.xdist_group("waiting")
-def test_a_host_that_never_answers_is_named(horovodrun, fake_ssh):
+def test_a_host_that_never_answers_is_named(horovodrun, either, fake_ssh):
     fake_ssh("exec sleep 600")
     flags = ("-np", 2, "-H", "localhost:1,127.0.0.2:1", "--start-timeout", 3)
     result = horovodrun(*flags, "sleep", 600)

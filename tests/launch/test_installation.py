@@ -76,7 +76,7 @@ def test_check_build(capsys):
     text = capsys.readouterr().out
     installation = find(sys.executable)
     assert text.startswith("Horovod v0.28.1:\n\nAvailable Frameworks:\n")
-    assert "Available Controllers:\n    [X] MPI\n    [ ] Gloo\n" in text
+    assert "Available Controllers:\n    [X] MPI\n    [X] Gloo\n" in text
     assert ("[X] PyTorch" in text) == bool(importlib.util.find_spec("torch"))
     assert "[ ] MXNet" in text
     assert str(installation.library.path) in text
@@ -85,18 +85,15 @@ def test_check_build(capsys):
     assert text.endswith("To mend:\n    nothing\n")
 
 
-def test_with_no_mpi_both_say_how_to_get_one(capsys, monkeypatch):
-    monkeypatch.setenv("MPI4PY_LIBMPI", "/absent/libmpi.so")
+def test_a_missing_mpi_is_a_fault_only_where_it_is_asked_for(capsys, monkeypatch, no_mpi):
     monkeypatch.setenv("HVD_ALGORITHM", "fastest")
     cli.main(["-cb"])
     with pytest.raises(SystemExit, match="1"):
-        cli.main(["-np", "2", "true"])
+        cli.main(["-np", "2", "--mpi", "true"])
     doctor, launch = capsys.readouterr()
     assert "[ ] MPI" in doctor
-    assert "HVD_ALGORITHM='fastest' is not valid" in doctor
-    for text in (doctor, launch):
-        assert "pip install mpich" in text
-        assert "/absent/libmpi.so" in text
+    assert re.search("To mend:\n.*HVD_ALGORITHM='fastest' is not valid.*\n$", doctor)
+    assert re.search("(?s)pip install mpich.*/absent/libmpi.so.*--gloo", launch)
 
 
 @pytest.mark.own_job

@@ -11,7 +11,7 @@ from hvd.launch import _runner
 from tests.harness import mpi
 
 
-def test_a_flood_of_any_bytes_arrives_whole_from_ranks_that_are_then_killed(horovodrun):
+def test_a_flood_of_any_bytes_arrives_whole_from_ranks_that_are_then_killed(horovodrun, either):
     """It fails if this MPI mixes the ranks' streams in the middle of a frame."""
     written = {}
     for rank in range(3):

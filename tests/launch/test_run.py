@@ -13,7 +13,7 @@ from hvd.launch import _runner
 pytestmark = pytest.mark.own_job
 
 
-def test_each_rank_returns_its_result(monkeypatch, capsys):
+def test_each_rank_returns_its_result(either, monkeypatch, capsys):
     Path("beside").mkdir()
     Path("beside/my_model.py").write_text("OFFSET = 10")
     monkeypatch.syspath_prepend("beside")
@@ -37,7 +37,7 @@ def test_each_rank_returns_its_result(monkeypatch, capsys):
     assert "hello from 2\n" in capsys.readouterr().out
 
 
-def test_the_first_traceback_reaches_the_caller():
+def test_the_first_traceback_reaches_the_caller(either):
     def work():
         import hvd
 
@@ -67,14 +67,14 @@ def test_a_rank_with_no_result_is_an_error(work, message):
         horovod.run(work)
 
 
-@pytest.mark.skipif(not _runner.is_mpich(), reason="needs a loopback address to pass for a host")
-def test_across_hosts(fake_ssh):
+@pytest.mark.parametrize("choice", ["use_mpi", "use_gloo"])
+def test_across_hosts(fake_ssh, choice):
+    if choice == "use_mpi" and not _runner.is_mpich():
+        pytest.skip("needs a loopback address to pass for a host")
     fake_ssh()
-    hosts = {"hosts": "localhost:1,127.0.0.2:1", "num_proc": 2, "use_gloo": True}
-    assert horovod.run(lambda: os.environ["HOROVOD_HOSTNAME"], **hosts) == [
-        "localhost",
-        "127.0.0.2",
-    ]
+    hosts = {"hosts": "localhost:1,127.0.0.2:1", "min_num_proc": 2, "num_proc": 2, choice: True}
+    names = horovod.run(lambda: os.environ["HOROVOD_HOSTNAME"], **hosts)
+    assert names == ["localhost", "127.0.0.2"]
 
 
 @pytest.mark.parametrize(

@@ -46,14 +46,20 @@ SAVE_SLOWLY = """
 """
 
 
-@pytest.fixture(params=["here", "through-ssh"])
+@pytest.fixture(params=["here", "through-ssh", "tcp"])
 def two_ranks(request, fake_ssh):
     if request.param == "here":
         return "-np", 2
-    if not _runner.is_mpich():
+    if request.param != "tcp" and not _runner.is_mpich():
         pytest.skip("only MPICH's launcher works with a loopback address as a host")
     fake_ssh()
-    return "-np", 2, "-H", "localhost:1,127.0.0.2:1"
+    return (
+        "--gloo" if request.param == "tcp" else "--mpi",
+        "-np",
+        2,
+        "-H",
+        "localhost:1,127.0.0.2:1",
+    )
 
 
 def are_stopped(process):
@@ -96,7 +102,7 @@ def test_a_signal_that_mpiexec_cannot_pass_on_ends_no_job(horovodrun, fake_ssh):
     assert horovodrun.finish(process).returncode == 0
 
 
-def test_ctrl_c_reaches_the_workers_too_and_nohup_holds(horovodrun):
+def test_ctrl_c_reaches_the_workers_too_and_nohup_holds(horovodrun, either):
     process = horovodrun.start(
         "-np", 1, script=LISTEN, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)
     )
@@ -130,7 +136,7 @@ def test_ranks_may_save_though_the_signal_ended_the_reader_too(horovodrun):
     assert Path("saved").exists()
 
 
-def test_a_reader_that_takes_nothing_holds_up_no_signal(horovodrun):
+def test_a_reader_that_takes_nothing_holds_up_no_signal(horovodrun, either):
     """As with `| less`."""
     process = horovodrun.start("-np", 1, "yes", "x" * 1000, preexec_fn=os.setpgrp)
     read_until(process, "x")

@@ -25,7 +25,7 @@ def opened(kind, data):
 
 
 @pytest.mark.parametrize("kind", ["file", "non-blocking pipe"])
-def test_each_job_takes_only_the_input_that_it_reads(horovodrun, kind):
+def test_each_job_takes_only_the_input_that_it_reads(horovodrun, either, kind):
     """As in `while read name; do horovodrun ...; done`. Only rank 0 gets any."""
     data = random.Random(0).randbytes(1_000_000)
     with opened(kind, data) as source:
@@ -37,10 +37,10 @@ def test_each_job_takes_only_the_input_that_it_reads(horovodrun, kind):
 
 
 @pytest.mark.parametrize("kind", ["file", "pipe"])
-def test_a_restarted_job_reads_its_input_again(horovodrun, kind):
+def test_a_restarted_job_reads_its_input_again(horovodrun, either, kind):
     data = random.Random(0).randbytes(200_000)
     command = "[ -e first ] || { head -c 50000 >first; exit 1; }; cat >second"
-    flags = ("--min-np", 1, "--blacklist-cooldown-range", 1, 1)
+    flags = (either, "--min-np", 1, "--blacklist-cooldown-range", 1, 1)
     with opened(kind, data) as source:
         assert horovodrun(*flags, "sh", "-c", command, stdin=source).returncode == 0
     assert Path("second").read_bytes() == data
@@ -124,7 +124,7 @@ def test_a_tilde_means_the_home_folder(horovodrun):
     assert not Path("~").exists()
 
 
-def test_a_child_outlives_a_job_that_succeeds_and_may_still_print(horovodrun):
+def test_a_child_outlives_a_job_that_succeeds_and_may_still_print(horovodrun, either):
     """Such as an upload of the results."""
     upload = "until [ -e go ]; do sleep 0.05; done; echo progress && touch uploaded"
     try:
@@ -135,7 +135,7 @@ def test_a_child_outlives_a_job_that_succeeds_and_may_still_print(horovodrun):
     await_true(Path("uploaded").exists)
 
 
-def test_a_child_that_ignores_sigterm_ends_with_a_rank_that_fails(horovodrun):
+def test_a_child_that_ignores_sigterm_ends_with_a_rank_that_fails(horovodrun, either):
     command = "trap '' TERM; sleep 600 & exit 3"
     assert horovodrun("-np", 1, "sh", "-c", command).returncode == 3
     assert horovodrun.leftovers() == []
@@ -159,11 +159,12 @@ def test_a_restart_ends_the_children_that_it_will_start_again(horovodrun):
 
         train(hvd.elastic.ObjectState(step=0))
     """
-    result = horovodrun("-np", 1, "--host-discovery-script", "cat hosts", script=script)
+    flags = ("--mpi", "-np", 1, "--host-discovery-script", "cat hosts")
+    result = horovodrun(*flags, script=script)
     assert (result.returncode, horovodrun.leftovers()) == (0, [])
 
 
-def test_a_ranks_text_never_passes_for_mpiexecs(horovodrun):
+def test_a_ranks_text_never_passes_for_mpiexecs(horovodrun, either):
     text = f"old log: [1,1]<stdout>: loss 3\n[1] loss 2\n{'-' * 74}\nafter the rule\n"
     Path("text").write_text(text)
     command = "[ $OMPI_COMM_WORLD_RANK = 1 ] || { cat text; cat text >&2; }"

@@ -73,14 +73,14 @@ class Crew:
         self.has_news = self.has_told_news = False
         self.launcher.output.renumber({w.number: w.rank for w in self.roster.members})
 
-    def dismiss(self, workers: Iterable[Worker]) -> None:
-        """Have them exit at their next question. One that is still starting has nothing to lose."""
+    def dismiss(self, workers: Iterable[Worker], seconds: float = LEAVING_SECONDS) -> None:
+        """Have them exit within `seconds`. One that is still starting has nothing to lose."""
         for worker in list(workers):
             if not (worker.place or worker.is_waiting):
                 self.kill([worker])
             else:
                 self.roster.remove(worker)
-                self._leaving[worker.number] = self.launcher.heartbeats.now + LEAVING_SECONDS
+                self._leaving[worker.number] = self.launcher.heartbeats.now + seconds
 
     def kill(self, workers: Iterable[Worker]) -> None:
         for worker in list(workers):

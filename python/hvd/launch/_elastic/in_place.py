@@ -14,6 +14,9 @@ from hvd.launch._messages import say
 from hvd.launch._rank import Event
 from hvd.launch._spec import JobSpec
 
+# At a restart, for a worker that has only just joined, and may wait for the others in vain.
+_JOINER_SECONDS = 1.0
+
 
 class InPlace:
     def __init__(self, job: JobSpec, policy: Policy, crew: Crew, owns_process: bool) -> None:
@@ -66,10 +69,12 @@ class InPlace:
     def _resize(self) -> None:
         roster = self._roster
         joiners = [worker for worker in roster.survivors if 0 < worker.joined == roster.generation]
-        self._crew.kill(joiners)  # they would wait for the others in vain
+        self._crew.dismiss(joiners, _JOINER_SECONDS)
         self._start_again()
-        if not joiners:  # else their coming was this change, and has been counted
+        if self._crew.has_told_news and not self._is_reset_counted:
             self._policy.note_change_of_hosts()
+        # Otherwise this completes the reset that formed the generation.
+        if self._crew.has_told_news or roster.generation == 0:
             self._count_reset()
 
     def _start_again(self) -> None:

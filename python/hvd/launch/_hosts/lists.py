@@ -15,7 +15,8 @@ from hvd.launch._messages import excerpt
 # Launchers put names on ssh's command line, so none may look like an option or like shell syntax.
 _NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
 _ENTRY = re.compile(
-    r"(?P<name>\[[^ ]*\]|[^ :]+)(?:(?: ?: ?| slots ?= ?)(?P<slots>[^ ]*))?(?: max[-_]slots ?= ?\d+)?",
+    r"(?P<name>\[[^ ]*\]|[^ :]+)"
+    r"(?:(?: ?: ?| slots ?= ?)(?P<slots>[^ ]*))?(?: max[-_]slots ?= ?\d+)?",
     re.IGNORECASE,
 )
 

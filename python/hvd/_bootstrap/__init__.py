@@ -12,7 +12,7 @@ from hvd._bootstrap.channel import (
 )
 from hvd._bootstrap.choice import connect
 from hvd._bootstrap.mpi import MpiBootstrap
-from hvd._bootstrap.server import Answer, serving
+from hvd._bootstrap.server import Answer, Silence, serving
 from hvd._bootstrap.single import SingleBootstrap
 from hvd._bootstrap.tcp import Table, TcpBootstrap, board_key, this_worker
 
@@ -26,6 +26,7 @@ __all__ = [
     "Message",
     "MpiBootstrap",
     "SignedConnection",
+    "Silence",
     "SingleBootstrap",
     "Table",
     "TcpBootstrap",

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from hvd._bootstrap import ELASTIC_VARIABLE, Answer, Bytes, Message
+from hvd._bootstrap import ELASTIC_VARIABLE, Answer, Bytes, Message, Silence
 from hvd._common import launchers
 from hvd.launch import _rank
 from hvd.launch._elastic.commit_store import CommitStore
@@ -42,7 +42,10 @@ class Crew:
         self.has_told_news = False
         self.is_resizing = False
         own: dict[str, Answer] = dict.fromkeys((launchers.STORE, ELASTIC_VARIABLE), self._answer)
-        self._channels = Channels(job, {**services, **own})
+        # A worker may still be heard through ssh, on another network than the job's.
+        self._cut_off: set[int] = set()
+        silence = Silence(job.silence_seconds, self._note_cut_off)
+        self._channels = Channels(job, {**services, **own}, silence)
         self._started: dict[int, str] = {}  # the host of each process that may still run
         self._leaving: dict[int, float] = {}  # with the time at which it is killed
 
@@ -95,6 +98,10 @@ class Crew:
             self.launcher.remove(number)
         return any(worker in self.roster.members for worker in workers)
 
+    def cut_off_hosts(self) -> list[str]:
+        self._cut_off &= self.roster.workers.keys()
+        return sorted({self.roster.workers[number].host for number in self._cut_off})
+
     def advance(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.alarm)
@@ -121,6 +128,10 @@ class Crew:
                 self.has_told_news = True
                 return b"changed"
         return b""
+
+    def _note_cut_off(self, number: int) -> None:
+        with self.turn:
+            self._cut_off.add(number)
 
     def _note(self, worker: Worker, message: Message) -> None:
         if message is Message.RESIZE:

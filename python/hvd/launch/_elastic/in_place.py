@@ -100,7 +100,7 @@ class InPlace:
         beats, evidence = self._heartbeats, self._roster.evidence
         if hosts := beats.late_hosts():  # a host that takes no login may still have good workers
             description, numbers = beats.describe_lateness(hosts), beats.unstarted
-        elif hosts := beats.silent_hosts():
+        elif hosts := beats.silent_hosts() or self._crew.cut_off_hosts():
             description, numbers = beats.describe_silence(hosts), list(beats.hosts)
         else:
             return

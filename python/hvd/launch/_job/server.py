@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from hvd import _bootstrap
-from hvd._bootstrap import Answer, Bytes, Message, network
+from hvd._bootstrap import Answer, Bytes, Message, Silence, network
+from hvd._common import launchers
 from hvd.launch._hosts import Host
 from hvd.launch._spec import JobSpec
 
@@ -15,10 +16,14 @@ from hvd.launch._spec import JobSpec
 class Channels:
     """Serves each of `services`, whose key is the variable for its invitation.
 
-    No port is opened until a rank on another host needs one.
+    No port is opened until a rank on another host needs one. `silence` is for the store's
+    callers, who take no answer that is long enough to fill their buffers.
     """
 
-    def __init__(self, job: JobSpec, services: Mapping[str, Answer]) -> None:
+    def __init__(
+        self, job: JobSpec, services: Mapping[str, Answer], silence: Silence | None = None
+    ) -> None:
+        self._silence = silence
         self._job = job
         self._services = {
             name: functools.partial(_in_turn, threading.Lock(), answer)
@@ -35,7 +40,13 @@ class Channels:
             addresses = network.addresses_for(remote, self._job.interfaces) if remote else []
             self._invitations[is_local] = {
                 name: self._servers.enter_context(
-                    _bootstrap.serving(answer, addresses, self._job.start_seconds, self._keys[name])
+                    _bootstrap.serving(
+                        answer,
+                        addresses,
+                        self._job.start_seconds,
+                        self._keys[name],
+                        self._silence if name == launchers.STORE else None,
+                    )
                 )
                 for name, answer in self._services.items()
             }

@@ -86,12 +86,16 @@ git_url() {
 
 no_mpi() {
   enter_venv_with_wheel
-  MPI4PY_LIBMPI=/absent/libmpi.so PYTHONPATH=$root python -c '
-import hvd
+  export MPI4PY_LIBMPI=/absent/libmpi.so PYTHONPATH=$root
+  local check='
+import sys, hvd
 from tests.harness import cases
 hvd.init()
-assert hvd.size() == 1
+assert hvd.size() == int(sys.argv[1])
 cases.check_many(seed=0, batches=100)'
+  python -c "$check" 1
+  timeout "$MPIEXEC_TIMEOUT" horovodrun -np 3 python -c "$check" 3
+  horovodrun --check-build | grep -A1 '^To mend' | grep nothing
 }
 
 system_mpi() { enter_venv_with_wheel; run_collective_tests; }

@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 
+import turns
 from on_one_host import HERE, KIB, MIB, timed, trained
 from peers import Launch, Table, print_steps, print_table, run, size_text
 
 TCP_PAYLOAD = 0.956  # of the line rate, at an MTU of 1500
+TRANSPORTS = ["hvd over TCP", "hvd", "Gloo"]
 
 
 def on_hosts(launch: Launch, count: int, ranks_each: int = 1) -> Launch:
@@ -28,10 +30,25 @@ def modelled_seconds(size: int, hosts: int, latency: float, rate: float) -> floa
 def bandwidth(launch: Launch, line_rate: float) -> None:
     size, table = 32 * MIB, {}
     for hosts in (3, 4, 8):
-        times = timed(["hvd", "Gloo", "MPICH"], on_hosts(launch, hosts), {"": f"allreduce:{size}"})
+        times = timed([*TRANSPORTS, "MPICH"], on_hosts(launch, hosts), {"": f"allreduce:{size}"})
         ideal = ring_bytes(size, hosts) / line_rate * 1e6
         table[f"{hosts} hosts, %"] = {name: 100 * ideal / row[""] for name, row in times.items()}
     print_table(table, transposed=True)
+
+
+def transports(launch: Launch, line_rate: float) -> None:
+    """How many times as long MPI and Gloo take for an allreduce as the TCP transport does."""
+    sizes = [8, 4 * KIB, 20_000, 64 * KIB, 300_008, MIB, 4 * MIB, 16 * MIB]
+    cases = {size_text(size): f"allreduce:{size}" for size in sizes}
+    command, table = [str(HERE / "collectives_worker.py")], {}
+    for hosts in (2, 4):
+        times = turns.medians(TRANSPORTS, on_hosts(launch, hosts), command, [*cases.values()])
+        ours = times.pop(TRANSPORTS[0])
+        table[f"{hosts} hosts: TCP, us"] = {title: ours[case] for title, case in cases.items()}
+        for name, row in times.items():
+            ratios = {title: row[case] / ours[case] for title, case in cases.items()}
+            table[f"{hosts} hosts: {name} / TCP"] = ratios
+    print_table(table)
 
 
 def fused(launch: Launch, line_rate: float) -> None:
@@ -79,4 +96,6 @@ def overlap(launch: Launch, line_rate: float) -> None:
     print_steps(table, "DDP")
 
 
-SECTIONS = {section.__name__: section for section in (bandwidth, fused, links, model, overlap)}
+SECTIONS = {
+    section.__name__: section for section in (bandwidth, transports, fused, links, model, overlap)
+}

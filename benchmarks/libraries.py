@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import os
+import socket
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -31,9 +33,23 @@ class Library(NamedTuple):
 def load(name: str) -> Library:
     if name == "hvd":
         return _hvd()
+    if name == "hvd over TCP":
+        _pose_as_torchrun()
+        return _hvd()
     if name in ("Horovod", "hvd on torch"):
         return _horovod_api()
     return _gloo() if name == "Gloo" else _mpi()
+
+
+def _pose_as_torchrun() -> None:
+    """So that hvd leaves MPI alone, though mpiexec has started it as it does the others."""
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    with socket.create_server(("", 0)) as free:
+        host, port = comm.bcast((socket.gethostname(), free.getsockname()[1]))
+    place = {"RANK": comm.rank, "WORLD_SIZE": comm.size, "MASTER_ADDR": host, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()}, TORCHELASTIC_RUN_ID="-")
 
 
 def _hvd() -> Library:

@@ -19,7 +19,9 @@ def main(size, command):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with serving(Table().answer, [], 60) as store:
         ranks = [
-            subprocess.Popen(command, env=os.environ | place(store, rank, size), start_new_session=True)
+            subprocess.Popen(
+                command, env=os.environ | place(store, rank, size), start_new_session=True
+            )
             for rank in range(size)
         ]
         try:

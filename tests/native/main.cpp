@@ -17,6 +17,7 @@ int main(int count, char** arguments) {
       test_matcher((seed * kQuickCasesPerSeed) + i);
     }
     test_job(seed);
+    test_tcp(seed);
   }
   std::fprintf(stderr, "\rclean for %u seeds\n", seeds);
 }

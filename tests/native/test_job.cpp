@@ -9,6 +9,7 @@
 
 #include "backends/native/native.h"
 #include "engine/world.h"
+#include "tcp_transports.h"
 #include "tests.h"
 #include "threaded_transport.h"
 
@@ -173,8 +174,9 @@ void test_job(unsigned seed) {
       make_set({everyone.begin() + 1, everyone.end()}, hosts, settings.tuning),
       make_set({0, size - 1}, hosts, settings.tuning)};
 
+  const auto transports = seed % 2 == 0 ? threaded_transports(size) : tcp_transports(size);
   std::vector<std::jthread> ranks;
-  for (const auto& transport : threaded_transports(size)) {
+  for (const auto& transport : transports) {
     ranks.emplace_back(run_rank, transport, sets, settings, seed);
   }
 }

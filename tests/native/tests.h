@@ -15,6 +15,7 @@ void test_peer_writes();
 void test_decoder(unsigned seed);
 void test_matcher(unsigned seed);
 void test_job(unsigned seed);
+void test_tcp(unsigned seed);
 
 inline void check(bool holds, std::source_location at = std::source_location::current()) {
   if (holds) return;

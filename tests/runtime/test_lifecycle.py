@@ -10,8 +10,8 @@ import hvd
 
 def test_placement_queries(on_ranks, transport):
     def body():
-        assert hvd.mpi_threads_supported() == hvd.mpi_enabled() == (transport == "mpi")
-        assert hvd.gloo_enabled() == (transport == "tcp")
+        assert hvd.mpi_threads_supported() == hvd._runtime.mpi_enabled() == (transport == "mpi")
+        assert hvd._runtime.gloo_enabled() == (transport == "tcp")
         assert not hvd.is_homogeneous()
         return hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
 

@@ -93,7 +93,7 @@ def _problem(options: argparse.Namespace) -> str | None:
     if options.root >= _runtime.size():
         return f"-r {options.root} is no rank; there are {_runtime.size()}"
     if options.mpi and not _runtime.mpi_enabled():
-        return "--mpi needs an MPI library, and none was found"
+        return "--mpi needs an MPI library, and a job that its launcher started"
     for path in filter(None, [options.json, options.plot]):
         if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
             return f"cannot write to {path!r}; name a file in a folder that exists"
@@ -104,7 +104,9 @@ def _problem(options: argparse.Namespace) -> str | None:
 
 def _setup(options: argparse.Namespace) -> dict[str, Any]:
     world = _runtime.require_world("hvd-bench")
-    mpi = world.bootstrap.library() if isinstance(world.bootstrap, MpiBootstrap) else "no MPI"
+    mpi = "TCP" if _runtime.gloo_enabled() else "no MPI"
+    if isinstance(world.bootstrap, MpiBootstrap):
+        mpi = world.bootstrap.library()
     path = world.settings.vector_path
     device = options.device
     staged = device != "cpu" and (options.gpu == ["off"] or not gpu.is_built())

@@ -41,9 +41,10 @@ def _under_torchrun(rank: int, size: int) -> Launch:
     address, port = os.environ["MASTER_ADDR"].strip("[]"), _number("MASTER_PORT", 1, 65535)
     secret = os.environb.get(SECRET_VARIABLE.encode(), b"")
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    is_one_host = address in ("localhost", "127.0.0.1", "::1") or (
-        os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    )
+    if local_size := os.environ.get("LOCAL_WORLD_SIZE"):
+        is_one_host = local_size == str(size)
+    else:
+        is_one_host = address in ("localhost", "127.0.0.1", "::1")
 
     def open_store() -> Store:
         torch = sys.modules.get("torch.distributed")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from hvd._bootstrap import ELASTIC_VARIABLE, Answer, Bytes, Message
+from hvd._bootstrap import ELASTIC_VARIABLE, Answer, Bytes, Message, Silence
 from hvd._common import launchers
 from hvd.launch import _rank
 from hvd.launch._elastic.commit_store import CommitStore
@@ -42,7 +42,10 @@ class Crew:
         self.has_told_news = False
         self.is_resizing = False
         own: dict[str, Answer] = dict.fromkeys((launchers.STORE, ELASTIC_VARIABLE), self._answer)
-        self._channels = Channels(job, {**services, **own})
+        # A worker may still be heard through ssh, on another network than the job's.
+        self._cut_off: set[int] = set()
+        silence = Silence(job.silence_seconds, self._note_cut_off)
+        self._channels = Channels(job, {**services, **own}, silence)
         self._started: dict[int, str] = {}  # the host of each process that may still run
         self._leaving: dict[int, float] = {}  # with the time at which it is killed
 
@@ -73,14 +76,14 @@ class Crew:
         self.has_news = self.has_told_news = False
         self.launcher.output.renumber({w.number: w.rank for w in self.roster.members})
 
-    def dismiss(self, workers: Iterable[Worker]) -> None:
-        """Have them exit at their next question. One that is still starting has nothing to lose."""
+    def dismiss(self, workers: Iterable[Worker], seconds: float = LEAVING_SECONDS) -> None:
+        """Have them exit within `seconds`. One that is still starting has nothing to lose."""
         for worker in list(workers):
             if not (worker.place or worker.is_waiting):
                 self.kill([worker])
             else:
                 self.roster.remove(worker)
-                self._leaving[worker.number] = self.launcher.heartbeats.now + LEAVING_SECONDS
+                self._leaving[worker.number] = self.launcher.heartbeats.now + seconds
 
     def kill(self, workers: Iterable[Worker]) -> None:
         for worker in list(workers):
@@ -94,6 +97,10 @@ class Crew:
         for number in numbers:
             self.launcher.remove(number)
         return any(worker in self.roster.members for worker in workers)
+
+    def cut_off_hosts(self) -> list[str]:
+        self._cut_off &= self.roster.workers.keys()
+        return sorted({self.roster.workers[number].host for number in self._cut_off})
 
     def advance(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -121,6 +128,10 @@ class Crew:
                 self.has_told_news = True
                 return b"changed"
         return b""
+
+    def _note_cut_off(self, number: int) -> None:
+        with self.turn:
+            self._cut_off.add(number)
 
     def _note(self, worker: Worker, message: Message) -> None:
         if message is Message.RESIZE:

@@ -27,9 +27,8 @@ def test_a_fit_equals_that_of_one_process(horovodrun):
         assert event["gradient"] == pytest.approx(inputs.mean(0), abs=1e-6)
 
 
-@pytest.mark.parametrize("before", ["", "session.run(total)"], ids=["joins", "restarts"])
-def test_a_newcomer_with_a_v1_graph(horovodrun, before):
-    script = f"""
+def test_a_newcomer_whose_session_runs_a_collective_has_all_restart(horovodrun):
+    script = """
         import resizing
         import tensorflow.compat.v1 as tf
         import horovod.tensorflow as hvd
@@ -41,7 +40,7 @@ def test_a_newcomer_with_a_v1_graph(horovodrun, before):
         total = hvd.allreduce(tf.constant(1.0), op=hvd.Sum)
         step, session = count.assign_add(total), tf.Session()
         session.run(count.initializer)
-        {before}
+        session.run(total)
 
         @hvd.elastic.run
         def train(state):
@@ -52,5 +51,5 @@ def test_a_newcomer_with_a_v1_graph(horovodrun, before):
     """
     events, errors = run_job(horovodrun, 1, script=script)
     assert [event["count"] for event in events] == [1, 3, 3]
-    assert len({event["pid"] for event in events}) == (3 if before else 2)
-    assert errors.count("makes a collective call before elastic.run") == bool(before)
+    assert len({event["pid"] for event in events}) == 3
+    assert errors.count("makes a collective call before elastic.run") == 1

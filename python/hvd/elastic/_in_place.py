@@ -81,8 +81,10 @@ class InPlace:
         # horovodrun reports a loss, and all ranks have the other two.
         is_shared = isinstance(error, MismatchError | RankError)
         if not is_loss and not (is_shared and _runtime.is_initialized() and _runtime.rank()):
+            lines = str(error).splitlines() or [""]  # TensorFlow's have the stack of an op too
+            cause = next((line for line in lines if "[Horovod" in line), lines[0])
             print(
-                f"hvd: going back to the last commit, after: {error}", file=sys.stderr, flush=True
+                f"hvd: going back to the last commit, after: {cause}", file=sys.stderr, flush=True
             )
         return True
 

@@ -1,6 +1,7 @@
 """Schedulers and gradient scalers outside the state go on where the commit left them."""
 
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -81,6 +82,29 @@ def test_a_resumed_job_goes_on_with_its_schedule(on_ranks, tmp_path, kind, stop,
     assert len(set(unbroken[0])) > 2
     assert job("broken", stop) == [None] * 2
     assert job("broken", None) == unbroken
+
+
+def test_a_schedule_that_the_function_builds_again_is_reported(on_ranks, tmp_path):
+    def job(steps):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0)
+
+        @hvd.elastic.run
+        def train(state):
+            scheduler = lr_scheduler.StepLR(optimizer, 2)
+            for _ in range(steps):
+                optimizer.step()
+                scheduler.step()
+                state.commit()
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            as_new_job(train, TorchState(optimizer=optimizer))
+        return [str(each.message) for each in caught if "StepLR" in str(each.message)]
+
+    env = {"HVD_COMMIT_DIR": tmp_path}
+    assert on_ranks(2, job, 3, env=env) == [[], []]
+    (message,), others = on_ranks(2, job, 2, env=env)
+    assert ("was at step 3, and is at step 1" in message, others) == (True, [])
 
 
 def test_a_commit_that_lacks_the_schedule_is_refused(on_ranks, tmp_path):

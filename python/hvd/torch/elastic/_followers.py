@@ -9,6 +9,7 @@ import gc
 import itertools
 import numbers
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from torch.optim import Optimizer, lr_scheduler
 
-from hvd import _collectives
+from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._runtime import recovery
 from hvd.torch import _patches
@@ -47,6 +48,10 @@ class Followers:
         self._snapshot: _Snapshot = {}
         self._earlier: dict[str, _Snapshot] = {}
         self._ahead: dict[str, _Snapshot] = {}  # of calls that a restarted script has yet to reach
+        # Of schedulers that the function builds: where they begin in `_built`, and their steps.
+        self._since = 0
+        self._steps: dict[tuple[str, str], int] = {}
+        self._has_resumed = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Followers, ()
@@ -56,7 +61,7 @@ class Followers:
         if self._objects:
             self.save()
             self._earlier[self._place] = self._snapshot
-        self._objects = _followers_of(values)
+        self._objects, self._since = _followers_of(values), next(_numbers)
         if self._objects:
             self._place, self._script = describe().place, describe().script
         for key, (fields, rates) in self._ahead.pop(self._place, {}).items():
@@ -78,22 +83,40 @@ class Followers:
         self._snapshot = _collectives.broadcast_object(self._snapshot)
         self.restore()
 
-    def export(self) -> dict[str, Any]:
+    def export(self, values: Mapping[str, object]) -> dict[str, Any]:
+        self._watch_rebuilt(values)
         own = {self._place: self._snapshot} if self._objects else {}
         calls = self._earlier | self._ahead | own
-        return {"calls": calls, "last": self._place, "script": self._script}
+        return {"calls": calls, "last": self._place, "script": self._script, "steps": self._steps}
 
     def adopt(self, stored: dict[str, Any] | None) -> None:
         """Make what `export` returned the last thing saved. Earlier releases stored nothing."""
         if stored is None:
             self._check_no_schedule()
             return
+        self._since, self._steps, self._has_resumed = next(_numbers), stored["steps"], True
         calls = dict(stored["calls"])
         is_edited = self._place not in calls and stored["script"] != self._script
         if self._objects and is_edited:
             calls[self._place] = calls.pop(stored["last"], {})
         self._snapshot = calls.pop(self._place, self._snapshot)
         self._ahead = {place: each for place, each in calls.items() if place not in self._earlier}
+
+    def _watch_rebuilt(self, values: Mapping[str, object]) -> None:
+        """No error, since a function may mean to start a schedule again, as in each epoch."""
+        found = _followers_of(values, self._since).items()
+        steps = {key[:2]: getattr(each, "last_epoch", 0) for key, each in found if not key[2]}
+        for (optimizer, kind), step in steps.items() if self._has_resumed else ():
+            before = self._steps.get((optimizer, kind), 0)
+            if step < before and _runtime.rank() == 0:
+                problem = (
+                    f"the {kind} of {optimizer!r} was at step {before}, and is at step {step} now "
+                    "that the function has built it again. To have it go on, build it before "
+                    "elastic.run."
+                )
+                warnings.warn(explain("commit", problem), stacklevel=2)
+        if steps:
+            self._steps, self._has_resumed = steps, False
 
     def _check_no_schedule(self) -> None:
         for optimizer, kind, _ in self._objects:
@@ -106,13 +129,13 @@ class Followers:
                 raise ValueError(explain("elastic.run", problem))
 
 
-def _followers_of(values: Mapping[str, object]) -> dict[_Key, Any]:
+def _followers_of(values: Mapping[str, object], since: int = 0) -> dict[_Key, Any]:
     # A wrapped optimizer shares its groups with the original, on which a scheduler may be built.
     names = {id(v.param_groups): name for name, v in values.items() if isinstance(v, Optimizer)}
     found: dict[_Key, Any] = {}
     later: Counter[tuple[str, str]] = Counter()
     known = set(map(id, values.values()))
-    for each in reversed(list(_built.values())):
+    for each in reversed([each for number, each in _built.items() if number >= since]):
         if isinstance(each, _SCHEDULERS):
             name = names.get(id(_groups(each)))
         else:

@@ -173,7 +173,10 @@ class TorchState(ObjectState):
         return Followers()
 
     def _enter(self, describe: Callable[[], Any]) -> None:
-        self._followers.find({name: h.value for name, h in self._handlers.items()}, describe)
+        self._followers.find(self._handled(), describe)
+
+    def _handled(self) -> dict[str, Any]:
+        return {name: handler.value for name, handler in self._handlers.items()}
 
     def _rates(self) -> list[float]:
         return [
@@ -215,7 +218,10 @@ class TorchState(ObjectState):
         if placements:
             rest = contents, [snapshots[name] for name in snapshots if name not in known]
             _shards.check_no_copies(self._references().tensors_in(rest, cloudpickle), placements)
-        return contents | {"handlers": snapshots, "followers": self._followers.export()}
+        return contents | {
+            "handlers": snapshots,
+            "followers": self._followers.export(self._handled()),
+        }
 
     def _import(self, contents: dict[str, Any]) -> None:
         snapshots = contents.get("handlers", {})

@@ -72,10 +72,13 @@ def test_ranks_listen_where_their_peers_can_reach_them(ranks, hosts, env, prefix
     assert ranks.finish(start(ranks, hosts, env)) == [(0, f"{prefix}{n}\n2\n") for n in (1, 2)]
 
 
-@pytest.mark.parametrize("own_name", ["127.0.1.1", "localhost"])
-def test_rank_0_may_know_its_host_by_a_loopback_address(ranks, hosts, own_name):
+@pytest.mark.parametrize("own_name", ["127.0.1.1", "localhost", "172.17.0.1"])
+def test_rank_0_may_know_its_host_by_an_address_that_others_cannot_use(ranks, hosts, own_name):
     job = start(
-        ranks, hosts, {"MASTER_ADDR": "10.0.0.1"}, {"MASTER_ADDR": own_name, "LOCAL_WORLD_SIZE": 1}
+        ranks,
+        hosts,
+        {"MASTER_ADDR": "10.0.0.1"},
+        {"MASTER_ADDR": own_name, "KUBERNETES_SERVICE_HOST": "-"},
     )
     assert ranks.finish(job) == [(0, f"10.0.0.{n}\n2\n") for n in (1, 2)]
 

@@ -1,11 +1,14 @@
 """torchrun, and launchers that only set its variables."""
 
+import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 
+from hvd._common import launchers
 from tests.harness import mpi
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -70,6 +73,56 @@ def test_rank_0_may_start_last_and_is_reported_meanwhile(ranks):
     assert early.stdout.readline().startswith("[hvd] rank 1: Stalled for 1 s in init, which rank 0")
     outcomes = ranks.finish([ranks.start(0, 2, source), early])
     assert [(status, text.split()[-1]) for status, text in outcomes] == [(0, "2")] * 2
+
+
+def test_a_rank_may_be_restarted_while_the_job_forms(ranks):
+    source = "import hvd; hvd.init(); print(hvd.allreduce(1, op=hvd.Sum))"
+    first, doomed = (
+        ranks.start(r, 3, source, {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1}) for r in (0, 1)
+    )
+    while "which rank 2" not in first.stdout.readline():
+        assert first.poll() is None
+    doomed.kill()
+    outcomes = ranks.finish([first, ranks.start(1, 3, source), ranks.start(2, 3, source)])
+    assert [(status, text.split()[-1]) for status, text in outcomes] == [(0, "3")] * 3
+
+
+def test_a_forked_worker_that_finishes_early_is_not_lost(ranks):
+    source = """
+        import multiprocessing, os, time, hvd
+
+        def work(rank):
+            os.environ["RANK"] = str(rank)
+            hvd.init()
+            pair = hvd.add_process_set([1, 2])
+            if rank:
+                time.sleep(rank / 2)
+                hvd.barrier(pair)
+
+        fork = multiprocessing.get_context("fork")
+        workers = [fork.Process(target=work, args=(rank,)) for rank in range(3)]
+        [worker.start() for worker in workers]
+        print([worker.join() or worker.exitcode for worker in workers])
+        """
+    assert ranks.finish([ranks.start(0, 3, source)]) == [(0, "[0, 0, 0]\n")]
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, True),
+        ({"PMI_FD": "3", "PMI_SIZE": "4"}, False),
+        ({"PMIX_NAMESPACE": "job"}, False),
+        ({"PMIX_NAMESPACE": "job", "SLURM_STEP_NUM_TASKS": "4"}, False),
+        ({"PMIX_NAMESPACE": "job", "SLURM_STEP_NUM_TASKS": "2"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, True),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}, True),
+    ],
+)
+def test_the_innermost_launcher_decides(env, expected):
+    place = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
+    with mock.patch.dict(os.environ, place | env, clear=True):
+        assert launchers.is_under_torchrun() == expected
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ void Switchboard::accept_calls() {
       Socket socket = listener_.accept(silence_);
       if (!socket) return;
       if (incoming_.size() == kMostStrangers) incoming_.pop_front();
-      incoming_.push_back({-1, Clock::now() + kProofTime, {}, std::move(socket)});
+      incoming_.push_back({-1, Clock::now() + kProofTime, 0, std::move(socket)});
     }
   } catch (const std::system_error&) {  // out of descriptors, for the moment
     std::this_thread::sleep_for(kRedialDelay);
@@ -139,13 +139,11 @@ bool Switchboard::advance_outgoing(Call& call) {
     }
   }
   // The peer prefers its own call, or has too many strangers. If that lasts, it is not the peer.
-  const Clock::time_point now = Clock::now();
-  if (call.first_refused == Clock::time_point{}) call.first_refused = now;
-  if (now - call.first_refused > silence_) {
+  if (call.refusals * kRedialDelay > silence_) {
     watch_.suspect({peer_of(call.line), EACCES});
     return true;
   }
-  call = {call.line, now + kRedialDelay, call.first_refused};
+  call = {call.line, Clock::now() + kRedialDelay, call.refusals + 1};
   return false;
 }
 

@@ -59,7 +59,7 @@ class Switchboard {
   struct Call {
     int line = -1;          // unknown for one that has come in
     Clock::time_point due;  // when to drop one that has come in, or to dial one with no socket
-    Clock::time_point first_refused{};
+    int refusals = 0;
     Socket socket{};
     bool has_greeted = false;
     Greeting heard{};

@@ -1,6 +1,7 @@
 """How a rank ends: a failure takes the whole job with it, and at once."""
 
 import builtins
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,18 @@ from hvd import _core
 _GRACE_SECONDS = 3.0
 _GRACE_AFTER_CTRL_C = 1.0  # someone is waiting
 _CTRL_C_STATUS = 130
+
+
+@functools.cache
+def guard_exit_without_mpi(leave: Callable[[], None]) -> None:
+    """A failed rank only has to end: the others then find it lost. A successful one waits for them."""
+    import multiprocessing.util
+
+    _core.guard_exit(None)
+    abort_on_failure(watch_sys_exit=False)
+    # A forked `multiprocessing.Process` ends by `os._exit`, and runs no exit handlers but these.
+    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, lambda: sys.exc_info()[1] or leave(), exitpriority=0)
 
 
 def abort_on_failure(*, watch_sys_exit: bool) -> None:

@@ -1,13 +1,11 @@
 """Which bootstrap a process gets."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from hvd import _core
 from hvd._bootstrap import launcher_checks, mpi_library
-from hvd._bootstrap.abort import abort_on_failure
+from hvd._bootstrap.abort import guard_exit_without_mpi
 from hvd._bootstrap.bootstrap import Bootstrap
 from hvd._bootstrap.mpi import MpiBootstrap
 from hvd._bootstrap.single import SingleBootstrap
@@ -17,14 +15,14 @@ from hvd._process_set import check_ranks, is_communicator
 
 
 def connect(comm: Any, settings: Settings, leave: Callable[[], None]) -> Bootstrap:
-    """Find the ranks that `init`'s `comm` names. `leave` is called if the program ends MPI."""
+    """Find the ranks that `init`'s `comm` names. `leave` is called where the exit would be too late."""
     if is_communicator(comm):
         mpi = mpi_library.load(settings, before_finalize=leave)
         if not comm:
             raise ValueError("init: comm is MPI.COMM_NULL. Call init only on its members.")
         return MpiBootstrap.within(mpi, comm, settings)
     if launch := find_launch():
-        return _over_tcp(launch, _members(comm, launch.rank, launch.size), settings)
+        return _over_tcp(launch, _members(comm, launch.rank, launch.size), settings, leave)
     mpi = mpi_library.load(settings, before_finalize=leave)
     if mpi is None:
         _members(comm, 0, 1)
@@ -34,21 +32,17 @@ def connect(comm: Any, settings: Settings, leave: Callable[[], None]) -> Bootstr
     return MpiBootstrap.within(mpi, mpi.COMM_WORLD, settings)
 
 
-def _over_tcp(launch: Launch, ranks: list[int], settings: Settings) -> Bootstrap:
+def _over_tcp(
+    launch: Launch, ranks: list[int], settings: Settings, leave: Callable[[], None]
+) -> Bootstrap:
     if launch.rank_0_serves and 0 < len(ranks) < launch.size:
         raise ValueError(
             f"init on rank {launch.rank}: comm={ranks} needs a launcher with a store of its own, "
             "such as torchrun or horovodrun. Or call init on all ranks, and use a process set."
         )
     launcher_checks.claim_place()
-    _guard_exit()
+    guard_exit_without_mpi(leave)
     return TcpBootstrap(launch, ranks, settings)
-
-
-@functools.cache
-def _guard_exit() -> None:
-    _core.guard_exit(None)
-    abort_on_failure(watch_sys_exit=False)
 
 
 def _members(comm: Any, rank: int, size: int) -> list[int]:

@@ -80,4 +80,5 @@ def refuse_lone_rank(library: str | None, failure: Exception | None = None) -> N
 
 def _has_place() -> bool:
     names = *launchers.CONNECTIONS, launchers.STORE
-    return any(name in os.environ for name in names) or launchers.is_under_torchrun()
+    has_peers = launchers.is_under_torchrun() and os.environ[launchers.TORCHRUN.size] != "1"
+    return has_peers or any(name in os.environ for name in names)

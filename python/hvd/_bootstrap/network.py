@@ -35,6 +35,14 @@ def route_to(host: str) -> str | None:
     return None
 
 
+def route_to_other(host: str) -> str | None:
+    """Likewise, but None if `host` is this one."""
+    route = route_to(host)
+    if route is None or is_loopback(route):
+        return None
+    return None if any(found[4][0] == route for found in socket.getaddrinfo(host, 1)) else route
+
+
 def addresses_for(peer: str, interfaces: Sequence[str]) -> list[str]:
     """The addresses at which the host `peer` may reach this one, the likeliest first."""
     own = addresses()

@@ -62,10 +62,10 @@ def is_under_torchrun() -> bool:
         return False
     if TORCHRUN_ID in os.environ:
         return True
-    is_srun_with_mpi = os.environ.get(SLURM.size) == os.environ[TORCHRUN.size] and any(
-        name in os.environ for name in CONNECTIONS
-    )
-    return not (STORE in os.environ or is_under_mpiexec() or is_srun_with_mpi)
+    # srun offers MPI to any step, such as one that only starts a launcher on each host.
+    tasks = os.environ.get(HYDRA.size) or os.environ.get(SLURM.size)
+    has_mpi = tasks in (None, os.environ[TORCHRUN.size]) and any(map(os.getenv, CONNECTIONS))
+    return not (STORE in os.environ or is_under_mpiexec() or has_mpi)
 
 
 def is_under_mpiexec() -> bool:

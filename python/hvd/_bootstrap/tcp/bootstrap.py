@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from hvd import _core
 from hvd._bootstrap import arrivals, network
 from hvd._bootstrap.tcp.launches import Launch, find_launch
-from hvd._bootstrap.tcp.rendezvous import Rendezvous
+from hvd._bootstrap.tcp.rendezvous import Rendezvous, Superseded
 from hvd._common import Settings
 
 
 class _Site(NamedTuple):
     network: str  # equal where ranks share a loopback interface
-    route: str | None  # the address from which it reaches the store
+    route: str | None  # the address from which it reaches the store, if that is on another host
 
 
 class TcpBootstrap:
@@ -35,11 +35,9 @@ class TcpBootstrap:
         with contextlib.closing(launch.open_store()) as store:
             meeting = Rendezvous(store, launch, ranks, settings)
             stack = f"{machine} {os.stat('/proc/self/ns/net').st_ino}"
-            own = _Site(stack, (host := store.host()) and network.route_to(host))
-            sites = [_Site(*site) for site in meeting.meet(own)]
-            with network.listen(self._address(own, sites)) as listener:
-                endpoints = meeting.exchange(listener.getsockname()[:2])
-                self._transport = self._open(listener, endpoints, meeting.key())
+            own = _Site(stack, (host := store.host()) and network.route_to_other(host))
+            while not self._connect(meeting, own):
+                pass
             try:
                 self.allgather(None)  # or rank 0 might take away a store that some still read
             except BaseException:
@@ -74,6 +72,16 @@ class TcpBootstrap:
     def close(self) -> None:
         self._transport.close()
 
+    def _connect(self, meeting: Rendezvous, own: _Site) -> bool:
+        sites = [_Site(*site) for site in meeting.meet(own)]
+        with network.listen(self._address(own, sites)) as listener:
+            try:
+                endpoints = meeting.exchange(listener.getsockname()[:2])
+            except Superseded:
+                return False
+            self._transport = self._open(listener, endpoints, meeting.key())
+        return True
+
     def _address(self, own: _Site, sites: list[_Site]) -> str:
         """Where the others can reach this rank."""
         others = [site for site in sites if site.network != own.network]
@@ -83,9 +91,8 @@ class TcpBootstrap:
         if wanted:
             found = [known.get(name) for name in wanted]
         else:
-            # On the store's host, the way to the store says nothing about the way to the others.
             far = [site.route for site in others if site.route]
-            found = [*(network.route_to(route) for route in far[:1]), own.route, *known.values()]
+            found = [own.route, *map(network.route_to, far[:1]), *known.values()]
             found = [address for address in found if address and not network.is_loopback(address)]
         if address := next(filter(None, found), None):
             return address

@@ -44,7 +44,9 @@ def _under_torchrun(rank: int, size: int) -> Launch:
     if local_size := os.environ.get("LOCAL_WORLD_SIZE"):
         is_one_host = local_size == str(size)
     else:
-        is_one_host = address in ("localhost", "127.0.0.1", "::1")
+        # Some of Kubernetes' operators tell rank 0 "localhost", and the others its name.
+        is_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        is_one_host = address in ("localhost", "127.0.0.1", "::1") and not is_pod
 
     def open_store() -> Store:
         torch = sys.modules.get("torch.distributed")

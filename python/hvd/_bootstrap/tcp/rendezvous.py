@@ -1,12 +1,14 @@
 """Exchanging a few plain values through a store that may hold an earlier attempt's keys.
 
 Rank 0 names the meeting with a fresh token, so no key under that name is stale. Each other rank
-brings a token of its own, and believes only a list that echoes it. Values are JSON, signed with the
-job's secret: the store may be open to strangers.
+brings a token of its own, and believes only a list that echoes it. A rank that was restarted in
+mid-meeting finds its predecessor on the list, and has rank 0 call another. Values are JSON, signed
+with the job's secret: the store may be open to strangers.
 
 Cost of an exchange: a few requests from each rank, and n from rank 0, apart from polling.
 """
 
+import hashlib
 import hmac
 import json
 import secrets
@@ -21,6 +23,10 @@ from hvd._common import Settings
 _SIGNATURE_BYTES = 32
 
 
+class Superseded(Exception):
+    """Some rank has been restarted. Meet again."""
+
+
 class Rendezvous:
     """Among `ranks` of the launch. The first of them acts as rank 0."""
 
@@ -30,35 +36,46 @@ class Rendezvous:
         self._store, self._launch, self._ranks, self._settings = store, launch, ranks, settings
         self._index = ranks.index(launch.rank)
         self._name = ""
+        members = hashlib.sha256(repr(list(ranks)).encode()).hexdigest()
+        self._board = f"{launch.generation}/{members}"  # which has the latest meeting's name
         self._wait(store.reach, lambda: self._unheard(0))
 
     def meet(self, value: object) -> list[Any]:
         """The first exchange: every rank's `value`."""
         token = secrets.token_hex(16)
-        members = hmac.digest(b"", repr(list(self._ranks)).encode(), "sha256").hex()
-        board = f"{self._launch.generation}/{members}"
         if self._index == 0:
             self._name = token
-            self._set(board, token)
+            self._set(self._board, token)
             return [value for _, value in self._collect("first", (token, value))]
         roster: list[Any] = []
 
         def is_on_roster() -> bool:
-            if (name := self._get(board)) and name != self._name:
+            if (name := self._get(self._board)) and name != self._name:
                 self._name = name
                 self._set(f"{name}/first/{self._index}", (token, value))
             roster[:] = self._get(f"{self._name}/first") or ()
-            return bool(roster) and roster[self._index][0] == token
+            if roster and roster[self._index][0] != token:
+                self._set(f"{self._name}/again", True)
+                return False
+            return bool(roster)
 
         self._wait(is_on_roster, lambda: "some rank" if self._name else self._unheard(0))
         return [value for _, value in roster]
 
     def exchange(self, value: object) -> list[Any]:
-        """The second."""
+        """The second. It may raise Superseded."""
         if self._index == 0:
             return self._collect("second", value)
         self._set(f"{self._name}/second/{self._index}", value)
-        self._wait(lambda: self._get(f"{self._name}/second"), lambda: "some rank")
+
+        def is_complete() -> bool:
+            if self._get(f"{self._name}/second"):
+                return True
+            if self._get(self._board) != self._name:
+                raise Superseded
+            return False
+
+        self._wait(is_complete, lambda: "some rank")
         return list(self._get(f"{self._name}/second"))
 
     def key(self) -> bytes:
@@ -71,6 +88,8 @@ class Rendezvous:
         def has_all() -> bool:
             while len(values) < len(self._ranks):
                 if (value := self._get(f"{self._name}/{topic}/{len(values)}")) is None:
+                    if self._get(f"{self._name}/again"):
+                        raise Superseded
                     return False
                 values.append(value)
             return True

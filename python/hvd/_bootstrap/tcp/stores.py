@@ -2,13 +2,16 @@
 
 import contextlib
 import datetime
+import time
 from typing import Any, Protocol
 
 from hvd._bootstrap import network
 from hvd._bootstrap.channel import Bytes, Caller, Message, invitation
 from hvd._bootstrap.server import Server
+from hvd.exceptions import PeerLostError
 
 _TORCH_PATIENCE = datetime.timedelta(minutes=30)  # as in `init_process_group`
+_RETRY_SECONDS = 0.2  # each try looks up a name, which burdens the whole cluster
 
 
 class Store(Protocol):
@@ -57,13 +60,16 @@ class LauncherStore:
         return self._caller.host
 
     def set(self, key: str, value: bytes) -> None:
-        self._caller.ask(Message.SET, key.encode() + b"\0" + value)
+        self._ask(Message.SET, key.encode() + b"\0" + value)
 
     def get(self, key: str) -> Bytes:
-        return self._caller.ask(Message.GET, key.encode())
+        return self._ask(Message.GET, key.encode())
 
     def close(self) -> None:
         self._caller.close()
+
+    def _ask(self, message: Message, body: bytes) -> Bytes:
+        return self._caller.ask(message, body)
 
 
 class BorrowedPortStore(LauncherStore):
@@ -89,7 +95,15 @@ class BorrowedPortStore(LauncherStore):
     def reach(self) -> bool:
         with contextlib.suppress(ConnectionError):  # rank 0 may start late, and so may its name
             return super().reach()
+        time.sleep(_RETRY_SECONDS)
         return False
+
+    def _ask(self, message: Message, body: bytes) -> Bytes:
+        try:
+            return super()._ask(message, body)
+        except OSError as error:
+            problem = "rank 0 was lost while the job was forming. See its output for the cause."
+            raise PeerLostError(f"init: {problem}") from error
 
     def close(self) -> None:
         super().close()

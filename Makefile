@@ -12,7 +12,7 @@ BUILD_OPTIONS := --no-build-isolation --config-settings=build-dir=build \
 	--config-settings=cmake.define.HVD_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 INSTALL_WITH = PATH="$(BIN):$$PATH" $(PIP) $(BUILD_OPTIONS) --editable
 
-.PHONY: demo test quick wheel-check matrix gpu-check gpu-kernels lint sanitize soak format install clean
+.PHONY: demo test quick executors wheel-check matrix gpu-check gpu-kernels lint sanitize soak format install clean
 
 demo: install
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/pytorch_digits.py
@@ -25,6 +25,10 @@ test: install $(VENV)/test-tools
 
 quick: install $(VENV)/test-tools
 	$(BIN)/python -m pytest -m quick
+
+# The part of `test` that runs on Ray and Spark.
+executors: install $(VENV)/test-tools
+	$(BIN)/python -m pytest -rs tests/executors
 
 # The wheel in a clean venv. It is packed from the objects that `install` has compiled.
 wheel-check: install

@@ -24,10 +24,20 @@ def test_run_is_a_function_and_no_package():
     assert not hasattr(horovod, "walk")
 
 
-@pytest.mark.parametrize("name", ["mxnet", "spark", "ray", "spark.keras"])
-def test_absent_integrations_say_so(name):
-    with pytest.raises(ImportError, match=f"horovod.{name.split('.')[0]} is not provided yet"):
-        importlib.import_module(f"horovod.{name}")
+def test_absent_integrations_say_so():
+    with pytest.raises(ImportError, match=r"horovod\.mxnet is not provided yet"):
+        importlib.import_module("horovod.mxnet")
+
+
+@pytest.mark.parametrize("package", ["horovod", "hvd"])
+@pytest.mark.parametrize(("extra", "library"), [("ray", "ray"), ("spark", "pyspark")])
+def test_an_executor_without_its_engine_names_the_extra(monkeypatch, package, extra, library):
+    for name in list(sys.modules):
+        if name.startswith((f"horovod.{extra}", f"hvd.{extra}")):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=rf"needs {library}.*\.\[{extra}\]"):
+        importlib.import_module(f"{package}.{extra}")
 
 
 def test_one_version_everywhere(capsys, monkeypatch):

@@ -1,3 +1,4 @@
-from hvd._compat import not_provided
+from horovod.ray import ray_logger
+from hvd.ray import BaseHorovodWorker, ElasticRayExecutor, RayExecutor
 
-raise not_provided(__name__)
+__all__ = ["BaseHorovodWorker", "ElasticRayExecutor", "RayExecutor", "ray_logger"]

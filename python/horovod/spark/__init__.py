@@ -1,3 +1,4 @@
-from hvd._compat import not_provided
+from horovod.spark import task
+from hvd.spark import run, run_elastic
 
-raise not_provided(__name__)
+__all__ = ["run", "run_elastic", "task"]

@@ -1,7 +1,7 @@
 """Horovod's leftovers, which `horovod` re-exports."""
 
 from hvd._common import split_list
-from hvd._compat.absent import not_provided
+from hvd._compat.absent import not_elastic, not_provided, require_extra
 from hvd._compat.basics import HorovodBasics
 from hvd._compat.data import AsyncDataLoaderMixin, BaseDataLoader
 from hvd._compat.real_horovod import API_VERSION, find_conflict, warn_of_conflict
@@ -37,8 +37,10 @@ __all__ = [
     "is_version_greater_equal_than",
     "mpi_built",
     "nccl_built",
+    "not_elastic",
     "not_provided",
     "num_rank_is_power_2",
+    "require_extra",
     "split_list",
     "warn_of_conflict",
 ]

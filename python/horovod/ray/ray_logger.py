@@ -1,0 +1,3 @@
+from hvd.ray.ray_logger import log
+
+__all__ = ["log"]

@@ -1,0 +1,3 @@
+from hvd._compat import not_provided
+
+raise not_provided(__name__)

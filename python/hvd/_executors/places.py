@@ -1,0 +1,55 @@
+"""From the hosts on which an engine has put its workers to their ranks and variables."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hvd._common import launchers
+from hvd.launch._rank import is_place_variable
+
+
+class Place(NamedTuple):
+    host: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+
+    def variables(self, invitation: str) -> dict[str, str]:
+        """All that `init` needs, and what Horovod's scripts read."""
+        numbers = {f"HOROVOD_{fact.upper()}": str(getattr(self, fact)) for fact in self._fields[1:]}
+        gloo = dict.fromkeys(["HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"], "gloo")
+        return numbers | gloo | {launchers.HOST: self.host, launchers.STORE: invitation}
+
+
+def assign(hosts: Sequence[str]) -> list[Place]:
+    """A place for each worker, given its host. The first gets rank 0; a host's are consecutive."""
+    workers_on: dict[str, list[int]] = {}
+    for worker, host in enumerate(hosts):
+        workers_on.setdefault(host, []).append(worker)
+    most = max(map(len, workers_on.values()))
+    crossing = [[host for host, on in workers_on.items() if len(on) > i] for i in range(most)]
+    places: dict[int, Place] = {}
+    for host, workers in workers_on.items():
+        for local_rank, worker in enumerate(workers):
+            cross = crossing[local_rank].index(host), len(crossing[local_rank])
+            places[worker] = Place(host, len(places), len(hosts), local_rank, len(workers), *cross)
+    return [places[worker] for worker in range(len(hosts))]
+
+
+def outer_places(names: Iterable[str]) -> list[str]:
+    """The variables that would mislead `init`: a cluster's daemons may have had a launcher too."""
+    return [name for name in names if is_place_variable(name)]
+
+
+def interface_names(nics: Iterable[str] | None) -> list[str]:
+    """In an order that does not vary between runs, as a set's does."""
+    if isinstance(nics, str):
+        return nics.replace(",", " ").split()
+    return sorted(nics) if isinstance(nics, set | frozenset) else list(nics or ())
+
+
+def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
+    names = ["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"] if interfaces else []
+    return dict.fromkeys(names, ",".join(interfaces))

@@ -1,0 +1,16 @@
+"""Horovod's elastic executor, by name only."""
+
+from typing import Any, NoReturn
+
+from hvd._compat import not_elastic
+
+
+class ElasticRayExecutor:
+    """Not provided: any use raises NotImplementedError."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.create_settings()
+
+    @staticmethod
+    def create_settings(*args: Any, **kwargs: Any) -> NoReturn:
+        raise not_elastic("ElasticRayExecutor", "RayExecutor with num_workers")

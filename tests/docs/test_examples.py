@@ -16,6 +16,7 @@ from tests.harness.docs import PAGES, examples
 
 PROGRAMS = {"api": 3, "launching": None}  # by the number of ranks that mpiexec starts
 ON_A_GPU = "gpu"  # run by tests/gpu/test_programs.py
+ON_AN_ENGINE = "ray-and-spark"  # run by tests/executors
 
 
 def a_model():
@@ -140,4 +141,4 @@ def test_an_example_that_imports_hvd_starts_it():
 
 def test_no_page_is_left_out():
     with_examples = {page.stem for page in PAGES if "```python" in page.read_text()}
-    assert with_examples == {*PROGRAMS, *FRAGMENTS, ON_A_GPU}
+    assert with_examples == {*PROGRAMS, *FRAGMENTS, ON_A_GPU, ON_AN_ENGINE}

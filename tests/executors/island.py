@@ -23,7 +23,10 @@ import pytest
 
 from tests.harness import mpi
 
-_UNSHARE = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+_UNSHARE = [
+    *("setpriv", "--pdeathsig", "KILL"),  # a killed pytest takes the cluster along
+    *("unshare", "--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"),
+]
 _REAPER = ["sh", "-c", '"$@"; exit', "sh"]  # the first process inherits the orphans
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 

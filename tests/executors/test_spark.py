@@ -44,6 +44,7 @@ def on_spark():
     if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
         pytest.skip("Spark needs Java")
     env = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, "UNWANTED": 1}
+    env["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"  # optimising costs more than it saves here
     with contextlib.closing(Island(env)) as island:
         island(start)
         yield island

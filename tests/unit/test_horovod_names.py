@@ -24,10 +24,20 @@ def test_run_is_a_function_and_no_package():
     assert not hasattr(horovod, "walk")
 
 
-@pytest.mark.parametrize("name", ["mxnet", "spark", "ray", "spark.keras"])
-def test_absent_integrations_say_so(name):
-    with pytest.raises(ImportError, match=f"horovod.{name.split('.')[0]} is not provided yet"):
-        importlib.import_module(f"horovod.{name}")
+def test_absent_integrations_say_so():
+    with pytest.raises(ImportError, match=r"horovod\.mxnet is not provided yet"):
+        importlib.import_module("horovod.mxnet")
+
+
+@pytest.mark.parametrize("package", ["horovod", "hvd"])
+@pytest.mark.parametrize(("extra", "library"), [("ray", "ray"), ("spark", "pyspark")])
+def test_an_executor_without_its_engine_names_the_extra(monkeypatch, package, extra, library):
+    for name in list(sys.modules):
+        if name.startswith((f"horovod.{extra}", f"hvd.{extra}")):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=rf"needs {library}.*\.\[{extra}\]"):
+        importlib.import_module(f"{package}.{extra}")
 
 
 def test_one_version_everywhere(capsys, monkeypatch):
@@ -45,8 +55,8 @@ def test_common_modules_share_hvds_objects():
 
 
 def test_probes_need_no_init():
-    assert util.mpi_built(verbose=True)
-    assert not any(probe() for probe in (util.gloo_built, util.ddl_built, util.ccl_built))
+    assert util.mpi_built(verbose=True) and util.gloo_built()
+    assert not any(probe() for probe in (util.ddl_built, util.ccl_built))
     assert util.extension_available("torch") == bool(importlib.util.find_spec("torch"))
     assert not any(map(util.extension_available, ["mxnet", "numpy", "launch"]))
     assert not util.gpu_available("mxnet")

@@ -20,7 +20,7 @@ _CTRL_C_STATUS = 130
 
 @functools.cache
 def guard_exit_without_mpi(leave: Callable[[], None]) -> None:
-    """A failed rank only has to end: the others then find it lost. A successful one waits for them."""
+    """A failed rank just ends, and the others find it lost. A successful one waits for them."""
     import multiprocessing.util
 
     _core.guard_exit(None)

@@ -24,4 +24,4 @@ class Bootstrap(Protocol):
         """Another among the same ranks, for the world that follows this one."""
 
     def close(self) -> None:
-        """Free the transport. Unless it `outlives_peers`, all must have left and heard everything."""
+        """Free the transport. Unless it `outlives_peers`, all have left, and heard it all."""

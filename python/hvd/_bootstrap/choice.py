@@ -15,7 +15,7 @@ from hvd._process_set import check_ranks, is_communicator
 
 
 def connect(comm: Any, settings: Settings, leave: Callable[[], None]) -> Bootstrap:
-    """Find the ranks that `init`'s `comm` names. `leave` is called where the exit would be too late."""
+    """Find the ranks that `init`'s `comm` names. `leave` may be called ahead of the exit."""
     if is_communicator(comm):
         mpi = mpi_library.load(settings, before_finalize=leave)
         if not comm:

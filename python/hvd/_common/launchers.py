@@ -56,7 +56,7 @@ def announced_job() -> tuple[str, int] | None:
 
 
 def is_under_torchrun() -> bool:
-    """Whether the innermost launcher is torchrun, or one that sets its variables and is no MPI's."""
+    """Whether the innermost launcher is torchrun, or one without MPI that sets its variables."""
     names = TORCHRUN.rank, TORCHRUN.size, *TORCHRUN_STORE
     if not all(os.environ.get(name) for name in names):
         return False

@@ -56,7 +56,7 @@ def shutdown() -> None:
 
 
 def restart() -> None:
-    """`shutdown`, then `init` among the same ranks, or those of an elastic job's next generation."""
+    """`shutdown`, then `init` among the same ranks, or an elastic job's next generation."""
     if not _worlds:
         init()
         return

@@ -10,6 +10,7 @@ import pytest
 
 import horovod
 from hvd.elastic._commits import Folder, encoding
+from hvd.launch import _runner
 from tests.launch.watching import read_until
 
 FAIL = """
@@ -102,6 +103,8 @@ def test_hosts_are_not_awaited_for_ever(horovodrun):
 
 @pytest.mark.parametrize("use_mpi", [True, False])
 def test_run_leaves_out_a_dead_host_and_one_that_fails_outside_training(cluster, capsys, use_mpi):
+    if use_mpi and not _runner.is_mpich():
+        pytest.skip("only MPICH's launcher works with a loopback address as a host")
     dead, broken, good = cluster.hosts
     cluster.lose(dead)
 

@@ -18,7 +18,7 @@ from hvd._common import launchers
 
 Bytes = bytes | bytearray | memoryview
 
-# Each holds an invitation, as `launchers.STORE` does. Unlike a command line, other users cannot read it.
+# Each holds an invitation. Unlike a command line, other users cannot read it.
 RUN_VARIABLE = "HVD_RUN_CHANNEL"
 ELASTIC_VARIABLE = "HVD_ELASTIC_CHANNEL"
 
@@ -47,7 +47,7 @@ class Message(enum.IntEnum):
     # Elastic jobs:
     KEEP = 5  # the subject is the state whose commit this is
     RECALL = 6  # likewise
-    NEWS = 7  # have the hosts changed?
+    NEWS = 7  # have the hosts changed? Spark's tasks ask likewise whether to go on
     RESIZE = 8  # the ranks are leaving, because they have
     FAULT = 9  # this rank's program has failed
     SECONDARY_FAILURE = 10  # this rank is leaving, because a collective has failed

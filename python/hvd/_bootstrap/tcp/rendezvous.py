@@ -29,7 +29,7 @@ def board_key(generation: int, ranks: Sequence[int]) -> str:
 
 
 def _board(generation: int, ranks: Sequence[int]) -> str:
-    return f"{generation}/{hmac.digest(b'', repr(list(ranks)).encode(), 'sha256').hex()}"
+    return f"{generation}/{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()}"
 
 
 class Superseded(Exception):
@@ -45,8 +45,7 @@ class Rendezvous:
         self._store, self._launch, self._ranks, self._settings = store, launch, ranks, settings
         self._index = ranks.index(launch.rank)
         self._name = ""
-        members = hashlib.sha256(repr(list(ranks)).encode()).hexdigest()
-        self._board = _board(launch.generation, ranks)
+        self._board = _board(launch.generation, ranks)  # which has the latest meeting's name
         self._wait(store.reach, lambda: self._unheard(0))
 
     def meet(self, value: object) -> list[Any]:

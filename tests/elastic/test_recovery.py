@@ -108,7 +108,7 @@ def test_random_losses_lose_no_commit_in_place(cluster):
     cluster.await_event(event="commit", size=4)
     status, errors = cluster.finish()
     assert status == 0
-    assert_no_commit_lost(events := cluster.events())
+    assert_no_commit_lost(cluster.events())
     assert not any(map(cluster.spare_copies, cluster.hosts))
     assert errors.count("going on with") >= KILLS // 2
     recoveries, restarts = errors.count("going on with"), errors.count("starting on")

@@ -1,4 +1,4 @@
-"""A launcher without MPI, as a script: SIZE COMMAND... As mpiexec does, it ends all if one fails."""
+"""A launcher without MPI, as a script: SIZE COMMAND... It ends all ranks if one fails."""
 
 import os
 import signal

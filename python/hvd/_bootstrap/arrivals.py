@@ -81,7 +81,7 @@ def reported(settings: Settings, rank: int | None = None) -> Iterator[None]:
 def wait(
     is_over: Callable[[], object], rank: int, late: Late, settings: Settings, ranks: int = 1
 ) -> None:
-    """Poll `is_over`. If that asks a server, `ranks` is how many do so: they then ask less often."""
+    """Poll `is_over`. The more `ranks` ask the same server, the less often each does."""
     start, reports = time.monotonic(), 0
     while not is_over():
         waited = time.monotonic() - start

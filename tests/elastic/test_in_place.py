@@ -190,6 +190,89 @@ def test_replicas_do_not_part_over_a_schedule_that_no_commit_holds(horovodrun):
     assert [event["rate"] for event in events] == [1, 1]
 
 
+@pytest.mark.parametrize("ending", ["state.commit()", "pass"])
+def test_replicas_do_not_part_over_an_optimizer_that_no_commit_holds(horovodrun, ending):
+    script = f"""
+        import torch, horovod.torch as hvd
+        from events import log
+        from resizing import resize
+        hvd.init()
+        model = torch.nn.Linear(1, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1, momentum=0.5))
+
+        @hvd.elastic.run
+        def train(state):
+            while state.step < 2:
+                resize(state, state.step + 1)
+                optimizer.zero_grad(), model(torch.ones(1)).sum().backward(), optimizer.step()
+                state.step += 1
+            {ending}
+
+        train(hvd.elastic.TorchState(model, step=0))
+        log("end", weight=model.weight.item())
+        """
+    events, errors = run_job(horovodrun, 1, script=script)
+    first, second = of_kind(events, "end")
+    assert first["weight"] == second["weight"]
+    assert errors.count("since the weights' checksums are") == 1
+
+
+def test_a_distributed_sampler_follows_its_process(horovodrun):
+    script = """
+        import torch, horovod.torch as hvd
+        from events import log
+        from resizing import die_once
+        hvd.init()
+        sampler = torch.utils.data.DistributedSampler(range(6), hvd.size(), hvd.rank(), False)
+
+        @hvd.elastic.run
+        def train(state):
+            die_once("died", 0)
+            hvd.barrier()
+            log("read", indices=list(sampler))
+
+        train(hvd.elastic.TorchState())
+        """
+    events, errors = run_job(horovodrun, 2, script=script)
+    assert [each["indices"] for each in of_kind(events, "read")] == [list(range(6))]
+    assert "starts its script again" not in errors
+
+
+def test_a_process_that_leaves_its_optimizers_set_has_all_restart(horovodrun):
+    script = """
+        import torch, horovod.torch as hvd
+        from events import log
+        from resizing import die_once
+        hvd.init()
+        sets = [hvd.add_process_set([rank]) for rank in range(hvd.size() if hvd.size() > 1 else 0)]
+        own = sets[hvd.rank()] if sets else hvd.global_process_set
+        model = torch.nn.Linear(1, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), process_set=own)
+
+        @hvd.elastic.run
+        def train(state):
+            die_once("died", 0)
+            hvd.barrier()
+            log("end", is_member=own.included())
+
+        train(hvd.elastic.TorchState(model, optimizer))
+        """
+    events, errors = run_job(horovodrun, 2, script=script)
+    assert [each["is_member"] for each in of_kind(events, "end")] == [True]
+    assert "has entered or left the process set of 'optimizer'" in errors
+
+
+def test_a_bug_on_the_only_host_ends_a_job_that_has_too_few_ranks_left(horovodrun):
+    script = """
+        import hvd
+        hvd.init()
+        hvd.elastic.run(lambda _: 1 / hvd.rank() and hvd.barrier())(hvd.elastic.ObjectState())
+        """
+    result = horovodrun("-np", 2, "--host-discovery-script", "echo localhost:2", script=script)
+    assert result.returncode == 1
+    assert "the job failed on every host" in result.stderr
+
+
 def test_a_loss_in_a_later_phase_or_in_a_recovery_undoes_no_more_than_it_must(horovodrun):
     script = """
         import hvd, resizing

@@ -103,8 +103,8 @@ def test_a_schedule_that_the_function_builds_again_is_reported(on_ranks, tmp_pat
 
     env = {"HVD_COMMIT_DIR": tmp_path}
     assert on_ranks(2, job, 3, env=env) == [[], []]
-    (message,), others = on_ranks(2, job, 2, env=env)
-    assert ("was at step 3, and is at step 1" in message, others) == (True, [])
+    (message,), others = on_ranks(2, job, 5, env=env)
+    assert ("was at step 3, and is at step 0" in message, others) == (True, [])
 
 
 def test_a_commit_that_lacks_the_schedule_is_refused(on_ranks, tmp_path):

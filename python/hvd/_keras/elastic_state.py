@@ -91,6 +91,11 @@ class KerasState(VariablesState):
             raise ValueError(explain("elastic.run", problem))
         super()._import(contents)
 
+    def _shared_values(self) -> list[Any]:
+        local = {id(identity(weight)) for weight in self._local_weights()}
+        shared = [w for w in self.model.trainable_weights if id(identity(w)) not in local]
+        return values.read(keras_of(self.model), shared)
+
     def _weights(self) -> list[Any]:
         return extras.variables_among(self.model.weights)
 

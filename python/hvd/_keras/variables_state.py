@@ -1,6 +1,7 @@
 """What the states of TensorFlow and Keras have in common. Imports neither."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hvd._common import explain
@@ -33,6 +34,14 @@ class VariablesState(ObjectState):
 
     def _write(self, snapshot: Any) -> None:
         raise NotImplementedError
+
+    def _shared_values(self) -> Iterable[Any]:
+        """Those of the variables that training keeps alike on all ranks."""
+        raise NotImplementedError
+
+    def _checksums(self) -> list[int]:
+        crcs = [zlib.crc32(value.tobytes()) for value in self._shared_values()]
+        return [zlib.crc32(repr(crcs).encode())]
 
     def _adopt_snapshot(self) -> None:
         """Take over rank 0's values."""

@@ -44,7 +44,10 @@ class InPlace:
                 try:
                     with translating_errors():
                         self._start()
-                    return call()
+                    result = call()
+                    if _runtime.is_initialized():
+                        self._state._check_replicas()
+                    return result
                 except HostsUpdatedInterrupt:
                     self._state._keep(is_progress=True)  # so it loses nothing, committed or not
             except HorovodInternalError as error:

@@ -38,17 +38,16 @@ def meet(position: Position | None, objection: str | None) -> None:
         start_afresh()
 
 
-def check_rates(rates: list[float]) -> None:
-    """A schedule that no commit holds starts again on a newcomer, and the replicas would part."""
-    if not rates:
-        return
-    first, *others = _collectives.allgather_object(rates, _NAME)
+def check_replicas(shared: dict[str, object]) -> None:
+    """What no commit holds starts again on a newcomer, such as a counter, and the replicas part."""
+    first, *others = _collectives.allgather_object(shared, _NAME)
     for rank, theirs in enumerate(others, 1):
-        if theirs != first:
-            restart_all(
-                f"the learning rates are {first} on rank 0 and {theirs} on rank {rank}. What sets "
-                "them will start afresh, unless you put it in the state"
-            )
+        for what in first:
+            if theirs.get(what) != first[what]:
+                restart_all(
+                    f"the {what} are {first[what]} on rank 0 and {theirs.get(what)} on rank {rank}. "
+                    "What sets them will start afresh, unless you put it in the state"
+                )
 
 
 def restart_all(reason: str) -> NoReturn:

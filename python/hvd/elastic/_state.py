@@ -152,8 +152,8 @@ class State:
         return self._journal is not None and self._journal.is_kept
 
     def _keep(self, *, is_progress: bool) -> None:
-        if is_progress and _meeting.has_had_newcomers:
-            _meeting.check_rates([rate for each in self._with_members() for rate in each._rates()])
+        if is_progress:
+            self._check_replicas()
         self._save_and_watch()
         if self._journal is not None and self._journal.is_kept:
             export = functools.partial(self._export_whole, is_progress)
@@ -190,6 +190,17 @@ class State:
     def _rates(self) -> list[float]:
         """The learning rates that all ranks must share."""
         return []
+
+    def _checksums(self) -> list[int]:
+        """Of the weights that all ranks must share."""
+        return []
+
+    def _check_replicas(self) -> None:
+        if _meeting.has_had_newcomers:
+            states = self._with_members()
+            rates = [rate for each in states for rate in each._rates()]
+            sums = [value for each in states for value in each._checksums()]
+            _meeting.check_replicas({"learning rates": rates, "weights' checksums": sums})
 
     def _obstacle(self) -> str | None:
         """Why the process could not go on from a commit among other ranks, if so."""

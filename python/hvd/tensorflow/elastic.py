@@ -31,6 +31,10 @@ class TensorFlowState(VariablesState):
         session = self._session()
         return list(map(np.array, session.run(self.variables))) if session else self._values()
 
+    def _shared_values(self) -> list[Any]:
+        pairs = zip(self.variables, self._read(), strict=True)
+        return [value for variable, value in pairs if getattr(variable, "trainable", False)]
+
     def _values(self) -> list[Any]:
         lookups = map(extras.lookup_of, self.variables)
         return [

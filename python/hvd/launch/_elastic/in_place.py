@@ -159,9 +159,9 @@ class InPlace:
             job, outcome, evidence.reports, lambda far: [n for n in far if n in evidence.lost_hosts]
         )
         status = next((failure.status for failure in outcome.failures), 1)
-        if roster.survivors:
+        if len(roster.survivors) >= self._policy.options.least:
             cause = cause._replace(is_everywhere=False)
-        elif self._finishers:
+        elif self._finishers and not roster.survivors:
             self._policy.status = status
             raise GivingUp(cause.description)
         self._policy.blame(cause, status, self.placement)

@@ -4,6 +4,7 @@ Left alone, one would start again in a new process, and be ahead of the commit i
 Only those count that exist when `run` is called: what the function builds, it builds each time.
 """
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -16,6 +17,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
@@ -51,7 +53,7 @@ class Followers:
         # Of schedulers that the function builds: where they begin in `_built`, and their steps.
         self._since = 0
         self._steps: dict[tuple[str, str], int] = {}
-        self._has_resumed = False
+        self._watching = contextlib.ExitStack()  # from a resumption to the next commit
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Followers, ()
@@ -84,17 +86,20 @@ class Followers:
         self.restore()
 
     def export(self, values: Mapping[str, object]) -> dict[str, Any]:
-        self._watch_rebuilt(values)
+        if steps := self._rebuilt_steps(values):
+            self._watching.close()
+            self._steps = steps
         own = {self._place: self._snapshot} if self._objects else {}
         calls = self._earlier | self._ahead | own
         return {"calls": calls, "last": self._place, "script": self._script, "steps": self._steps}
 
-    def adopt(self, stored: dict[str, Any] | None) -> None:
+    def adopt(self, stored: dict[str, Any] | None, values: Mapping[str, object]) -> None:
         """Make what `export` returned the last thing saved. Earlier releases stored nothing."""
         if stored is None:
             self._check_no_schedule()
             return
-        self._since, self._steps, self._has_resumed = next(_numbers), stored["steps"], True
+        self._since, self._steps = next(_numbers), stored["steps"]
+        self._watch_rebuilt(values)
         calls = dict(stored["calls"])
         is_edited = self._place not in calls and stored["script"] != self._script
         if self._objects and is_edited:
@@ -102,21 +107,30 @@ class Followers:
         self._snapshot = calls.pop(self._place, self._snapshot)
         self._ahead = {place: each for place, each in calls.items() if place not in self._earlier}
 
-    def _watch_rebuilt(self, values: Mapping[str, object]) -> None:
-        """No error, since a function may mean to start a schedule again, as in each epoch."""
+    def _rebuilt_steps(self, values: Mapping[str, object]) -> dict[tuple[str, str], int]:
         found = _followers_of(values, self._since).items()
-        steps = {key[:2]: getattr(each, "last_epoch", 0) for key, each in found if not key[2]}
-        for (optimizer, kind), step in steps.items() if self._has_resumed else ():
-            before = self._steps.get((optimizer, kind), 0)
-            if step < before and _runtime.rank() == 0:
-                problem = (
-                    f"the {kind} of {optimizer!r} was at step {before}, and is at step {step} now "
-                    "that the function has built it again. To have it go on, build it before "
-                    "elastic.run."
-                )
-                warnings.warn(explain("commit", problem), stacklevel=2)
-        if steps:
-            self._steps, self._has_resumed = steps, False
+        return {key[:2]: getattr(each, "last_epoch", 0) for key, each in found if not key[2]}
+
+    def _watch_rebuilt(self, values: Mapping[str, object]) -> None:
+        """Look at the next step, by when the function has had its chance to bring them forward.
+
+        No error, since a function may mean to start a schedule again, as in each epoch.
+        """
+        committed = dict(self._steps)
+
+        def look(*_: object) -> None:
+            for (optimizer, kind), step in self._rebuilt_steps(values).items() if committed else ():
+                if step < (before := committed.pop((optimizer, kind), 0)) and _runtime.rank() == 0:
+                    problem = (
+                        f"the {kind} of {optimizer!r} was at step {before}, and is at step {step} "
+                        "now that the function has built it again. To have it go on, build it "
+                        "before elastic.run."
+                    )
+                    warnings.warn(explain("step", problem), stacklevel=2)
+
+        self._watching.close()
+        if committed:
+            self._watching.enter_context(register_optimizer_step_pre_hook(look))
 
     def _check_no_schedule(self) -> None:
         for optimizer, kind, _ in self._objects:

@@ -8,14 +8,16 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_flatten
 
 from hvd import _collectives
 from hvd._process_set import global_process_set
 from hvd.elastic import ObjectState, State
+from hvd.torch._checksum import joint_checksum
 from hvd.torch._optimizer import drop_gradients
 from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, parameters_of, sharding_of
-from hvd.torch.elastic import _shards
+from hvd.torch.elastic import _samplers, _shards
 from hvd.torch.elastic._followers import Followers
 from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
@@ -174,6 +176,35 @@ class TorchState(ObjectState):
 
     def _enter(self, describe: Callable[[], Any]) -> None:
         self._followers.find(self._handled(), describe)
+        self._memberships = self._optimizers_memberships()
+
+    def _obstacle(self) -> str | None:
+        for name, is_member in self._optimizers_memberships().items():
+            if is_member != self._memberships.get(name, is_member):
+                return f"the process has entered or left the process set of {name!r}"
+        return super()._obstacle()
+
+    def _optimizers_memberships(self) -> dict[str, bool]:
+        return {name: value.process_set.included() for name, value in self._on_subsets().items()}
+
+    def _on_subsets(self) -> dict[str, Any]:
+        """The optimizers that reduce among only some of the ranks."""
+        return {
+            name: value
+            for name, value in _models_and_optimizers(self).items()
+            if isinstance(value, torch.optim.Optimizer)
+            and getattr(value, "process_set", global_process_set) is not global_process_set
+        }
+
+    def _checksums(self) -> list[int]:
+        apart = {id(p) for each in self._on_subsets().values() for p in parameters_of(each)}
+        shared = {
+            id(param): param
+            for value in _models_and_optimizers(self).values()
+            for param in _parameters(value)
+            if param.requires_grad and id(param) not in apart and not is_lazy(param)
+        }
+        return [joint_checksum(shared.values())]
 
     def _handled(self) -> dict[str, Any]:
         return {name: handler.value for name, handler in self._handlers.items()}
@@ -227,12 +258,11 @@ class TorchState(ObjectState):
         snapshots = contents.get("handlers", {})
         self._check_same_names(snapshots, self._handlers)
         super()._import(contents)
-        self._followers.adopt(contents.get("followers"))
+        self._followers.adopt(contents.get("followers"), self._handled())
         for name, value in _models_and_optimizers(self).items():
             snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])
             # Those of a step that failed would be added to the next.
-            is_model = isinstance(value, torch.nn.Module)
-            drop_gradients(value.parameters() if is_model else parameters_of(value))
+            drop_gradients(_parameters(value))
         for name, snapshot in snapshots.items():
             vars(self._handlers[name]).update(snapshot)
 
@@ -247,6 +277,10 @@ class TorchState(ObjectState):
 
     def _references(self) -> References:
         return References(_restored_in_place(self))
+
+
+def _parameters(value: Any) -> Iterable[torch.Tensor]:
+    return value.parameters() if isinstance(value, torch.nn.Module) else parameters_of(value)
 
 
 def _restored_in_place(state: State) -> dict[str, Any]:
@@ -264,4 +298,5 @@ def _models_and_optimizers(state: State) -> dict[str, Any]:
     return {k: value for k, value in _restored_in_place(state).items() if isinstance(value, kinds)}
 
 
+_samplers.install()
 State._finders.append(lambda state: _shards.outside([*_models_and_optimizers(state).values()]))

@@ -52,9 +52,15 @@ def checkpoints(sources):
 def elastic(sources):
     seen = []
     names = a_model() | {"batch_size": 2, "epochs": 3}
-    exec(sources.pop(0), names | {"train_step": lambda batch: seen.extend(batch[1])})
+    names["train_step"] = lambda batch: seen.extend(batch[1])
+    exec(sources.pop(0), names)
     assert len(seen) == 3 * len(names["dataset"]) // hvd.size()
     assert alike_on_all_ranks(names["model"])
+
+    exec(sources.pop(0), names)
+    names["state"].size *= 2  # as if half of the ranks had been lost
+    names["state"].on_reset()
+    assert names["optimizer"].param_groups[0]["lr"] == 0.025
 
 
 def model_parallelism(sources):

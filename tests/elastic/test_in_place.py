@@ -247,7 +247,8 @@ def test_a_process_that_leaves_its_optimizers_set_has_all_restart(horovodrun):
         sets = [hvd.add_process_set([rank]) for rank in range(hvd.size() if hvd.size() > 1 else 0)]
         own = sets[hvd.rank()] if sets else hvd.global_process_set
         model = torch.nn.Linear(1, 1)
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), process_set=own)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        optimizer = hvd.DistributedOptimizer(optimizer, process_set=own)
 
         @hvd.elastic.run
         def train(state):

@@ -25,9 +25,14 @@ def guard_exit_without_mpi(leave: Callable[[], None]) -> None:
 
     _core.guard_exit(None)
     abort_on_failure(watch_sys_exit=False)
+
+    def leave_unless_failing() -> None:
+        if sys.exc_info()[1] is None:
+            leave()
+
     # A forked `multiprocessing.Process` ends by `os._exit`, and runs no exit handlers but these.
     if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
-        multiprocessing.util.Finalize(None, lambda: sys.exc_info()[1] or leave(), exitpriority=0)
+        multiprocessing.util.Finalize(None, leave_unless_failing, exitpriority=0)
 
 
 def abort_on_failure(*, watch_sys_exit: bool) -> None:

@@ -45,8 +45,8 @@ def check_replicas(shared: dict[str, object]) -> None:
         for what in first:
             if theirs.get(what) != first[what]:
                 restart_all(
-                    f"the {what} are {first[what]} on rank 0 and {theirs.get(what)} on rank {rank}. "
-                    "What sets them will start afresh, unless you put it in the state"
+                    f"the {what} are {first[what]} on rank 0 and {theirs.get(what)} on rank "
+                    f"{rank}. What sets them will start afresh, unless you put it in the state"
                 )
 
 

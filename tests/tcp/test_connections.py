@@ -107,6 +107,16 @@ def test_both_transports_give_the_same_bits(on_ranks, hosts):
     assert over_tcp == [(True, bits) for is_tcp, bits in over_mpi if not is_tcp]
 
 
+def test_a_communicator_is_no_process_set_over_tcp(on_ranks):
+    def body():
+        from mpi4py import MPI
+
+        with pytest.raises(ValueError, match="this job runs over TCP"):
+            hvd.init(process_sets=[hvd.ProcessSet(MPI.COMM_WORLD)])
+
+    on_ranks(2, body, transport="tcp")
+
+
 def test_worlds_that_have_ended_leave_no_descriptor_or_thread(on_ranks):
     def body():
         counts = []

@@ -137,7 +137,9 @@ def _members(world: World, process_set: ProcessSet) -> Ranks | None:
         return tuple(process_set.ranks or ())
     if not process_set.mpi_comm:
         return None
-    assert isinstance(world.bootstrap, MpiBootstrap)  # or there would be no communicator
+    if not isinstance(world.bootstrap, MpiBootstrap):
+        problem = "a set is a communicator, but this job runs over TCP. Pass its ranks instead."
+        raise ValueError(explain("init", problem))
     return world.bootstrap.ranks_of(process_set.mpi_comm)
 
 

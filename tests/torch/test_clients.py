@@ -19,7 +19,8 @@ def test_horovods_paths_hold_hvds_objects():
 def test_probes_and_private_names(on_ranks):
     def ask():
         assert hvd.mpi_built() is hvd.mpi_enabled() is hvd.mpi_ops.is_homogeneous() is True
-        assert hvd.gloo_built() is hvd.gloo_enabled() is hvd.ddl_built() is hvd.ccl_built() is False
+        assert hvd.gloo_built() is True
+        assert hvd.gloo_enabled() is hvd.ddl_built() is hvd.ccl_built() is False
         assert hvd.nccl_built() == 0
         assert (hvd.mpi_ops.Average, hvd.mpi_ops.Sum, hvd.mpi_ops.Adasum) == (0, 1, 2)
         return hvd.mpi_ops._basics._get_process_set_ids_and_ranks()

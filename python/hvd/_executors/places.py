@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hvd._common import launchers
-from hvd.launch._rank import is_place_variable
+from hvd.launch._rank import is_place_variable, numbers
 
 
 class Place(NamedTuple):
@@ -18,9 +18,9 @@ class Place(NamedTuple):
 
     def variables(self, invitation: str) -> dict[str, str]:
         """All that `init` needs, and what Horovod's scripts read."""
-        numbers = {f"HOROVOD_{fact.upper()}": str(getattr(self, fact)) for fact in self._fields[1:]}
+        facts = {f"HOROVOD_{fact.upper()}": str(getattr(self, fact)) for fact in self._fields[1:]}
         gloo = dict.fromkeys(["HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"], "gloo")
-        return numbers | gloo | {launchers.HOST: self.host, launchers.STORE: invitation}
+        return facts | gloo | {launchers.HOST: self.host, launchers.STORE: invitation}
 
 
 def assign(hosts: Sequence[str]) -> list[Place]:
@@ -28,13 +28,9 @@ def assign(hosts: Sequence[str]) -> list[Place]:
     workers_on: dict[str, list[int]] = {}
     for worker, host in enumerate(hosts):
         workers_on.setdefault(host, []).append(worker)
-    most = max(map(len, workers_on.values()))
-    crossing = [[host for host, on in workers_on.items() if len(on) > i] for i in range(most)]
-    places: dict[int, Place] = {}
-    for host, workers in workers_on.items():
-        for local_rank, worker in enumerate(workers):
-            cross = crossing[local_rank].index(host), len(crossing[local_rank])
-            places[worker] = Place(host, len(places), len(hosts), local_rank, len(workers), *cross)
+    ranked = [worker for workers in workers_on.values() for worker in workers]
+    numbered = zip(ranked, numbers([hosts[worker] for worker in ranked]), strict=True)
+    places = {worker: Place(hosts[worker], *own) for worker, own in numbered}
     return [places[worker] for worker in range(len(hosts))]
 
 

@@ -4,6 +4,6 @@ from hvd._bootstrap.tcp.bootstrap import TcpBootstrap
 from hvd._bootstrap.tcp.launches import Launch, find_launch
 from hvd._bootstrap.tcp.rendezvous import board_key
 from hvd._bootstrap.tcp.stores import Table
-from hvd._bootstrap.tcp.worker import Worker, this_worker
+from hvd._bootstrap.tcp.worker import this_worker
 
-__all__ = ["Launch", "Table", "TcpBootstrap", "Worker", "board_key", "find_launch", "this_worker"]
+__all__ = ["Launch", "Table", "TcpBootstrap", "board_key", "find_launch", "this_worker"]

@@ -75,16 +75,16 @@ class Rendezvous:
         if self._index == 0:
             return self._collect("second", value)
         self._set(f"{self._name}/second/{self._index}", value)
+        values: list[Any] = []
 
         def is_complete() -> bool:
-            if self._get(f"{self._name}/second"):
-                return True
-            if self._get(self._board) != self._name:
+            values[:] = self._get(f"{self._name}/second") or ()
+            if not values and self._get(self._board) != self._name:
                 raise Superseded
-            return False
+            return bool(values)
 
         self._wait(is_complete, lambda: "some rank")
-        return list(self._get(f"{self._name}/second"))
+        return values
 
     def key(self) -> bytes:
         """Known only to those who met, or without a secret, to those who can read the store."""

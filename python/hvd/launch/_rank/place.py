@@ -3,11 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hvd._common import launchers
 
 _NODE_RANK = "OMPI_COMM_WORLD_NODE_RANK"
-_GLOO_HOST = ("HOROVOD_HOSTNAME", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE")
+_GLOO_HOST = (launchers.HOST, "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE")
 
 _PLACE_VARIABLES = frozenset(
     [name for launcher in (*launchers.MPIEXEC, launchers.GLOO) for name in launcher if name]
@@ -42,8 +43,17 @@ def variables(size: int, gloo_placement: Sequence[tuple[str, int]]) -> dict[str,
     return found
 
 
-def places(hosts: Sequence[str]) -> list[dict[str, str]]:
-    """The variables of each rank of a job without mpiexec, given the host of each."""
+class Numbers(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+
+
+def numbers(hosts: Sequence[str]) -> list[Numbers]:
+    """Those of each rank of a job without mpiexec, given the host of each."""
     local_sizes = Counter(hosts)
     cross_sizes = Counter(rank for size in local_sizes.values() for rank in range(size))
     on_host: Counter[str] = Counter()
@@ -51,17 +61,25 @@ def places(hosts: Sequence[str]) -> list[dict[str, str]]:
     found = []
     for rank, host in enumerate(hosts):
         local_rank = on_host[host]
-        numbers = rank, len(hosts), local_rank, local_sizes[host]
-        facts = dict(zip(launchers.Variables._fields, map(str, numbers), strict=True))
-        cross = host, str(on_rail[local_rank]), str(cross_sizes[local_rank])
+        cross = on_rail[local_rank], cross_sizes[local_rank]
+        found.append(Numbers(rank, len(hosts), local_rank, local_sizes[host], *cross))
+        on_host[host] += 1
+        on_rail[local_rank] += 1
+    return found
+
+
+def places(hosts: Sequence[str]) -> list[dict[str, str]]:
+    """The same, as each rank's variables."""
+    found = []
+    for host, own in zip(hosts, numbers(hosts), strict=True):
+        facts = {fact: str(getattr(own, fact)) for fact in launchers.Variables._fields}
+        cross = host, str(own.cross_rank), str(own.cross_size)
         found.append(
             _as_named_by(launchers.OPEN_MPI, facts)
             | _as_named_by(launchers.GLOO, facts)
             | dict(zip(_GLOO_HOST, cross, strict=True))
-            | {_NODE_RANK: str(local_rank)}
+            | {_NODE_RANK: facts["local_rank"]}
         )
-        on_host[host] += 1
-        on_rail[local_rank] += 1
     return found
 
 

@@ -100,7 +100,7 @@ def test_a_failed_init_raises_on_all_ranks_with_nccls_reason(launch, nccl_packag
             try:
                 hvd.allreduce(gpu.cupy.array(np.ones(3)))
             except hvd.HorovodInternalError as error:
-                print(error)
+                print(f"{error}\\n", end="")  # one write, or the ranks may share a line
             hvd.shutdown()
             hvd.init()
             assert hvd.allreduce(1, op=hvd.Sum) == 2

@@ -10,11 +10,11 @@ from hvd._bootstrap.channel import (
     Message,
     SignedConnection,
 )
-from hvd._bootstrap.choice import connect
+from hvd._bootstrap.choice import connect, connect_through
 from hvd._bootstrap.mpi import MpiBootstrap
 from hvd._bootstrap.server import Answer, Silence, serving
 from hvd._bootstrap.single import SingleBootstrap
-from hvd._bootstrap.tcp import Table, TcpBootstrap, board_key, this_worker
+from hvd._bootstrap.tcp import Table, TcpBootstrap, board_key, innermost, this_worker
 
 __all__ = [
     "ELASTIC_VARIABLE",
@@ -32,6 +32,8 @@ __all__ = [
     "TcpBootstrap",
     "board_key",
     "connect",
+    "connect_through",
+    "innermost",
     "network",
     "serving",
     "this_worker",

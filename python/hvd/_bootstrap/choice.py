@@ -9,7 +9,7 @@ from hvd._bootstrap.abort import guard_exit_without_mpi
 from hvd._bootstrap.bootstrap import Bootstrap
 from hvd._bootstrap.mpi import MpiBootstrap
 from hvd._bootstrap.single import SingleBootstrap
-from hvd._bootstrap.tcp import Launch, TcpBootstrap, find_launch
+from hvd._bootstrap.tcp import Launch, TcpBootstrap, find_launch, launch_with
 from hvd._common import Settings
 from hvd._process_set import check_ranks, is_communicator
 
@@ -30,6 +30,16 @@ def connect(comm: Any, settings: Settings, leave: Callable[[], None]) -> Bootstr
     if ranks := _members(comm, mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size):
         return MpiBootstrap.among(mpi, ranks, settings)
     return MpiBootstrap.within(mpi, mpi.COMM_WORLD, settings)
+
+
+def connect_through(
+    store: object, rank: int, size: int, settings: Settings, leave: Callable[[], None]
+) -> Bootstrap:
+    """Find the ranks that share one of torch's stores, whichever launcher started them."""
+    if size == 1:
+        return SingleBootstrap()
+    guard_exit_without_mpi(leave)
+    return TcpBootstrap(launch_with(store, rank, size), (), settings)
 
 
 def _over_tcp(

@@ -2,10 +2,22 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
+
+
+def machine() -> str:
+    """Equal in all processes under one running kernel."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def stack() -> str:
+    """Equal in all processes that share a loopback interface."""
+    return f"{machine()} {os.stat('/proc/self/ns/net').st_ino}"
 
 
 def addresses() -> dict[str, str]:

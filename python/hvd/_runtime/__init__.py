@@ -1,6 +1,6 @@
 """The job: `init`, `shutdown`, process sets and the timeline."""
 
-from hvd._runtime import recovery
+from hvd._runtime import recovery, separate, worlds
 from hvd._runtime.build import (
     ccl_built,
     cuda_built,
@@ -68,6 +68,7 @@ __all__ = [
     "require_world",
     "restart",
     "rocm_built",
+    "separate",
     "sets_asked_for",
     "shutdown",
     "size",
@@ -75,4 +76,5 @@ __all__ = [
     "stop_timeline",
     "uses_nccl",
     "watch",
+    "worlds",
 ]

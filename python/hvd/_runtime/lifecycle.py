@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hvd import _core
-from hvd._arrays import gpu
 from hvd._bootstrap import Bootstrap, connect, this_worker
 from hvd._collectives import handles
-from hvd._common import Settings, read_settings, set_rank
+from hvd._common import Settings, set_rank
 from hvd._process_set import ProcessSet, global_process_set, is_communicator
-from hvd._runtime import recovery
+from hvd._runtime import recovery, worlds
 from hvd._runtime.current import announce_change, current_world, set_world
 from hvd._runtime.process_sets import register_at_init
 from hvd._runtime.timeline import start_timeline
 from hvd._runtime.world import World
-from hvd.exceptions import HorovodInternalError, PeerLostError
+from hvd.exceptions import PeerLostError
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -38,7 +37,7 @@ def init(
     """
     sets = _listed_sets(process_sets)
     if current_world() is None:
-        _start(lambda settings: connect(comm, settings, _leave_for_good))
+        _start(lambda settings: connect(comm, settings, leave_for_good))
         if is_communicator(comm):
             global_process_set.mpi_comm = comm  # type: ignore[assignment]
     if sets:
@@ -67,24 +66,20 @@ def restart() -> None:
     global_process_set.mpi_comm = given
 
 
-# At exit it is the core that leaves, once it knows that this rank has not failed. Otherwise the
-# others' errors about its leaving would bury the cause.
 @atexit.register
 def _stop_at_exit() -> None:
     _stop()
 
 
-def _leave_for_good() -> None:
+def leave_for_good() -> None:
+    """Leave every world, ahead of the exit."""
     shutdown()
+    worlds.stop_all()
     _core.await_departures()
 
 
 def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
-    if _worlds and _core.is_forked_child():
-        raise HorovodInternalError(
-            "init: this process was forked from a rank, and has no place in the job. Call hvd "
-            "only in the rank itself."
-        )
+    worlds.refuse_forked_child("init")
     if (worker := this_worker()) is None:
         for past in _worlds:
             if failure := past.core.transport_failure():
@@ -92,27 +87,21 @@ def _start(find_ranks: Callable[[Settings], Bootstrap]) -> None:
         _form_world(find_ranks)
         return
     while current_world() is None:
-        worker.await_place(meanwhile=_release_past_worlds)
+        worker.await_place(meanwhile=lambda: worlds.release(_worlds))
         for past in _worlds:  # all who live have left it
             past.bootstrap.close()
         with contextlib.suppress(PeerLostError):
             _form_world(find_ranks)
 
 
-def _release_past_worlds() -> None:
-    _worlds[:] = [past for past in _worlds if not past.try_release()]
-
-
 def _form_world(find_ranks: Callable[[Settings], Bootstrap]) -> None:
-    settings = read_settings()
-    _core.use_vector_path(settings.vector_path)
+    settings = worlds.apply_settings()
     bootstrap = find_ranks(settings)
     set_rank(bootstrap.rank)
     try:
-        world = World(bootstrap, settings)
-        _release_past_worlds()
+        world = worlds.start(bootstrap, settings)
+        worlds.release(_worlds)
         _worlds.append(world)
-        gpu.reset(settings.gpu, world.gpu_problem)
         set_world(world)
         world.add_set(range(world.size), bootstrap.allgather).bind(global_process_set)
         announce_change()
@@ -132,7 +121,7 @@ def _stop() -> None:
         return
     set_world(None)
     set_rank(None)
-    world.stop()
+    worlds.stop(world)
     handles.clear()
     global_process_set.process_set_id, global_process_set.ranks = 0, []
     global_process_set.mpi_comm = None

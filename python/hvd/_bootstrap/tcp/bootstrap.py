@@ -2,11 +2,9 @@
 
 import contextlib
 import hmac
-import os
 import pickle
 import socket
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvd import _core
@@ -30,12 +28,10 @@ class TcpBootstrap:
         self._given, self._settings = ranks, settings
         ranks = ranks or range(launch.size)
         self.rank, self.size = ranks.index(launch.rank), len(ranks)
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self.host: Hashable = machine, socket.gethostname(), launch.host
+        self.host: Hashable = network.machine(), socket.gethostname(), launch.host
         with contextlib.closing(launch.open_store()) as store:
             meeting = Rendezvous(store, launch, ranks, settings)
-            stack = f"{machine} {os.stat('/proc/self/ns/net').st_ino}"
-            own = _Site(stack, (host := store.host()) and network.route_to_other(host))
+            own = _Site(network.stack(), (host := store.host()) and network.route_to_other(host))
             while not self._connect(meeting, own):
                 pass
             try:

@@ -37,9 +37,18 @@ def find_launch() -> Launch | None:
     return launch
 
 
+def launch_with(store: object, rank: int, size: int) -> Launch:
+    """For ranks that already share one of torch's stores."""
+    return Launch(rank, size, os.environ.get("GROUP_RANK"), lambda: TorchStore(store, _secret()))
+
+
+def _secret() -> bytes:
+    return os.environb.get(SECRET_VARIABLE.encode(), b"")
+
+
 def _under_torchrun(rank: int, size: int) -> Launch:
     address, port = os.environ["MASTER_ADDR"].strip("[]"), _number("MASTER_PORT", 1, 65535)
-    secret = os.environb.get(SECRET_VARIABLE.encode(), b"")
+    secret = _secret()
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if local_size := os.environ.get("LOCAL_WORLD_SIZE"):
         is_one_host = local_size == str(size)
@@ -51,7 +60,7 @@ def _under_torchrun(rank: int, size: int) -> Launch:
     def open_store() -> Store:
         torch = sys.modules.get("torch.distributed")
         if has_agent or (torch and torch.is_available() and torch.is_initialized()):
-            return TorchStore(address, port, secret, serves=rank == 0 and not has_agent)
+            return TorchStore.at(address, port, secret, serves=rank == 0 and not has_agent)
         return BorrowedPortStore(address, port, secret, serves=rank == 0, is_one_host=is_one_host)
 
     return Launch(rank, size, os.environ.get("GROUP_RANK"), open_store, rank_0_serves=not has_agent)

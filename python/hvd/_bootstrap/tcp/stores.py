@@ -21,7 +21,7 @@ class Store(Protocol):
         """Whether the store is there yet. The rest follows only once it is."""
 
     def host(self) -> str | None:
-        """Where it is; None for a Unix socket."""
+        """Where it is; None for a Unix socket or a file."""
 
     def set(self, key: str, value: bytes) -> None: ...
 
@@ -111,22 +111,34 @@ class BorrowedPortStore(LauncherStore):
             self._server.close()
 
 
-class TorchStore:
-    """Open to whoever can reach it. If this rank `serves`, it shares torch's own server."""
+def innermost(store: Any) -> Any:
+    """One of torch's stores, without the prefixes around it."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
-    def __init__(self, host: str, port: int, secret: bytes, *, serves: bool) -> None:
+
+class TorchStore:
+    """Any of torch's. It is open to whoever can reach it."""
+
+    def __init__(self, store: Any, secret: bytes) -> None:
+        self.secret, self._store = secret, store
+
+    @classmethod
+    def at(cls, host: str, port: int, secret: bytes, *, serves: bool) -> "TorchStore":
+        """If this rank `serves`, it shares torch's own server."""
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        self.secret, self._host = secret, host
-        self._store: Any = TCPStore(
+        store = TCPStore(
             host, port, None, serves, _TORCH_PATIENCE, wait_for_workers=False, multi_tenant=True
         )
+        return cls(store, secret)
 
     def reach(self) -> bool:
         return True
 
     def host(self) -> str | None:
-        return self._host
+        return getattr(innermost(self._store), "host", None)
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

@@ -115,6 +115,11 @@ class Reduce {
   }
 
   HVD_DEVICE static Items<W> combine(const Reduction& how, Items<W> a, Items<W> b) {
+    if constexpr (std::integral<W>) {
+      if (how.op == Op::kAnd) return each<W>([&](int i) { return bit_and(a.at[i], b.at[i]); });
+      if (how.op == Op::kOr) return each<W>([&](int i) { return bit_or(a.at[i], b.at[i]); });
+      if (how.op == Op::kXor) return each<W>([&](int i) { return bit_xor(a.at[i], b.at[i]); });
+    }
     if constexpr (std::is_arithmetic_v<W>) {
       // NumPy's rule: the sum of bools is their "or", and the product their "and".
       const bool bools = sizeof(T) == 1 && how.dtype == DType::kBool;

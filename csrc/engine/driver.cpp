@@ -34,7 +34,7 @@ Driver::Driver(ContextId context_id, const Membership& membership, Services& ser
       protocol_(
           std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
       partners_(protocol_->partners()),
-      stalls_(services.health, context_id, members_, membership.rank) {}
+      stalls_(services.health, context_id, members_, membership.rank, demands.timeout) {}
 
 Driver::~Driver() {
   if (held_by_transport_) std::ignore = protocol_.release();  // a send cannot be taken back

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,6 +25,7 @@ struct Demands {
   std::atomic<int> callers = 0;  // threads blocked on a request
   std::atomic<bool> stopping = false;
   std::string stop_reason;  // set before `stopping`
+  std::atomic<Seconds> timeout = Seconds(std::numeric_limits<double>::infinity());
 };
 
 class Driver final : private Waiter {

@@ -84,7 +84,13 @@ Engine::Engine(ContextId context_id, const Membership& membership,
       spans_hosts_(std::ranges::count(membership.hosts, membership.hosts[0]) < size()),
       overlap_pays_(spans_hosts_ || size() == 1 || services->settings.spare_cores > 0),
       services_(std::move(services)),
-      driver_(context_id, membership, *services_, queue_, demands_) {}
+      driver_(context_id, membership, *services_, queue_, demands_),
+      pairs_(*this, membership.first_channel + Membership::kChannels, services_) {}
+
+void Engine::set_timeout(Seconds timeout) {
+  demands_.timeout = timeout;
+  pairs_.set_timeout(timeout);
+}
 
 void Engine::submit(const RequestPtr& request) {
   if (is_forked_child()) {
@@ -162,6 +168,15 @@ void Engine::attend() {
   if (!queue_.empty()) progress_in_background();
 }
 
+bool Engine::is_offered(const std::string& name) {
+  attend();
+  if (std::unique_lock lock(mutex_); turn_is_free() && queue_.empty()) {
+    const Turn turn(*this, lock);
+    driver_.look_for_trouble();
+  }
+  return !protocol().absent_from(queue_.next_message(name, rank_context())).empty();
+}
+
 bool Engine::is_interrupted() {
   const std::scoped_lock lock(mutex_);
   return turn_ == std::this_thread::get_id();
@@ -236,7 +251,8 @@ Clock::time_point Engine::unsent_due() const {
   const auto unsent = queue_.unsent();
   if (!unsent) return Clock::now() + kUnsentDelay;
   if (unsent->may_linger && !overlap_pays_) return unsent->since + kLongestLinger;
-  return unsent->bytes >= kUnsentBytes ? Clock::time_point::min() : unsent->since + kUnsentDelay;
+  if (unsent->is_urgent || unsent->bytes >= kUnsentBytes) return Clock::time_point::min();
+  return unsent->since + kUnsentDelay;
 }
 
 void Engine::doze(std::unique_lock<std::mutex>& lock, Clock::time_point due) {
@@ -247,6 +263,7 @@ void Engine::doze(std::unique_lock<std::mutex>& lock, Clock::time_point due) {
 }
 
 void Engine::stop(const std::string& reason) {
+  pairs_.stop(reason);
   decltype(delegated_) dropped;  // outlives the lock, since it holds its callers' objects
   std::unique_lock lock(mutex_);
   if (!demands_.stopping) demands_.stop_reason = reason;

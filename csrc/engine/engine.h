@@ -16,6 +16,7 @@
 
 #include "engine/driver.h"
 #include "engine/idleness.h"
+#include "engine/pairs.h"
 #include "engine/request_queue.h"
 #include "engine/services.h"
 
@@ -41,6 +42,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const RequestQueue& queue() const { return queue_; }
   const std::vector<int>& partners() const { return driver_.partners(); }
   const Protocol& protocol() const { return driver_.protocol(); }  // while nothing is pending
+  Pairs& pairs() { return pairs_; }
+
+  // A request that has waited this long closes the set, or the pair.
+  void set_timeout(Seconds timeout);
 
   // Never completes the request: follow it with `wait` or `progress_in_background`. Throws for a
   // bad argument.
@@ -61,6 +66,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // tell that it is absent from their requests. A caller that waits in another set makes up for
   // that.
   void attend();
+  // In a pair: whether the peer has submitted the next message under `name`. It may take several
+  // calls to hear of that. Throws once the peer is gone.
+  bool is_offered(const std::string& name);
   // Whether this thread's `interrupt` has come in the middle of a transfer.
   bool is_interrupted();
 
@@ -92,6 +100,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   RequestQueue queue_;
   Demands demands_;
   Driver driver_;
+  Pairs pairs_;
 
   std::mutex mutex_;
   std::condition_variable for_callers_, for_progress_;

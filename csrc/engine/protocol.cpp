@@ -65,9 +65,9 @@ void Protocol::open_round() {
   round_.open(news_);
 }
 
-std::vector<int> Protocol::absent_from(const Request& request) const {
+std::vector<int> Protocol::absent_from(const std::string& name) const {
   const std::scoped_lock lock(matcher_mutex_);
-  return global(matcher_.absent_from(request.name));
+  return global(matcher_.absent_from(name));
 }
 
 std::map<std::string, std::vector<int>> Protocol::summonses() const {

@@ -33,7 +33,7 @@ class Protocol {
   void attend();
 
   // What the rounds so far have told, in global ranks. These two are for any thread.
-  std::vector<int> absent_from(const Request& request) const;
+  std::vector<int> absent_from(const std::string& name) const;
   std::map<std::string, std::vector<int>> summonses() const;
 
   // The global ranks that this one waits for in a round, and that wait for it.

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace hvd {
+namespace {
+
+std::string message_name(std::uint64_t number, const std::string& name) {
+  return "message " + std::to_string(number) + " " + name;
+}
+
+}  // namespace
 
 void RequestQueue::add(const RequestPtr& request, const RankContext& context, Timeline& timeline) {
   const Kind kind = request->signature.kind;
@@ -39,7 +46,9 @@ void RequestQueue::complete_name(Request& request) {
   std::string& name = request.name;
   if (kind == Kind::kJoin) {
     name = kJoinName;
-  } else if (kind == Kind::kBarrier) {
+  } else if (kind == Kind::kMessage) {
+    name = message_name(++messages_[name], name);
+  } else if (kind == Kind::kBarrier && !request.ordered) {
     // Numbered apart, since a barrier pairs with a barrier whatever else is unmatched.
     name = "barrier.noname." + std::to_string(++barriers_);
   } else if (name.empty()) {
@@ -57,7 +66,9 @@ bool RequestQueue::empty() const {
 std::optional<RequestQueue::Unsent> RequestQueue::unsent() const {
   const std::scoped_lock lock(mutex_);
   if (unsent_.empty()) return std::nullopt;
-  return Unsent{unsent_bytes_, unsent_[0]->submitted, unsent_may_linger_};
+  const Request& first = *unsent_[0];
+  return Unsent{unsent_bytes_, first.submitted, unsent_may_linger_,
+                first.signature.kind == Kind::kMessage};
 }
 
 void RequestQueue::hurry() {
@@ -75,6 +86,13 @@ void RequestQueue::take_unsent(std::vector<RequestPtr>& news) {
   const std::scoped_lock lock(mutex_);
   news.swap(unsent_);
   unsent_bytes_ = 0;
+}
+
+std::string RequestQueue::next_message(const std::string& name, const RankContext& context) const {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw Failure(closed_->kind(), context.explain(Kind::kMessage, closed_->what()));
+  const auto earlier = messages_.find(name);
+  return message_name(earlier != messages_.end() ? earlier->second + 1 : 1, name);
 }
 
 RequestPtr RequestQueue::find(std::string_view name) const {

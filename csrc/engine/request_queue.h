@@ -25,6 +25,7 @@ class RequestQueue {
     std::size_t bytes;
     Clock::time_point since;
     bool may_linger;  // all of it is the CPU's work, and will be awaited
+    bool is_urgent;   // messages, which a peer usually awaits already
   };
 
   // What a stall report shows of a request.
@@ -46,6 +47,9 @@ class RequestQueue {
   bool awaits_match() const;
   // Replaces `news` with the unsent requests.
   void take_unsent(std::vector<RequestPtr>& news);
+
+  // What the next message under `name` will be called. Throws if the queue is closed.
+  std::string next_message(const std::string& name, const RankContext& context) const;
 
   RequestPtr find(std::string_view name) const;
   std::vector<RequestPtr> oldest(std::size_t count) const;  // O(count)
@@ -79,6 +83,7 @@ class RequestQueue {
   std::size_t unsent_bytes_ = 0;
   bool unsent_may_linger_ = false;
   std::uint64_t unnamed_ = 0, barriers_ = 0;
+  std::unordered_map<std::string, std::uint64_t> messages_;  // how many have had each name
   std::array<Trace, kRemembered> finished_{};
   std::size_t finished_count_ = 0;
   std::optional<Failure> closed_;

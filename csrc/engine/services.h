@@ -1,6 +1,7 @@
 // What all the engines of a world share.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -29,6 +30,7 @@ struct Services {
   const std::vector<std::shared_ptr<Backend>> backends;  // the last supports every request
   Health health;
   Timeline timeline{};
+  std::atomic<std::size_t> pairs = 0;  // that are running
 };
 
 }  // namespace hvd

@@ -11,7 +11,10 @@ namespace hvd {
 
 using namespace std::chrono_literals;
 
-constexpr int kFirstChannel = Courier::kChannel + 1;  // of the process sets'
+constexpr int kFirstChannel = Courier::kChannel + 1;       // of the process sets'
+constexpr int kChannelsOfSet = 2 * Membership::kChannels;  // its own, and then its pairs'
+// How many removed engines a departure still speaks for. Its message has room for no more.
+constexpr std::size_t kRememberedRemovals = 512;
 
 World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<Backend>> backends,
              const Settings& settings) {
@@ -31,14 +34,14 @@ World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<B
 }
 
 ContextId World::context_ids() const {
-  return (services_->transport->highest_channel() - kFirstChannel) / Membership::kChannels;
+  return (services_->transport->highest_channel() - kFirstChannel) / kChannelsOfSet;
 }
 
 std::shared_ptr<Engine> World::add_engine(ContextId context_id, std::vector<int> members,
                                           std::vector<int> hosts,
                                           std::shared_ptr<SharedMemory> memory) {
   const std::scoped_lock lock(mutex_);
-  const ContextId first_channel = kFirstChannel + (context_id * Membership::kChannels);
+  const ContextId first_channel = kFirstChannel + (context_id * kChannelsOfSet);
   const auto rank =
       static_cast<int>(std::ranges::find(members, services_->health.rank) - members.begin());
   const Membership membership{*services_->transport, static_cast<int>(first_channel),
@@ -50,6 +53,15 @@ std::shared_ptr<Engine> World::add_engine(ContextId context_id, std::vector<int>
 void World::remove_engine(Engine& engine) {
   engine.stop("its process set was removed.");
   const std::scoped_lock lock(mutex_);
+  const auto remember = [&](const Engine& ended) {
+    finished_rounds_[removed_.emplace_back(ended.context_id())] =
+        ended.protocol().finished_rounds();
+  };
+  remember(engine);
+  for (const auto& pair : engine.pairs().all()) remember(*pair);
+  for (; removed_.size() > kRememberedRemovals; removed_.pop_front()) {
+    finished_rounds_.erase(removed_.front());
+  }
   engines_.erase(engine.context_id());
 }
 
@@ -80,8 +92,10 @@ void World::leave() {
 std::vector<std::shared_ptr<Engine>> World::engines() {
   const std::scoped_lock lock(mutex_);
   std::vector<std::shared_ptr<Engine>> all;
-  all.reserve(engines_.size());
-  for (const auto& [context_id, engine] : engines_) all.push_back(engine);
+  for (const auto& [context_id, engine] : engines_) {
+    all.push_back(engine);
+    std::ranges::move(engine->pairs().all(), std::back_inserter(all));
+  }
   return all;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -31,10 +32,11 @@ class World {
   // How many context ids the transport has channels for.
   ContextId context_ids() const;
 
-  // `members` are ascending global ranks, and `hosts` and `memory` are as in Membership. The caller
-  // checks the two limits above, since all ranks must refuse a set together.
+  // `members`, `hosts` and `memory` are as in Membership. The caller checks the two limits above,
+  // since all ranks must refuse a set together.
   std::shared_ptr<Engine> add_engine(ContextId context_id, std::vector<int> members,
                                      std::vector<int> hosts, std::shared_ptr<SharedMemory> memory);
+  // Other members may still be finishing what this rank has finished.
   void remove_engine(Engine& engine);
 
   // Engine::attend, in every set.
@@ -45,13 +47,14 @@ class World {
   void leave();
 
  private:
-  std::vector<std::shared_ptr<Engine>> engines();
+  std::vector<std::shared_ptr<Engine>> engines();  // with those of their pairs
   Status status(ContextId set, std::string_view name);
 
   std::shared_ptr<Services> services_;
   std::mutex mutex_;
   std::map<ContextId, std::shared_ptr<Engine>> engines_;
-  std::map<ContextId, std::uint64_t> finished_rounds_;  // of the engines that `stop` ended
+  std::map<ContextId, std::uint64_t> finished_rounds_;  // of the engines that have ended
+  std::deque<ContextId> removed_;                       // among those, the oldest first
   std::set<int> partners_;                              // in any of those
 };
 

@@ -98,6 +98,21 @@ constexpr T greater(T a, T b) {
   return a >= b || a != a ? a : b;
 }
 
+template <std::integral T>
+constexpr T bit_and(T a, T b) {
+  return static_cast<T>(a & b);
+}
+
+template <std::integral T>
+constexpr T bit_or(T a, T b) {
+  return static_cast<T>(a | b);
+}
+
+template <std::integral T>
+constexpr T bit_xor(T a, T b) {
+  return static_cast<T>(a ^ b);
+}
+
 // x * factor / divisor. Integers are truncated toward zero and saturate, and are divided rather
 // than multiplied by a reciprocal: 49 * (1.0 / 49) is below 1.
 template <class T>

@@ -132,6 +132,11 @@ class Kernel {
   }
 
   HVD_INLINE void combine(const W* a, const W* b, W* out, std::size_t n) {
+    if constexpr (std::integral<W>) {
+      if (reduction_.op == Op::kAnd) return each<bit_and<W>>(a, b, out, n);
+      if (reduction_.op == Op::kOr) return each<bit_or<W>>(a, b, out, n);
+      if (reduction_.op == Op::kXor) return each<bit_xor<W>>(a, b, out, n);
+    }
     if constexpr (std::is_arithmetic_v<W>) {
       switch (reduction_.op) {
         case Op::kMin: return each<lesser<W>>(a, b, out, n);

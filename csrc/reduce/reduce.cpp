@@ -15,6 +15,7 @@ namespace {
 
 // NumPy's rule: the sum of bools is their "or", and the product their "and".
 Reduction as_bytes(Reduction of_bools) {
+  if (is_bitwise(of_bools.op)) return of_bools;
   of_bools.op = of_bools.op == Op::kSum || of_bools.op == Op::kMax ? Op::kMax : Op::kMin;
   return of_bools;
 }

@@ -14,11 +14,13 @@
 
 namespace hvd {
 
-// The values are Horovod's constants.
-enum class Op : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+// The first six have the values of Horovod's constants.
+enum class Op : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct, kAnd, kOr, kXor };
 
-inline constexpr std::array<std::string_view, 6> kOpNames{"Average", "Sum", "Adasum",
-                                                          "Min",     "Max", "Product"};
+inline constexpr auto kOpNames = std::to_array<std::string_view>(
+    {"Average", "Sum", "Adasum", "Min", "Max", "Product", "BitwiseAnd", "BitwiseOr", "BitwiseXor"});
+
+constexpr bool is_bitwise(Op op) { return op >= Op::kAnd; }
 
 constexpr std::string_view name_of(Op op) { return kOpNames[static_cast<std::size_t>(op)]; }
 

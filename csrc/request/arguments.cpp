@@ -35,7 +35,14 @@ class Checker {
     switch (signature_.kind) {
       case Kind::kAllreduce: check_apart(); return check_reduction();
       case Kind::kReducescatter: check_rows(); return check_reduction();
-      case Kind::kBroadcast: return check_root();
+      case Kind::kBroadcast:
+      case Kind::kMessage: return check_root();
+      case Kind::kReduce:
+        check_root();
+        check_apart();
+        return check_reduction();
+      case Kind::kGather:
+      case Kind::kScatter: check_root(); return check_rows();
       case Kind::kAlltoall: check_rows(); return check_splits();
       case Kind::kAllgather:
       case Kind::kBarrier:
@@ -66,10 +73,15 @@ class Checker {
         refuse(tensor.dtype_text() + " has no " + std::string(name_of(signature_.op)) +
                ". Reduce its real parts or its magnitudes.");
       }
+      if (is_bitwise(signature_.op) && (is_real_float(tensor.dtype) || is_complex(tensor.dtype))) {
+        refuse(tensor.dtype_text() + " has no " + std::string(name_of(signature_.op)) +
+               ". View the tensor as integers.");
+      }
       if (tensor.dtype == DType::kBool && scales) {
         refuse("bool cannot be averaged or scaled. Pass op=Sum for 'any' or op=Product for 'all'.");
       }
     }
+    if (is_bitwise(signature_.op) && scales) refuse("bits cannot be scaled. Drop the factors.");
     if (signature_.op == Op::kAdasum) check_adasum();
   }
 
@@ -96,7 +108,7 @@ class Checker {
   }
 
   void check_adasum() const {
-    if (signature_.kind != Kind::kAllreduce)
+    if (signature_.pattern() != Pattern::kAllreduce)
       refuse<Failure>("Adasum needs whole tensors. Use allreduce.");
     if (!context_.is_global) refuse<Unsupported>("Adasum needs the global process set.");
     for (const Layout& tensor : signature_.tensors) {
@@ -114,13 +126,15 @@ class Checker {
   }
 
   void check_rows() const {
+    const std::string verb = signature_.kind == Kind::kGather ? "gather" : "split";
     for (const Layout& tensor : signature_.tensors) {
-      if (tensor.shape.empty()) refuse("a 0-d tensor has no rows to split. Give it a dimension.");
+      if (tensor.shape.empty())
+        refuse("a 0-d tensor has no rows to " + verb + ". Give it a dimension.");
     }
   }
 
   void check_root() const {
-    if (!std::ranges::binary_search(context_.members, signature_.root)) {
+    if (!context_.has_member(signature_.root)) {
       refuse("root_rank is " + std::to_string(signature_.root) +
              ". Pass one of the process set's " + ranks_text(context_.members) + ".");
     }

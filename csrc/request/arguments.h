@@ -1,6 +1,7 @@
 // The rules that one rank can check on its own, for every front end.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <stdexcept>
@@ -24,6 +25,7 @@ struct RankContext {
   bool is_global;
   int adasum_hosts;  // see Settings
 
+  bool has_member(int global) const { return std::ranges::find(members, global) != members.end(); }
   std::string explain(Kind kind, const std::string& problem) const;
 };
 

@@ -47,6 +47,7 @@ class Request {
   // Filled in by the caller.
   std::string name;  // empty to be matched by position; the engine makes it the key for matching
   bool grouped = false;
+  bool ordered = false;  // a barrier that is matched by position, like any other unnamed request
   bool will_be_awaited = false;  // by a caller, who can then do the work
   Signature signature;
   SmallVector<Operand, 1> operands;  // one for each of signature.tensors

@@ -12,6 +12,12 @@ std::size_t Layout::row_bytes() const {
   return bytes;
 }
 
+void Layout::flatten() {
+  std::int64_t elements = 1;
+  for (const std::int64_t length : shape) elements *= length;
+  shape = Extents(1, elements);
+}
+
 bool Layout::has_rows_like(const Layout& other) const {
   return dtype == other.dtype && item_bytes == other.item_bytes && on_device == other.on_device &&
          opaque_name == other.opaque_name && shape.size() == other.shape.size() &&
@@ -64,7 +70,7 @@ void Signature::write(Writer& out) const {
 Signature Signature::read(Reader& in) {
   Signature signature;
   signature.kind = in.choice(Kind::kJoin);
-  signature.op = in.choice(Op::kProduct);
+  signature.op = in.choice(Op::kXor);
   signature.prescale = in.real();
   signature.postscale = in.real();
   signature.root = in.index(INT_MAX);

@@ -20,19 +20,53 @@ enum class Kind : std::uint8_t {
   kAllgather,
   kBroadcast,
   kAlltoall,
+  kReduce,
+  kGather,
+  kScatter,
+  kMessage,  // from the root of a pair to its other member
   kBarrier,
   kJoin,  // stays last
 };
 
 constexpr std::string_view name_of(Kind kind) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"allreduce", "reducescatter", "allgather", "broadcast", "alltoall", "barrier", "join"});
+      {"allreduce", "reducescatter", "allgather", "broadcast", "alltoall", "reduce", "gather",
+       "scatter", "message", "barrier", "join"});
   static_assert(kNames.size() == static_cast<std::size_t>(Kind::kJoin) + 1);
   return kNames[static_cast<std::size_t>(kind)];
 }
 
+// How data moves, which is all that a back end knows of a kind.
+enum class Pattern : std::uint8_t {
+  kAllreduce,
+  kReducescatter,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kNone
+};
+
+constexpr Pattern pattern_of(Kind kind) {
+  switch (kind) {
+    case Kind::kAllreduce:
+    case Kind::kReduce: return Pattern::kAllreduce;
+    case Kind::kReducescatter: return Pattern::kReducescatter;
+    case Kind::kAllgather: return Pattern::kAllgather;
+    case Kind::kBroadcast:
+    case Kind::kMessage: return Pattern::kBroadcast;
+    case Kind::kAlltoall:
+    case Kind::kGather:
+    case Kind::kScatter: return Pattern::kAlltoall;
+    case Kind::kBarrier:
+    case Kind::kJoin: break;
+  }
+  return Pattern::kNone;
+}
+
 // Whether the ranks' tensors may differ in their rows, so that the result's are known only later.
-constexpr bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+constexpr bool gathers(Kind kind) {
+  return pattern_of(kind) == Pattern::kAllgather || pattern_of(kind) == Pattern::kAlltoall;
+}
 
 using Extents = SmallVector<std::int64_t, 4>;
 
@@ -49,6 +83,7 @@ struct Layout {
   std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
   std::size_t row_bytes() const;
   std::size_t bytes() const { return rows() * row_bytes(); }
+  void flatten();
   // Whether the two differ at most in how many rows they have.
   bool has_rows_like(const Layout& other) const;
   std::string dtype_text() const;
@@ -69,7 +104,7 @@ struct Signature {
   // Its caller waits for it, and ranks that wait for that caller should submit it meanwhile.
   bool summons = false;
   SmallVector<Layout, 1> tensors;
-  // If the caller gave an allgather or alltoall its outputs, the rows of each.
+  // If it `gathers` and the caller gave it outputs, the rows of each.
   SmallVector<std::size_t, 1> output_rows{};
   // Why this rank cannot do its part, if so. The request then fails on every rank, in these words.
   std::string error{};
@@ -78,6 +113,9 @@ struct Signature {
   Reduction reduction(const Layout& tensor, int ranks) const {
     return {tensor.dtype, op, ranks, prescale, postscale, may_overflow};
   }
+  Pattern pattern() const { return pattern_of(kind); }
+  // Whether it is an alltoall whose splits differ from one receiver to the next.
+  bool has_splits() const { return uneven || kind == Kind::kGather || kind == Kind::kScatter; }
   std::size_t bytes() const;
   bool has_outputs() const { return !output_rows.empty(); }
   bool uses_device() const { return std::ranges::any_of(tensors, &Layout::on_device); }

@@ -42,6 +42,8 @@ class _Submit(Protocol[_Tensors, _Result]):
         summons: bool = False,
         exclusive: bool = False,
         error: tuple[str, str] | None = None,
+        flat: bool = False,
+        ordered: bool = False,
     ) -> _Result:
         """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
 
@@ -51,6 +53,10 @@ class _Submit(Protocol[_Tensors, _Result]):
         `summons` before they submit it. `exclusive` tensors in place are distinct and hold their
         own values, and nothing else has or will get their memory, so they are checked less.
         No other rank may wait for them before this one makes a call.
+
+        `flat` tensors count as 1-D. An `ordered` barrier is numbered with the other unnamed calls.
+        A "reduce" has its result on all ranks, and a "gather" no rows but on the root. A "message"
+        is for a pair: its `root` passes no outputs, and the other rank receives in place.
 
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.
@@ -68,6 +74,14 @@ class Engine:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def global_rank(self) -> int: ...
+    def set_timeout(self, seconds: float, /) -> None:
+        """A request that has waited this long raises StallError, and closes the set or the pair."""
+    def pair_with(self, peer: int, /) -> Engine:
+        """That of the messages between this rank and another member, by its global rank."""
+    def is_offered(self, name: str, /) -> bool:
+        """In a pair: whether the peer has submitted the next message. Raises once that is gone."""
     def summonses_from(self, ranks: list[int], /) -> list[str]:
         """The pending ones that any of these global ranks has issued, as "allreduce.NAME"."""
     @property
@@ -145,7 +159,8 @@ class World:
         memory: SharedMemory | None,
         /,
     ) -> Engine: ...
-    def remove_engine(self, engine: Engine, /) -> None: ...
+    def remove_engine(self, engine: Engine, /) -> None:
+        """The other members need not have finished with theirs."""
     def attend(self) -> None:
         """Take part in the rounds of sets in which this rank has nothing pending."""
     def stop(self) -> None: ...

@@ -21,6 +21,11 @@ UFUNCS = {
     hvd.Max: np.maximum,
     hvd.Product: np.multiply,
 }
+BITWISE = {
+    hvd.BitwiseAnd: np.bitwise_and,
+    hvd.BitwiseOr: np.bitwise_or,
+    hvd.BitwiseXor: np.bitwise_xor,
+}
 
 
 @dataclass
@@ -28,7 +33,7 @@ class Case:
     description: str
     own: np.ndarray  # this rank's input
     start: Callable  # (tensor, name) -> handle
-    expected: np.ndarray
+    expected: np.ndarray | None
     in_place: bool = False
     received_splits: list | None = None
 
@@ -54,6 +59,8 @@ def strided(rng, array):
 
 def reduced(inputs, op, prescale=1, postscale=1):
     dtype = inputs[0].dtype
+    if op in BITWISE:
+        return np.array(functools.reduce(BITWISE[op], inputs))
     if dtype.kind == "b":
         return np.array(functools.reduce(UFUNCS[op], inputs))
     with np.errstate(over="ignore"):
@@ -80,23 +87,19 @@ def draw(rng, process_set=hvd.global_process_set, longest=40_000):
     def rows():
         return int(np.exp(rng.uniform(0, np.log(longest / max(1, np.prod(tail)))))) - 1
 
-    kind = rng.choice(["allreduce"] * 3 + ["reducescatter", "allgather", "broadcast", "alltoall"])
-    ragged = kind in ("allgather", "alltoall")
-    shape = () if kind in ("allreduce", "broadcast") and rng.random() < 0.1 else (rows(), *tail)
-    inputs = [values(rng, (rows(), *tail) if ragged else shape, dtype) for _ in range(size)]
-    make = {
-        "allreduce": _allreduce,
-        "reducescatter": _reducescatter,
-        "allgather": _allgather,
-        "broadcast": _broadcast,
-        "alltoall": _alltoall,
-    }[kind]
+    whole = [_allreduce] * 3 + [_broadcast, _reduce] + [_message] * (size > 1)
+    ragged = [_allgather, _alltoall, _gather, _scatter]
+    make = rng.choice([*whole, _reducescatter, *ragged])
+    shape = () if make in whole and rng.random() < 0.1 else (rows(), *tail)
+    inputs = [values(rng, (rows(), *tail) if make in ragged else shape, dtype) for _ in range(size)]
     case = make(rng, inputs, rank, process_set)
-    case.description = f"{kind} {case.description} of {dtype}{[x.shape for x in inputs]}"
+    case.description = f"{make.__name__} {case.description} of {dtype}{[x.shape for x in inputs]}"
     return case
 
 
 def _reduction(rng, dtype):
+    if dtype.kind in "biu" and rng.random() < 0.25:
+        return int(rng.choice(list(BITWISE))), 1, 1
     ops = {
         "b": [hvd.Sum, hvd.Min, hvd.Max, hvd.Product],
         "c": [hvd.Average, hvd.Sum, hvd.Product],
@@ -128,6 +131,52 @@ def _reducescatter(rng, inputs, rank, process_set):
         lambda x, name: hvd.reducescatter_async(x, name, op, process_set, pre, post),
         np.array_split(reduced(inputs, op, pre, post), len(inputs))[rank],
     )
+
+
+def _reduce(rng, inputs, rank, process_set):
+    root, (op, pre, post) = rng.integers(len(inputs)), _reduction(rng, inputs[0].dtype)
+    return Case(
+        f"{root=} {op=} {pre=} {post=}",
+        inputs[rank],
+        lambda x, name: hvd.reduce_async(
+            x, process_set.ranks[root], name, op, pre, post, process_set
+        ),
+        reduced(inputs, op, pre, post) if rank == root else None,
+    )
+
+
+def _gather(rng, inputs, rank, process_set):
+    root = rng.integers(len(inputs))
+    return Case(
+        f"{root=}",
+        inputs[rank],
+        lambda x, name: hvd.gather_async(x, process_set.ranks[root], name, process_set),
+        np.concatenate(inputs) if rank == root else None,
+    )
+
+
+def _scatter(rng, inputs, rank, process_set):
+    root = rng.integers(len(inputs))
+    return Case(
+        f"{root=}",
+        inputs[rank],
+        lambda x, name: hvd.scatter_async(x, process_set.ranks[root], name, process_set),
+        np.array_split(inputs[root], len(inputs))[rank],
+    )
+
+
+def _message(rng, inputs, rank, process_set):
+    (source, dest), tag = rng.permutation(len(inputs))[:2], rng.integers(1 << 40)
+
+    def start(x, _):
+        if rank == source:
+            return hvd.send_async(x, process_set.ranks[dest], tag, process_set)
+        if rank == dest:
+            return hvd.recv_async(x, process_set.ranks[source], tag, process_set)
+        return None
+
+    expected = inputs[source].copy() if rank == dest else None
+    return Case(f"{source=} {dest=}", inputs[rank], start, expected, in_place=rank == dest)
 
 
 def _allgather(rng, inputs, rank, process_set):
@@ -189,9 +238,13 @@ def check(cases, rng, shuffled, prefix="case", wrap=strided, unwrap=np.asarray):
         if case.received_splits is not None:
             result, splits = result
             assert splits.tolist() == case.received_splits, case.description
-        assert type(result) is type(tensor), case.description
         assert (result is tensor) == case.in_place, case.description
-        np.testing.assert_array_equal(unwrap(result), case.expected, case.description, strict=True)
+        if case.expected is None:
+            assert result is None, case.description
+        else:
+            assert type(result) is type(tensor), case.description
+            got = unwrap(result)
+            np.testing.assert_array_equal(got, case.expected, case.description, strict=True)
         if not case.in_place:
             np.testing.assert_array_equal(unwrap(tensor), case.own, case.description)
 

@@ -13,7 +13,7 @@ constexpr int kRanks = 300;
 
 Signature random_signature(Random& random) {
   Signature signature;
-  signature.kind = static_cast<Kind>(random.below(7));
+  signature.kind = static_cast<Kind>(random.below(static_cast<int>(Kind::kJoin) + 1));
   signature.op = static_cast<Op>(random.below(6));
   signature.prescale = random.below(2) != 0 ? 1 : 1.0 / (1 + random.below(99));
   signature.root = random.below(1 << 30);
@@ -77,7 +77,7 @@ void test_signature(Random& random) {
   check(Signature::read(whole) == signature && whole.empty());
   damage(message, random, [](Reader& in) {
     const Signature read = Signature::read(in);
-    check(read.kind <= Kind::kJoin && read.op <= Op::kProduct && read.root >= 0);
+    check(read.kind <= Kind::kJoin && read.op <= Op::kXor && read.root >= 0);
     check(!read.has_outputs() || read.output_rows.size() == read.tensors.size());
     for (const Layout& tensor : read.tensors) {
       check(tensor.dtype <= DType::kOpaque && tensor.shape.size() <= Layout::kMostDimensions);

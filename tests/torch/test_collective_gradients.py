@@ -123,3 +123,33 @@ def test_only_blocking_out_of_place_calls_are_recorded(on_ranks):
             hvd.reducescatter(leaf, op=hvd.Max).sum().backward()
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["reduce", "gather", "scatter"])
+def test_rooted_collectives_have_the_derivatives_of_one_process(on_ranks, kind):
+    def inputs():
+        rows = (4, 4, 4) if kind == "reduce" else (1, 4, 2)
+        return [
+            torch.arange(2.0 * n).reshape(n, 2).add(n + r).requires_grad_()
+            for r, n in enumerate(rows)
+        ]
+
+    def derivatives(outputs, tensors):
+        loss = sum(output.pow(3).sum() for output in outputs)
+        first = torch.autograd.grad(loss, tensors, create_graph=True, materialize_grads=True)
+        again = sum(grad.square().sum() for grad in first)
+        return first, torch.autograd.grad(again, tensors, materialize_grads=True)
+
+    def body():
+        own = inputs()[hvd.rank()]
+        options = {"prescale_factor": 2} if kind == "reduce" else {}
+        first, second = derivatives([getattr(hvd, kind)(own, 1, **options)], [own])
+        return first[0].detach(), second[0]
+
+    every = inputs()
+    if kind == "reduce":
+        joined = sum(every) * 2 / 3
+    else:
+        joined = torch.cat(every) if kind == "gather" else every[1]
+    expected = list(zip(*derivatives([joined], every), strict=True))
+    torch.testing.assert_close(on_ranks(3, body), expected)

@@ -11,15 +11,14 @@ void Fusion::add(const Task& task, std::size_t index) {
   const Operand& operand = task.request->operands[index];
   const Piece whole{operand.in, operand.out, tensor.bytes()};
   const Reduction reduction = signature.reduction(tensor, group_.size());
-  switch (signature.kind) {
-    case Kind::kAllreduce: return allreduces_[reduction].push_back(whole);
-    case Kind::kReducescatter:
+  switch (signature.pattern()) {
+    case Pattern::kAllreduce: return allreduces_[reduction].push_back(whole);
+    case Pattern::kReducescatter:
       return append_scattered(group_, *task.request, index, reducescatters_[reduction]);
-    case Kind::kAllgather: return add_gather(gathered_blocks(group_, task, index));
-    case Kind::kBroadcast: return broadcasts_[signature.root].append(whole);
-    case Kind::kAlltoall:
-    case Kind::kBarrier:
-    case Kind::kJoin: return;
+    case Pattern::kAllgather: return add_gather(gathered_blocks(group_, task, index));
+    case Pattern::kBroadcast: return broadcasts_[signature.root].append(whole);
+    case Pattern::kAlltoall:
+    case Pattern::kNone: return;
   }
 }
 

@@ -20,13 +20,13 @@ namespace {
 constexpr std::size_t kLargeResult = std::size_t{4} << 20;
 
 // Whether a rank may find its outputs wanting without the others' knowing: a GPU is often nearly
-// full, and only its receiver knows the rows of an uneven alltoall.
+// full, and only its receiver checks the rows of an alltoall with splits.
 bool only_own_rank_can_tell(const Task& task) {
   const auto allocates_on_device = [](const Signature& s) {
     return s.uses_device() && !s.has_outputs();
   };
   return task.on_any_rank(allocates_on_device) ||
-         (task.on_any_rank(&Signature::uneven) && task.on_any_rank(&Signature::has_outputs));
+         (task.on_any_rank(&Signature::has_splits) && task.on_any_rank(&Signature::has_outputs));
 }
 
 class Preparation {
@@ -154,14 +154,13 @@ std::size_t prepare(Group& group, DeviceMemory* device, const Task& task) {
   Request& request = *task.request;
   for (const Device::Event& event : std::exchange(request.after, {})) device->await(event);
   Preparation preparation(group, device);
-  switch (request.signature.kind) {
-    case Kind::kAllreduce: preparation.prepare_allreduce(request); break;
-    case Kind::kReducescatter: preparation.prepare_reducescatter(request); break;
-    case Kind::kAllgather: preparation.prepare_allgather(task); break;
-    case Kind::kAlltoall: return preparation.prepare_alltoall(task);
-    case Kind::kBroadcast:
-    case Kind::kBarrier:
-    case Kind::kJoin: break;
+  switch (request.signature.pattern()) {
+    case Pattern::kAllreduce: preparation.prepare_allreduce(request); break;
+    case Pattern::kReducescatter: preparation.prepare_reducescatter(request); break;
+    case Pattern::kAllgather: preparation.prepare_allgather(task); break;
+    case Pattern::kAlltoall: return preparation.prepare_alltoall(task);
+    case Pattern::kBroadcast:
+    case Pattern::kNone: break;
   }
   return 0;
 }

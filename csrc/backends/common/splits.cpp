@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/collectives.h"
+#include "request/arguments.h"
 
 namespace hvd {
 namespace {
@@ -36,10 +37,30 @@ std::size_t exchange_splits(Group& group, Request& request) {
   return longest;
 }
 
+// A gather or a scatter is an alltoall in which only the root receives, or sends. The round has
+// told every rank all the rows.
+std::size_t derive_splits(const Group& group, const Task& task) {
+  Request& request = *task.request;
+  const PerRank<std::size_t> rows = task.rows_by_rank(0, group.size());
+  const int root = group.position_of(request.signature.root);
+  const bool scatters = request.signature.kind == Kind::kScatter;
+  PerRank<std::int64_t> shares, with_root(group.size(), 0);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    shares.push_back(static_cast<std::int64_t>(
+        scatters ? scattered_rows(rows[root], group.size(), rank).size() : rows[rank]));
+  }
+  const PerRank<std::int64_t> with_all = group.rank() == root ? shares : with_root;
+  with_root[root] = shares[group.rank()];
+  request.splits = scatters ? with_all : with_root;
+  request.received_splits = scatters ? with_root : with_all;
+  return std::ranges::max(shares);
+}
+
 }  // namespace
 
 std::size_t settle_splits(Group& group, const Task& task) {
   Request& request = *task.request;
+  if (request.signature.kind != Kind::kAlltoall) return derive_splits(group, task);
   const std::int64_t size = group.size();
   if (!request.signature.uneven) {
     request.splits = PerRank<std::int64_t>(size, request.signature.tensors[0].shape[0] / size);

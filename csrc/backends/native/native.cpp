@@ -30,7 +30,7 @@ class NativeCommunicator final : public Communicator {
       const std::size_t longest = prepare(group_, device_.get(), task);
       for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
         const bool is_on_device = request.signature.tensors[i].on_device;
-        if (request.signature.kind == Kind::kAlltoall) {  // which is never fused
+        if (request.signature.pattern() == Pattern::kAlltoall) {  // which is never fused
           alltoall(group_, is_on_device ? *device_ : group_.host(), outgoing_blocks(request),
                    incoming_blocks(request), longest);
         } else {

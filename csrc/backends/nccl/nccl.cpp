@@ -78,10 +78,10 @@ class Session {
       const Layout& tensor = request.signature.tensors[i];
       const Reduction reduction = request.signature.reduction(tensor, group_.size());
       const Key key{is_exact(reduction) ? tasks.data() : &task, reduction};
-      if (request.signature.kind == Kind::kAllreduce) {
+      if (request.signature.pattern() == Pattern::kAllreduce) {
         allreduces[key].push_back(
             {request.operands[i].in, request.operands[i].out, tensor.bytes()});
-      } else if (request.signature.kind == Kind::kReducescatter) {
+      } else if (request.signature.pattern() == Pattern::kReducescatter) {
         append_scattered(group_, request, i, reducescatters[key]);
       }
     });
@@ -94,16 +94,15 @@ class Session {
     for_each_tensor(tasks, true, [&](const Task& task, std::size_t i) {
       const Signature& signature = task.request->signature;
       const Operand& operand = task.request->operands[i];
-      switch (signature.kind) {
-        case Kind::kAllgather: return connection_.allgather(gathered_blocks(group_, task, i));
-        case Kind::kBroadcast:
+      switch (signature.pattern()) {
+        case Pattern::kAllgather: return connection_.allgather(gathered_blocks(group_, task, i));
+        case Pattern::kBroadcast:
           return connection_.broadcast({operand.in, operand.out, signature.tensors[i].bytes()},
                                        group_.position_of(signature.root));
-        case Kind::kAlltoall: return alltoall(*task.request);
-        case Kind::kAllreduce:
-        case Kind::kReducescatter:
-        case Kind::kBarrier:
-        case Kind::kJoin: return;
+        case Pattern::kAlltoall: return alltoall(*task.request);
+        case Pattern::kAllreduce:
+        case Pattern::kReducescatter:
+        case Pattern::kNone: return;
       }
     });
     connection_.launch();

@@ -18,6 +18,7 @@ bool orders(Op op) { return op == Op::kMin || op == Op::kMax; }
 
 // Nothing, where NCCL would not give our result.
 std::optional<Arithmetic> arithmetic_of(const Reduction& reduction) {
+  if (is_bitwise(reduction.op)) return {};
   const RedOp op = reduction.op == Op::kMin       ? RedOp::kMin
                    : reduction.op == Op::kMax     ? RedOp::kMax
                    : reduction.op == Op::kProduct ? RedOp::kProduct

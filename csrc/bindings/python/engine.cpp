@@ -14,6 +14,7 @@
 #include "bindings/python/adapter.h"
 #include "bindings/python/bindings.h"
 #include "bindings/python/fast_call.h"
+#include "bindings/python/gil.h"
 #include "bindings/python/work.h"
 
 namespace py = pybind11;
@@ -78,14 +79,14 @@ class UserArguments {
 // those costs about as much as a small allreduce.
 template <bool kBlocking, bool kBare>
 struct Submit {
-  static constexpr std::array kParameters{"kind",     "inputs",    "outputs",   "name",   "op",
-                                          "prescale", "postscale", "root",      "splits", "grouped",
-                                          "joinable", "summons",   "exclusive", "error"};
+  static constexpr std::array kParameters{
+      "kind",   "inputs",  "outputs",  "name",    "op",        "prescale", "postscale", "root",
+      "splits", "grouped", "joinable", "summons", "exclusive", "error",    "flat",      "ordered"};
 
   static py::object call(py::handle self,
                          const std::array<py::handle, kParameters.size()>& values) {
     const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
-                 joinable, summons, exclusive, error] = values;
+                 joinable, summons, exclusive, error, flat, ordered] = values;
     auto& engine = unwrap<Engine>(self);
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
@@ -100,6 +101,7 @@ struct Submit {
       for (const py::handle split : splits) request->splits.push_back(split.cast<std::int64_t>());
     }
     request->grouped = grouped.ptr() == Py_True;
+    request->ordered = ordered.ptr() == Py_True;
     signature.joinable = joinable.ptr() == Py_True;
     signature.summons = summons.ptr() == Py_True;
     if (is_given(error)) {
@@ -111,7 +113,7 @@ struct Submit {
       throw std::logic_error("tensors that are not in a list");
     }
     const py::handle into = is_given(outputs) ? outputs : py::handle();
-    const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True};
+    const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True, flat.ptr() == Py_True};
     if constexpr (kBlocking) return Work(engine, std::move(request), inputs, into, manner).run();
     auto work = std::make_unique<Work>(engine, std::move(request), inputs, into, manner);
     if (!manner.exclusive || !engine.may_linger()) engine.progress_in_background();
@@ -167,7 +169,16 @@ void bind_engine(py::module_& module) {
   engine.def_property_readonly("rank", &Engine::rank)
       .def_property_readonly("size", &Engine::size)
       .def_property_readonly("counters", counters)
-      .def("summonses_from", summonses_from);
+      .def_property_readonly("global_rank",
+                             [](const Engine& self) { return self.rank_context().rank; })
+      .def("summonses_from", summonses_from)
+      .def("set_timeout", [](Engine& self, double seconds) { self.set_timeout(Seconds(seconds)); })
+      .def("pair_with", [](Engine& self, int peer) { return self.pairs().with(peer); })
+      .def("is_offered", [](Engine& self, const std::string& name) {
+        bool is_offered = false;
+        without_gil([&] { is_offered = self.is_offered(name); });
+        return is_offered;
+      });
   FastCall<Submit</*kBlocking=*/false, /*kBare=*/false>>::define(engine, "submit");
   FastCall<Submit</*kBlocking=*/false, /*kBare=*/true>>::define(engine, "submit_one");
   FastCall<Submit</*kBlocking=*/true, /*kBare=*/false>>::define(engine, "run");

@@ -54,17 +54,18 @@ class Operands::Reader {
       : engine_(engine), request_(request), kind_(request.signature.kind), manner_(manner) {}
 
   void read(py::handle input, py::handle output, Pair& pair) {
-    const bool in_place =
-        output.is(input) && (kind_ == Kind::kAllreduce || kind_ == Kind::kBroadcast);
+    const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
+    const bool in_place = output.is(input) && !splits_rows;
     Layout& layout = request_.signature.tensors.emplace_back();
     using enum Tensor::Use;
     const bool gathers_later = gathers(kind_) && !output && !manner_.blocking;
     const Tensor::Use written = manner_.exclusive ? kOwn : kWrite;
     const Tensor::Use use = in_place ? written : gathers_later ? kGatherLater : kRead;
     pair.input.read(name_of(kind_), input, use, layout, streams_);
+    if (manner_.flat) layout.flatten();
     pair.is_callers = static_cast<bool>(output);
-    const bool splits_rows = gathers(kind_) || kind_ == Kind::kReducescatter;
-    if (in_place || (splits_rows && layout.shape.empty())) {  // the engine refuses a 0-d tensor
+    const bool will_be_refused = splits_rows && layout.shape.empty();
+    if (in_place || kind_ == Kind::kMessage || will_be_refused) {
       return request_.operands.push_back({pair.input.data(), pair.input.data()});
     }
     if (pair.is_callers) {
@@ -73,7 +74,7 @@ class Operands::Reader {
       pair.output = pair.input.empty_like(layout, engine_.own_rows(layout.rows()), streams_);
     } else if (!gathers(kind_)) {
       pair.output = pair.input.empty_like(layout, std::nullopt, streams_);
-    } else if (layout.on_device && request_.splits.empty()) {
+    } else if (layout.on_device && request_.splits.empty() && !request_.signature.has_splits()) {
       return offer_output(layout, pair);
     }
     request_.operands.push_back({pair.input.data(), pair.output.data()});
@@ -129,6 +130,7 @@ class Operands::Reader {
       if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
       refuse("out cannot be written. " + std::string(py::str(error.value())));
     }
+    if (manner_.flat) layout.flatten();
     // A gather's rows are checked once they are known.
     if (gathers(kind_)) request_.signature.output_rows.push_back(layout.rows());
     const std::size_t rows = gathers(kind_)                  ? layout.rows()
@@ -202,6 +204,7 @@ py::object Operands::result(Request& request, std::size_t index) const {
   if (offered) *offered = {};
   if (is_callers) return (output ? output : input).written(!manner_.blocking);
   if (output) return output.filled();
+  if (request.signature.kind == Kind::kMessage) return py::none();
   return input.gathered(request.signature.tensors[index], operand);
 }
 

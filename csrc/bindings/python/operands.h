@@ -15,15 +15,16 @@ struct Manner {
   bool blocking;   // if not, the caller may touch the tensors before their results
   bool bare;       // one tensor in and one result out, neither in a list
   bool exclusive;  // the program cannot reach the tensors meanwhile
+  bool flat;       // only their numbers of elements count
 };
 
 // Keeps the request's memory alive.
 class Operands {
  public:
   // `outputs` is null for new ones, or `inputs` itself for an allreduce or a
-  // broadcast in place. A bad input throws. A fault that the other ranks are unlikely to share
-  // would leave them waiting, so it becomes the request's error instead: a bad output, mixed
-  // devices, or a GPU's failure.
+  // broadcast in place. A message without them is being sent. A bad input throws. A fault that the
+  // other ranks are unlikely to share would leave them waiting, so it becomes the request's error
+  // instead: a bad output, mixed devices, or a GPU's failure.
   Operands(const Engine& engine, Request& request, pybind11::handle inputs,
            pybind11::handle outputs, Manner manner);
 

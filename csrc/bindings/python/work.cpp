@@ -138,7 +138,7 @@ void Work::between_turns() const {
   if (!waiting_callback || engine_->is_interrupted()) return;
   const Protocol& protocol = engine_->protocol();
   if (Clock::now() - request_->submitted >= kLongWait || !protocol.summonses().empty()) {
-    waiting_callback(protocol.absent_from(*request_));
+    waiting_callback(protocol.absent_from(request_->name));
   }
 }
 

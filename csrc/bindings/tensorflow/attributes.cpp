@@ -48,7 +48,7 @@ Attributes::Attributes(Construction* node, Kind kind)
   signature.kind = kind;
   if (kind == Kind::kAllreduce || kind == Kind::kReducescatter) {
     const int op = int_attribute(node, "reduce_op");
-    if (op > static_cast<int>(Op::kProduct)) {
+    if (op > static_cast<int>(Op::kXor)) {
       throw Error(Code::kInvalidArgument, "there is no reduce_op " + std::to_string(op));
     }
     signature.op = static_cast<Op>(op);

@@ -29,7 +29,7 @@ Group::Group(const Membership& membership, const Tuning& tuning, Waiter& waiter,
       host_(tuning.segment_bytes, shm()) {}
 
 int Group::position_of(int global_rank) const {
-  return static_cast<int>(std::ranges::lower_bound(members(), global_rank) - members().begin());
+  return static_cast<int>(std::ranges::find(members(), global_rank) - members().begin());
 }
 
 std::size_t Group::small_bytes() const {

@@ -35,7 +35,7 @@ struct Tuning {
 struct Membership {
   Transport& transport;
   int first_channel;                     // of kChannels consecutive ones that are this set's alone
-  std::vector<int> members;              // their global ranks, ascending
+  std::vector<int> members;              // their global ranks, in any order
   int rank;                              // this process's position among them
   std::vector<int> hosts;                // for each member; equal where memory is shared
   std::shared_ptr<SharedMemory> memory;  // if another member shares this one's host

@@ -53,14 +53,17 @@ void Control::leave(const std::map<ContextId, std::uint64_t>& rounds,
 std::optional<Control::Abort> Control::abort_reason(ContextId set, std::uint64_t round,
                                                     std::span<const int> members) {
   const std::scoped_lock lock(mutex_);
-  const auto is_member = [&](int rank) { return std::ranges::binary_search(members, rank); };
+  const auto is_member = [&](int rank) {
+    return std::ranges::find(members, rank) != members.end();
+  };
   for (auto [at, end] = aborts_.equal_range(set); at != end; ++at) {
     const auto& [sender, notice] = at->second;
-    if (is_member(sender) && notice.rounds <= round) return notice;
+    if (notice.rounds <= round && is_member(sender)) return notice;
   }
   std::vector<int> gone;
-  for (auto& [rank, rounds] : departures_) {
-    if (is_member(rank) && rounds[set] <= round) gone.push_back(rank);
+  for (const int rank : departures_.empty() ? members.first(0) : members) {
+    const auto departure = departures_.find(rank);
+    if (departure != departures_.end() && departure->second[set] <= round) gone.push_back(rank);
   }
   if (gone.empty()) return std::nullopt;
   return Abort{departures_[gone[0]][set],

@@ -21,10 +21,12 @@ std::string seconds_text(Seconds time) { return std::to_string(std::lround(time.
 
 }  // namespace
 
-StallWatch::StallWatch(Health& health, ContextId set, std::span<const int> members, int position)
+StallWatch::StallWatch(Health& health, ContextId set, std::span<const int> members, int position,
+                       const std::atomic<Seconds>& timeout)
     : health_(health),
       set_(set),
       members_(members),
+      timeout_(timeout),
       deferral_(position * std::min(kTimeToAnswer, kLongestDeferral / members.size())) {}
 
 void StallWatch::check_request(const Request& request, Seconds waited) {
@@ -35,7 +37,7 @@ void StallWatch::check_request(const Request& request, Seconds waited) {
     asked_ = Clock::now();
   } else if (asked_about_ && Clock::now() - asked_ > kTimeToAnswer) {
     asked_about_.reset();
-    if (waited >= health_.alarms.stall_warning) report(request, waited);
+    if (waited >= alarms().stall_warning) report(request, waited);
   }
 }
 
@@ -58,8 +60,14 @@ void StallWatch::check_transfer(Obstacle obstacle, Seconds waited) {
               waited);
 }
 
+Alarms StallWatch::alarms() const {
+  const Seconds timeout = timeout_;
+  return {std::min(health_.alarms.stall_warning, timeout),
+          std::min(health_.alarms.stall_shutdown, timeout)};
+}
+
 bool StallWatch::question_is_due(Seconds waited) const {
-  const Alarms& alarms = health_.alarms;
+  const Alarms alarms = this->alarms();
   if (waited < alarms.stall_warning + deferral_) return false;
   const Seconds since_last = Clock::now() - health_.control.last_question(set_);
   // The last to ask may be about to give up, for all.
@@ -68,7 +76,7 @@ bool StallWatch::question_is_due(Seconds waited) const {
 }
 
 bool StallWatch::warning_is_due(Seconds waited) const {
-  const Alarms& alarms = health_.alarms;
+  const Alarms alarms = this->alarms();
   return waited >= alarms.stall_shutdown ||
          (waited >= alarms.stall_warning && Clock::now() - last_alarm_ >= alarms.stall_warning);
 }
@@ -93,6 +101,10 @@ void StallWatch::raise_alarm(const std::string& message, Seconds waited) {
   if (waited >= health_.alarms.stall_shutdown) {
     throw Failure(ErrorKind::kTimeout,
                   message + "\nGiving up, as HOROVOD_STALL_SHUTDOWN_TIME_SECONDS asks.");
+  }
+  if (const Seconds timeout = timeout_; waited >= timeout) {
+    throw Failure(ErrorKind::kTimeout, message + "\nTimed out, as the group's timeout of " +
+                                           real_text(timeout.count()) + " s asks.");
   }
   health_.warn(message);
 }

@@ -5,6 +5,7 @@
 // higher it is, and starts counting anew when it is asked.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,7 +17,8 @@ namespace hvd {
 
 class StallWatch {
  public:
-  StallWatch(Health& health, ContextId set, std::span<const int> members, int position);
+  StallWatch(Health& health, ContextId set, std::span<const int> members, int position,
+             const std::atomic<Seconds>& timeout);
 
   // `request` is the one that has waited longest for its match. Throws Failure.
   void check_request(const Request& request, Seconds waited);
@@ -28,6 +30,7 @@ class StallWatch {
   void check_transfer(Obstacle obstacle, Seconds waited);
 
  private:
+  Alarms alarms() const;
   bool question_is_due(Seconds waited) const;
   bool warning_is_due(Seconds waited) const;
   void report(const Request& request, Seconds waited);
@@ -36,7 +39,8 @@ class StallWatch {
   Health& health_;
   ContextId set_;
   std::span<const int> members_;
-  Seconds deferral_;  // to the lower members
+  const std::atomic<Seconds>& timeout_;  // the set's own shutdown time
+  Seconds deferral_;                     // to the lower members
   Clock::time_point last_alarm_{};
   Clock::time_point asked_{};
   std::optional<std::string> asked_about_;

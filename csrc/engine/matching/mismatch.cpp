@@ -32,8 +32,10 @@ class Comparison {
     for (const auto& [ranks, value] : by_rank) {
       values += (values.empty() ? "" : "; ") + value + " on " + ranks_text(ranks);
     }
+    const bool is_message = match_.announcements[0].signature.kind == Kind::kMessage;
     mismatch_ = "Mismatched " + what + " in " + name() + ": " + values +
-                ". Make the same call on every rank.";
+                (is_message ? ". Receive into a tensor like the one that is sent."
+                            : ". Make the same call on every rank.");
   }
 
   void require_no_join() {
@@ -104,8 +106,8 @@ std::optional<Failure> check_rows(std::string_view name, const Signature& signat
       label(name, signature.kind) + ": a 0-d tensor has no rows to gather. Give it a dimension.");
 }
 
-// Whether `rank`'s outputs fit, given the rows of each tensor summed over the set. What an uneven
-// alltoall brings is known only once it runs.
+// Whether `rank`'s outputs fit, given the rows of each tensor summed over the set. What an alltoall
+// with splits brings is known only once it runs.
 template <class TotalRows>
 std::optional<Failure> check_outputs(const Signature& signature, int rank, std::size_t size,
                                      TotalRows total_rows) {
@@ -130,7 +132,8 @@ std::optional<Failure> check_match(const Match& match, std::span<const int> memb
   if (!comparison.mismatch().empty()) return Failure(ErrorKind::kMismatch, comparison.mismatch());
   if (auto failure = check_rows(match.name, all[0].signature)) return failure;
 
-  if (std::ranges::any_of(all, &Signature::uneven, &Announcement::signature)) return std::nullopt;
+  if (std::ranges::any_of(all, &Signature::has_splits, &Announcement::signature))
+    return std::nullopt;
   const auto total_rows = [&](std::size_t i) {
     std::size_t rows = 0;
     for (const auto& [signature, ranks] : all) rows += ranks.count() * signature.tensors[i].rows();
@@ -148,7 +151,7 @@ std::optional<Failure> check_match(std::string_view name, const Signature& signa
                                    std::span<const int> members) {
   if (!signature.error.empty()) return local_error(signature);
   if (auto failure = check_rows(name, signature)) return failure;
-  if (signature.uneven) return std::nullopt;
+  if (signature.has_splits()) return std::nullopt;
   return check_outputs(signature, members.back(), members.size(),
                        [&](std::size_t i) { return members.size() * signature.tensors[i].rows(); });
 }

@@ -10,7 +10,7 @@ namespace hvd {
 namespace {
 
 constexpr bool reduces(Kind kind) {
-  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+  return pattern_of(kind) == Pattern::kAllreduce || kind == Kind::kReducescatter;
 }
 
 }  // namespace
@@ -55,14 +55,13 @@ bool Payloads::may_travel(const Signature& signature) const {
       group_.tuning().algorithm == Algorithm::kRing) {
     return false;
   }
-  switch (signature.kind) {
-    case Kind::kAllreduce:
-    case Kind::kAllgather:
-    case Kind::kBroadcast: return true;
-    case Kind::kAlltoall: return !signature.uneven;
-    case Kind::kReducescatter: return doubles_in_rank_order(group_);
-    case Kind::kBarrier:
-    case Kind::kJoin: break;
+  switch (signature.pattern()) {
+    case Pattern::kAllreduce:
+    case Pattern::kAllgather:
+    case Pattern::kBroadcast: return true;
+    case Pattern::kAlltoall: return !signature.has_splits();
+    case Pattern::kReducescatter: return doubles_in_rank_order(group_);
+    case Pattern::kNone: break;
   }
   return false;
 }
@@ -71,10 +70,8 @@ Payloads::Payload Payloads::payload_of(Request& request, std::size_t index,
                                        std::size_t offset) const {
   const Signature& signature = request.signature;
   const Layout& tensor = signature.tensors[index];
-  const std::span<const int> members = group_.members();
-  const auto root = signature.kind == Kind::kBroadcast
-                        ? std::ranges::lower_bound(members, signature.root) - members.begin()
-                        : 0;
+  const int root =
+      signature.pattern() == Pattern::kBroadcast ? group_.position_of(signature.root) : 0;
   return {.request = &request,
           .index = index,
           .kind = signature.kind,
@@ -116,7 +113,7 @@ void Payloads::deliver(std::size_t index, const std::byte* all) const {
     const Payload& payload = payloads_[i];
     const Piece& tensor = payload.tensor;
     const std::byte* merged = all + payload.offset;
-    if (payload.kind == Kind::kAllreduce) {
+    if (pattern_of(payload.kind) == Pattern::kAllreduce) {
       payload.sums.end(merged, tensor.bytes, tensor.out);
     } else if (payload.kind == Kind::kReducescatter) {
       deliver_rows(payload, merged);

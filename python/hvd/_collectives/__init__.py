@@ -1,8 +1,9 @@
 """The collectives. They know process sets, and nothing of how the job began."""
 
-from hvd._collectives import handles
+from hvd._collectives import handles, messages
 from hvd._collectives.failures import as_raised, explaining, failing
 from hvd._collectives.handles import poll, synchronize
+from hvd._collectives.messages import allgather_among, recv, recv_async, send, send_async
 from hvd._collectives.movement import (
     allgather,
     allgather_async,
@@ -18,6 +19,12 @@ from hvd._collectives.movement import (
     join,
 )
 from hvd._collectives.objects import allgather_object, broadcast_object, gather_objects
+from hvd._collectives.reduce_scatter import (
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
 from hvd._collectives.reductions import (
     allreduce,
     allreduce_,
@@ -28,11 +35,13 @@ from hvd._collectives.reductions import (
     grouped_allreduce_async,
     grouped_allreduce_async_,
 )
-from hvd._collectives.scatter import (
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-    reducescatter,
-    reducescatter_async,
+from hvd._collectives.rooted import (
+    gather,
+    gather_async,
+    reduce,
+    reduce_async,
+    scatter,
+    scatter_async,
 )
 from hvd._collectives.sparse import start_sparse_allreduce
 from hvd._collectives.together import all_or_none, check_same, require_same
@@ -45,6 +54,7 @@ from hvd._collectives.variables import (
 __all__ = [
     "all_or_none",
     "allgather",
+    "allgather_among",
     "allgather_async",
     "allgather_object",
     "allreduce",
@@ -64,6 +74,8 @@ __all__ = [
     "check_same",
     "explaining",
     "failing",
+    "gather",
+    "gather_async",
     "gather_objects",
     "grouped_allgather",
     "grouped_allgather_async",
@@ -75,12 +87,21 @@ __all__ = [
     "grouped_reducescatter_async",
     "handles",
     "join",
+    "messages",
     "poll",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reduce_async",
     "reducescatter",
     "reducescatter_async",
     "register_optimizer",
     "register_variables",
     "require_same",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "start_sparse_allreduce",
     "synchronize",
 ]

@@ -2,7 +2,17 @@
 
 from hvd._common import launchers, ops, settings
 from hvd._common.errors import NOT_INITIALIZED, explain, require_rank, set_rank
-from hvd._common.ops import Adasum, Average, Max, Min, Product, Sum
+from hvd._common.ops import (
+    Adasum,
+    Average,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
 from hvd._common.settings import (
     ALGORITHMS,
     GPU_SETTINGS,
@@ -12,6 +22,7 @@ from hvd._common.settings import (
     read_settings,
 )
 from hvd._common.shares import share_start, split_list
+from hvd._common.tree import tree_allgather
 
 __all__ = [
     "ALGORITHMS",
@@ -21,6 +32,9 @@ __all__ = [
     "SWITCH_WORDS",
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Max",
     "Min",
     "Product",
@@ -35,4 +49,5 @@ __all__ = [
     "settings",
     "share_start",
     "split_list",
+    "tree_allgather",
 ]

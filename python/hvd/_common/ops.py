@@ -11,8 +11,12 @@ Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
+BitwiseAnd: Final = 6
+BitwiseOr: Final = 7
+BitwiseXor: Final = 8
 
-NAMES: Final = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+_BITWISE: Final = ("BitwiseAnd", "BitwiseOr", "BitwiseXor")
+NAMES: Final = ("Average", "Sum", "Adasum", "Min", "Max", "Product", *_BITWISE)
 _OPS: Final = tuple(range(len(NAMES)))
 
 

@@ -4,12 +4,12 @@ import secrets
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from hvd import _core
 from hvd._arrays import gpu
 from hvd._bootstrap import Bootstrap
-from hvd._collectives import check_same
+from hvd._collectives import allgather_among, check_same
 from hvd._common import Settings, explain
 from hvd._process_set import ProcessSet
 from hvd._runtime import nccl
@@ -98,8 +98,14 @@ class World:
     def add_set(self, ranks: Sequence[int], allgather: Allgather) -> RegisteredSet:
         return self.add_sets([tuple(ranks)], allgather)[0]
 
+    def add_set_among_members(self, ranks: Sequence[int]) -> RegisteredSet:
+        """`add_set`, in which the other ranks take no part."""
+        everyone = self.sets[0].engine
+        assert everyone is not None
+        return self.add_set(ranks, partial(allgather_among, everyone, ranks))
+
     def add_sets(self, sets: Sequence[Ranks], allgather: Allgather) -> list[RegisteredSet]:
-        """Start an engine for each set, whose ranks ascend. Another set may have the same ones.
+        """Start an engine for each set, in its order of ranks. Another may have the same ones.
 
         Collective over `allgather`, which spans at least the members. Ids agree between ranks for
         as long as it always spans the world. Cost: a few exchanges, however many sets there are.

@@ -81,7 +81,7 @@ def allgather(
     _require_rows([tensor])
     if not is_recorded(tensor):
         return _collectives.allgather(tensor, name, process_set, out=out)
-    _refuse_out("allgather", out)
+    refuse_out("allgather", out)
 
     def run(inputs: Tensors) -> tuple[Tensors, Rule]:
         gathered = _collectives.allgather(inputs[0], name, process_set)
@@ -138,7 +138,7 @@ def alltoall(
     """`hvd.alltoall`. Each row's gradient returns to where the row came from."""
     if not is_recorded(tensor):
         return _collectives.alltoall(tensor, splits, name, process_set, out=out)
-    _refuse_out("alltoall", out)
+    refuse_out("alltoall", out)
 
     def run(inputs: Tensors) -> tuple[Tensors, Rule]:
         sent, counts = inputs if len(inputs) > 1 else (inputs[0], splits)
@@ -169,7 +169,7 @@ def reducescatter(
     arguments = op, process_set, prescale_factor, postscale_factor
     if not is_recorded(tensor):
         return _collectives.reducescatter(tensor, name, compression, *arguments, out=out)
-    _refuse_out("reducescatter", out)
+    refuse_out("reducescatter", out)
 
     def run(sent: Tensors) -> tuple[Tensors, Rule]:
         share = _collectives.reducescatter(sent[0], name, Compression.none, *arguments)
@@ -200,7 +200,7 @@ def grouped_reducescatter(
     return compressed("reducescatter", compression, tensors, run)
 
 
-def _refuse_out(operation: str, out: Tensor | None) -> None:
+def refuse_out(operation: str, out: Tensor | None) -> None:
     if out is not None:
         problem = "no gradient flows through out, and no trace records it. Drop out, or detach."
         raise ValueError(explain(operation, problem))
@@ -222,7 +222,7 @@ def _allreduce_rule(
 
     def rule(grads: Tensors) -> Tensors:
         if not is_extreme:
-            _require_linear("allreduce", op)
+            require_linear("allreduce", op)
             return scaled(grads, op=op, process_set=process_set)
         # The ranks that hold the extreme share its gradient, as in torch.amax.
         totals = scaled(grads, op=ops.Sum, process_set=process_set)
@@ -234,7 +234,7 @@ def _allreduce_rule(
     return rule
 
 
-def _require_linear(operation: str, op: int | None) -> None:
+def require_linear(operation: str, op: int | None) -> None:
     if op is not None and op not in (ops.Sum, Average):
         problem = f"op={ops.NAMES[op]} has no gradient. Use Sum or Average, or detach the input."
         raise NotImplementedError(explain(operation, problem))
@@ -259,7 +259,7 @@ def _returned(
 def _gathered(
     grads: Tensors, op: int, process_set: ProcessSet, prescale: float, postscale: float
 ) -> Tensors:
-    _require_linear("reducescatter", op)
+    require_linear("reducescatter", op)
     factor = prescale * postscale * ((process_set.size() or 1) if op == ops.Sum else 1)
     scaled = grads if factor == 1 else [grad * factor for grad in grads]
     return grouped_allgather(scaled, process_set=process_set)

@@ -16,6 +16,7 @@ from hvd._collectives import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
+    gather_async,
     grouped_allgather_async,
     grouped_allreduce_,
     grouped_allreduce_async,
@@ -23,11 +24,29 @@ from hvd._collectives import (
     grouped_reducescatter_async,
     join,
     poll,
+    recv,
+    recv_async,
+    reduce_async,
     reducescatter_async,
+    scatter_async,
+    send,
+    send_async,
     start_sparse_allreduce,
     synchronize,
 )
-from hvd._common import Adasum, Average, Max, Min, Product, Sum, explain, ops
+from hvd._common import (
+    Adasum,
+    Average,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
+    Max,
+    Min,
+    Product,
+    Sum,
+    explain,
+    ops,
+)
 from hvd._compat import HorovodBasics
 from hvd._compression import Compression
 from hvd._process_set import ProcessSet, global_process_set
@@ -68,10 +87,14 @@ from hvd.torch._collectives import (
     grouped_reducescatter,
     reducescatter,
 )
+from hvd.torch._rooted import gather, reduce, scatter
 
 __all__ = [
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Compression",
     "HorovodInternalError",
     "Max",
@@ -98,6 +121,8 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "gather",
+    "gather_async",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -121,10 +146,18 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reduce_async",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "sparse_allreduce_async",

@@ -19,7 +19,7 @@ def environment(job: JobSpec) -> dict[str, str]:
     # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
     env = {"PYTHONUNBUFFERED": "1", **env, **job.variables}
     if job.interfaces:
-        env["NCCL_SOCKET_IFNAME"] = ",".join(job.interfaces)
+        env["NCCL_SOCKET_IFNAME"] = env["HOROVOD_GLOO_IFACE"] = ",".join(job.interfaces)
     return env
 
 

@@ -33,6 +33,7 @@ class JobSpec:
     output_folder: str | None = None
     timestamps: bool = False
     verbose: bool = False
+    torch_env: bool = False  # whether ranks get torchrun's variables
     silence_seconds: float = math.inf  # after which a host counts as lost
     # For each start of an elastic job:
     first_size: int = 0  # which names the output folders of them all

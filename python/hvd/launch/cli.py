@@ -95,6 +95,11 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
     )
     if elasticity is None:
         size, hosts = _hosts.choose(flags.num_proc, flags.hosts, flags.hostfile)
+    elif flags.torch_env:
+        raise ValueError(
+            "--torch-env gives ranks fixed numbers, and those of an elastic job change. Leave it "
+            "out, or start the job with torchrun, which restarts torch.distributed."
+        )
     else:
         size, hosts = elasticity.first, list(elasticity.hosts)
     if not flags.command:
@@ -114,6 +119,7 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
         output_folder=flags.output_filename,
         timestamps=flags.timestamps,
         verbose=flags.verbose,
+        torch_env=flags.torch_env,
     )
     return job, elasticity
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from hvd._bootstrap import Answer, Bytes, Message, Table, board_key
 from hvd._common import launchers
 from hvd.launch import _rank
-from hvd.launch._job import standard_input
+from hvd.launch._job import standard_input, torch_store
 from hvd.launch._job.heartbeats import HeartbeatMonitor
 from hvd.launch._job.mpi_launcher import MpiLauncher
 from hvd.launch._job.outcome import Outcome
@@ -36,8 +36,8 @@ def run(
     `Channels` describes `services`, and `Watch` what becomes of signals.
     """
     if mpi is None:
-        return _over_tcp(job, owns_process, source, services or {}, on_ending)
-    job = mpiexec.as_placed(job, mpi)
+        return _over_tcp(torch_store.announce(job), owns_process, source, services or {}, on_ending)
+    job = torch_store.announce(mpiexec.as_placed(job, mpi))
     with contextlib.ExitStack() as cleanup:
         channels = cleanup.enter_context(contextlib.closing(Channels(job, services or {})))
         job = replace(job, variables={**job.variables, **channels.invitations(job.placement)})
@@ -81,7 +81,8 @@ def _over_tcp(
     with contextlib.closing(channels), watch.attending():
         invitations = channels.invitations(job.placement)
         for rank, place in enumerate(_rank.places(hosts)):
-            launcher.add(rank, hosts[rank], place | invitations)
+            for_torch = _rank.as_torchrun(place, job.placement) if job.torch_env else {}
+            launcher.add(rank, hosts[rank], place | for_torch | invitations)
         pump = Pump(source, launcher.input, 0)
         while launcher.is_running:
             _advance(watch, pump, launcher.heartbeats, blames_signals=watch.outcome.status == 0)

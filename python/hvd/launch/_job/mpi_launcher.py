@@ -50,6 +50,7 @@ class MpiLauncher:
             job.size,
             # Horovod's elastic scripts can count on Gloo's variables.
             gloo_placement=job.placement if job.first_size else (),
+            torch_placement=job.placement if job.torch_env else (),
             silence_seconds=job.silence_seconds,
             relays_output=is_ours,
             relays_input=relays_input,

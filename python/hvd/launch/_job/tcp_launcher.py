@@ -52,13 +52,12 @@ class TcpLauncher:
         self._job = job
         self._env = _shell.environment(job)
         self._env.pop(MARK, None)
-        if job.interfaces:
-            self._env["HOROVOD_GLOO_IFACE"] = ",".join(job.interfaces)
         self._orders = _rank.Orders(
             job.command,
             os.environ.get("PATH", os.defpath),
             job.size,
             gloo_placement=(),
+            torch_placement=(),
             silence_seconds=job.silence_seconds,
             relays_output=True,
             relays_input=True,

@@ -67,6 +67,7 @@ def _add_basics(parser: _Parser) -> None:
     add("--verbose", action="store_true", help="show the launcher's command line")
     add("--config-file", metavar="PATH", help="YAML with tuning options; flags win over it")
     add("--output-filename", metavar="DIR", help="copy output to DIR/rank.N/stdout and stderr")
+    add("--torch-env", action="store_true", help="give each rank torchrun's variables")
     add(
         "-prefix-timestamp",
         "--prefix-output-with-timestamp",

@@ -9,7 +9,7 @@ from hvd.launch._rank.feed import piece_of_input
 from hvd.launch._rank.frames import Decoder, Event, Frame
 from hvd.launch._rank.line import Briefing, piece_for_signal
 from hvd.launch._rank.orders import PROGRAM, Orders
-from hvd.launch._rank.place import is_place_variable, numbers, places
+from hvd.launch._rank.place import as_torchrun, is_place_variable, numbers, places
 
 __all__ = [
     "ENDING_SIGNALS",
@@ -21,6 +21,7 @@ __all__ = [
     "Event",
     "Frame",
     "Orders",
+    "as_torchrun",
     "exit_status",
     "is_place_variable",
     "numbers",

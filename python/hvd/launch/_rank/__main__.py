@@ -31,6 +31,8 @@ def _under_mpiexec(orders: Orders) -> int:
     # Open MPI puts its own folder first, which may hold another python.
     os.environ["PATH"] = orders.path
     os.environ.update(place.variables(orders.size, orders.gloo_placement))
+    if orders.torch_placement:
+        os.environ.update(place.as_torchrun(os.environ, orders.torch_placement))
     rank = int(os.environ[launchers.OPEN_MPI.rank])
     relay = Relay(rank, orders.silence_seconds, lingers=orders.relays_output)
     size = os.environ[launchers.OPEN_MPI.size].encode()

@@ -19,6 +19,7 @@ class Orders(NamedTuple):
     path: str  # the user's PATH
     size: int
     gloo_placement: Sequence[tuple[str, int]]  # empty unless ranks are to get Gloo's variables
+    torch_placement: Sequence[tuple[str, int]]  # likewise for torchrun's
     silence_seconds: float  # a rank reports that it is alive well within this
     relays_output: bool  # or the command writes straight to mpiexec
     relays_input: bool  # or it reads straight from mpiexec

@@ -1,8 +1,8 @@
-"""A rank's place in its job, in the variables that Horovod's scripts read."""
+"""A rank's place in its job, in the variables that Horovod's scripts read, or torch's."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvd._common import launchers
@@ -41,6 +41,22 @@ def variables(size: int, gloo_placement: Sequence[tuple[str, int]]) -> dict[str,
         found.update(zip(_GLOO_HOST, (host, str(peers.index(host)), str(len(peers))), strict=True))
         found |= _as_named_by(launchers.GLOO, facts)
     return found
+
+
+def as_torchrun(own: Mapping[str, str], placement: Sequence[tuple[str, int]]) -> dict[str, str]:
+    """torchrun's variables for the place that `own` gives in Open MPI's.
+
+    TORCHELASTIC_RUN_ID is left out, since `init` would take torchrun for the launcher.
+    """
+    facts = {fact: own[name] for fact, name in launchers.OPEN_MPI._asdict().items()}
+    groups = [index for index, (_, ranks) in enumerate(placement) for _ in range(ranks)]
+    return _as_named_by(launchers.TORCHRUN, facts) | {
+        "GROUP_RANK": str(groups[int(facts["rank"]) % len(groups)]),
+        "GROUP_WORLD_SIZE": str(len(placement)),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": facts["rank"],
+        "ROLE_WORLD_SIZE": facts["size"],
+    }
 
 
 class Numbers(NamedTuple):

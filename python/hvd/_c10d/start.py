@@ -1,13 +1,17 @@
 """Making torch's groups: a world for the default one, and a process set of it for each other."""
 
+import atexit
 import functools
 from typing import Any
 
+from hvd._c10d.exit import quiet_threads
 from hvd._c10d.group import ProcessGroup
 from hvd._c10d.init_method import take_bootstrap
 from hvd._runtime import World, separate, worlds
 
 _default: World | None = None
+
+atexit.register(quiet_threads)
 
 
 def create_group(options: Any) -> ProcessGroup:

@@ -1,9 +1,9 @@
 """Worlds apart from that of `init`, so that either may start first, end first and start again."""
 
 import dataclasses
+import math
 import time
 
-from hvd import _core
 from hvd._bootstrap import Bootstrap, connect, connect_through, this_worker
 from hvd._common import Settings
 from hvd._runtime import worlds
@@ -49,8 +49,6 @@ def end(world: World, *, waits: bool) -> None:
     if not worlds.is_running(world):
         return
     worlds.stop(world)
-    if _core.is_forked_child():
-        return
     world.core.leave()
     _past.append(world)
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -63,5 +61,5 @@ def end(world: World, *, waits: bool) -> None:
 def _meeting_settings(operation: str, seconds: float) -> Settings:
     worlds.refuse_forked_child(operation)
     settings = worlds.apply_settings()
-    limit = min(seconds, settings.stall_shutdown_seconds)
+    limit = min(seconds or math.inf, settings.stall_shutdown_seconds)  # torch's zero is none
     return dataclasses.replace(settings, stall_shutdown_seconds=limit)

@@ -38,11 +38,12 @@ def start(bootstrap: Bootstrap, settings: Settings) -> World:
 
 
 def is_running(world: World) -> bool:
-    return world in _running
+    """In a forked child, none is."""
+    return world in _running and not _core.is_forked_child()
 
 
 def stop(world: World) -> None:
-    if is_running(world):
+    if world in _running:
         _running.remove(world)
         world.stop()
 

@@ -29,15 +29,16 @@ def collective(kind: str, library: Library, size: int) -> Work:
     """Checks the result once. The timed calls then sum zeros, which cannot overflow."""
     ranks, whole = library.size, size // 4
     share = whole // ranks
-    array = np.full(share if kind == "allgather" else whole, library.rank + 1, np.float32)
-    output = np.empty(share if kind == "reducescatter" else whole, np.float32)
+    array = np.full(share if kind.endswith("gather") else whole, library.rank + 1, np.float32)
+    output = np.empty(share if kind.endswith("scatter") else whole, np.float32)
     call, tensor, out = library.collectives[kind], library.wrap(array), library.wrap(output)
     result = np.asarray(call(tensor, out))
-    if kind in ("allgather", "alltoall"):
-        assert (result.reshape(ranks, share) == np.arange(1, ranks + 1)[:, None]).all()
+    assert result.size == output.size
+    if kind in ("allgather", "alltoall", "gather"):
+        is_right = result.reshape(ranks, share) == np.arange(1, ranks + 1)[:, None]
     else:
-        assert result.size == output.size
-        assert (result == (1 if kind == "broadcast" else ranks * (ranks + 1) // 2)).all()
+        is_right = result == (ranks * (ranks + 1) // 2 if "reduce" in kind else 1)
+    assert is_right.all() or (library.rank > 0 and kind in ("reduce", "gather"))
     array[:] = 0
     return call, tensor, out
 
@@ -74,7 +75,36 @@ def many_tensors(size: int, library: Library, count: int) -> Work:
     return reduce_all, [x.zero_() for x in tensors], names
 
 
+def training_step(wrapper: str, library: Library, rows: int) -> Work:
+    """A step of SGD on 4 layers of Linear(512, 512), with `rows` on each rank."""
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model: Any = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+    batches = torch.randn(library.size, rows, 512)
+    bias = model[3].bias
+    (expected,) = torch.autograd.grad(model(batches).square().mean(), bias)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        for module in (*model, model):
+            fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step(model: Any, batch: Any) -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    step(model, batches[library.rank])
+    grad = list(model.parameters())[-1].grad
+    torch.testing.assert_close(grad if wrapper == "ddp" else grad.full_tensor(), expected)
+    return step, model, batches[library.rank]
+
+
 OTHER_KINDS = {
+    **{wrapper: partial(training_step, wrapper) for wrapper in ("ddp", "fsdp")},
     "local": local_sum,
     "many": partial(many_tensors, 4 << 10),
     "many_of_16k": partial(many_tensors, 16 << 10),
@@ -97,6 +127,8 @@ def microseconds(library: Library, case: str, batch_seconds: float) -> float:
         library.sum_in_place(library.wrap(seconds))
         return float(seconds.max())
 
+    if kind in ("ddp", "fsdp"):
+        batch_seconds = 0.2  # a step is long, and varies
     calls = 3  # the first few calls fault pages in, and a library may try its algorithms on them
     for _ in range(2):
         calls = max(1, min(10_000, int(batch_seconds / batch(calls))))

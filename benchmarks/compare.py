@@ -7,6 +7,7 @@ import baseline
 import between_hosts
 import on_one_host
 import peers
+import torch_backend
 
 
 def main() -> None:
@@ -19,7 +20,7 @@ def main() -> None:
         type=Path,
         help="an environment with another build of hvd, to time in place of the peers",
     )
-    every = [*on_one_host.SECTIONS, *between_hosts.SECTIONS]
+    every = [*on_one_host.SECTIONS, *between_hosts.SECTIONS, *torch_backend.SECTIONS]
     parser.add_argument("--only", nargs="+", choices=every, default=every)
     options = parser.parse_args()
 
@@ -30,7 +31,10 @@ def main() -> None:
             continue
         print(f"\n## {name}\n", flush=True)
         on_one = name in on_one_host.SECTIONS
-        if not on_one and not options.hosts:
+        if name in torch_backend.SECTIONS:  # with --hosts, between the first --ranks of them
+            placed = between_hosts.on_hosts(apart, options.ranks) if options.hosts else launch
+            torch_backend.SECTIONS[name](placed)
+        elif not on_one and not options.hosts:
             print("This needs --hosts.")
         elif options.baseline:
             baseline.SECTIONS[name](launch if on_one else apart)

@@ -38,7 +38,8 @@ def load(name: str) -> Library:
         return _hvd()
     if name in ("Horovod", "hvd on torch"):
         return _horovod_api()
-    return _gloo() if name == "Gloo" else _mpi()
+    backend = {"Gloo": "gloo", "hvd back end": "hvd"}.get(name)
+    return _torch_distributed(backend) if backend else _mpi()
 
 
 def _pose_as_torchrun() -> None:
@@ -99,16 +100,32 @@ def _mpi() -> Library:
     return Library(comm.rank, comm.size, np.asarray, collectives)
 
 
-def _gloo() -> Library:
+def _torch_distributed(backend: str) -> Library:
     import torch
     import torch.distributed as dist
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
-    path = comm.bcast(f"{tempfile.gettempdir()}/gloo-{uuid.uuid4()}")  # the store removes it
-    dist.init_process_group("gloo", f"file://{path}", rank=comm.rank, world_size=comm.size)
+    path = comm.bcast(f"{tempfile.gettempdir()}/store-{uuid.uuid4()}")  # the store removes it
+    dist.init_process_group(backend, f"file://{path}", rank=comm.rank, world_size=comm.size)
     atexit.register(dist.destroy_process_group)
+
+    def parts(tensor: Any) -> Any:
+        return list(tensor.chunk(comm.size)) if comm.rank == 0 else None
+
+    def round_trip(tensor: Any, _: Any) -> Any:
+        """Round the ring, from rank 0."""
+        after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        steps = [(dist.recv, before), (dist.send, after)]
+        for call, peer in steps if comm.rank else reversed(steps):
+            call(tensor, peer)
+        return tensor
+
     collectives = {
+        "reduce": lambda x, _: dist.reduce(x, 0) or x,
+        "gather": lambda x, out: dist.gather(x, parts(out), 0) or out,
+        "scatter": lambda x, out: dist.scatter(out, parts(x), 0) or out,
+        "send": round_trip,
         "allreduce": lambda x, _: dist.all_reduce(x) or x,
         "allgather": lambda x, out: dist.all_gather_into_tensor(out, x) or out,
         "reducescatter": lambda x, out: dist.reduce_scatter_tensor(out, x) or out,

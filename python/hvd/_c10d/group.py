@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvd import _core
-from hvd._c10d import movement, reductions
+from hvd._c10d import functional, movement, reductions
 from hvd._c10d.call import Members
 from hvd._c10d.collectives import Collectives
 from hvd._c10d.messages import Messages
@@ -38,7 +38,7 @@ class ProcessGroup(dist.ProcessGroup):
         timeout: timedelta,
         close: Callable[[bool], object],
     ) -> None:
-        super().__init__(engine.rank, engine.size)  # type: ignore[call-overload]
+        super().__init__(engine.rank, engine.size)  # type: ignore[call-arg, arg-type]
         members = Members(engine.rank, engine.size, tuple(ranks))
         self._rank = engine.rank
         self._pending = Pending()
@@ -48,6 +48,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._messages = Messages(engine, members, self._pending, self._timeouts)
         self._close: Callable[[bool], object] | None = close
         self._name = self._description = ""
+        functional.serve(ProcessGroup)
 
     def allreduce(self, tensors: Any, *how: Any, **named: Any) -> Work:
         return self._start(reductions.all_reduce, listed(tensors), [], options(how, named, "op"))

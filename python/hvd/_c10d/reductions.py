@@ -24,7 +24,7 @@ _OPS = {
         "BXOR": ops.BitwiseXor,
     }.items()
 }
-_PREMUL_SUM = int(ReduceOp.RedOpType.PREMUL_SUM)
+_PREMUL_SUM = int(ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
 def all_reduce(members: Members, tensors: list[Tensor], _: list[Tensor], opts: Any) -> Call:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hvd import _core
 from hvd._c10d.call import BadArgument, Members, Plan
+from hvd._c10d.futures import await_hook, this_thread
 from hvd._c10d.options import UNSET
 from hvd._c10d.pending import Pending
 from hvd._c10d.tensors import bare
@@ -28,6 +29,8 @@ class Collectives:
 
     def start(self, plan: Plan, written: list[Tensor], read: list[Tensor], opts: Any) -> Work:
         """The plan's name is the operation's. A blocking call has ended when this returns."""
+        if this_thread.hook is not None:
+            await_hook()
         timeout = opts.timeout
         # Before torch 2.8 most options do not say, and the caller waits for the work.
         is_async = getattr(opts, "asyncOp", True)
@@ -66,6 +69,7 @@ class Collectives:
 
     def barrier(self, opts: Any) -> Work:
         """It follows earlier collectives, but no messages: those may be meant for after it."""
+        await_hook()
         pending = self._pending
         is_async = getattr(opts, "asyncOp", True)
         if not is_async and opts.timeout == UNSET and not pending.uses:

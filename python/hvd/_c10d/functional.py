@@ -45,7 +45,7 @@ def serve(ours: type) -> torch.library.Library:
 def _route(ours: type, op: Any, kernel: Callable[..., Any], *values: Any, **named: Any) -> Any:
     *operands, group = values
     if isinstance(group, str):
-        group = _resolve_process_group(group)
+        group = _resolve_process_group(group)  # type: ignore[arg-type]
     if isinstance(group, ours):
         return kernel(group, *operands, **named)
     return op._op_dk(_TORCHS_OWN, *values, **named)

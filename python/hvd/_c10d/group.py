@@ -38,7 +38,7 @@ class ProcessGroup(dist.ProcessGroup):
         timeout: timedelta,
         close: Callable[[bool], object],
     ) -> None:
-        super().__init__(engine.rank, engine.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(engine.rank, engine.size)  # type: ignore[call-arg]
         members = Members(engine.rank, engine.size, tuple(ranks))
         self._rank = engine.rank
         self._pending = Pending()

@@ -63,6 +63,8 @@ class Pending:
         is_first = self._failed is None or self._failed.is_heeded
         if self.uses.pop(work).kind == "collective" and work.failure is not None and is_first:
             self._failed = work
+        if not self.uses:
+            self._to_check = []
 
     def _release_some(self) -> None:
         """Nobody need wait for work. Two checks for each call keep ahead, at a constant cost."""

@@ -1,9 +1,10 @@
 """What an asynchronous call returns."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -11,12 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hvd._c10d.futures import Promise
 from hvd._c10d.tensors import Tensors
 from hvd.exceptions import HorovodInternalError
 
 Finish = Callable[[Any], object]  # brings the engine's results into the caller's tensors
-
-_thread = threading.local()
 
 
 class Handle(Protocol):
@@ -49,8 +49,7 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         self._stream = stream_of(tensors)
         self._copied: torch.cuda.Event | None = None
-        self._future: torch.futures.Future[list[Tensor]] | None = None
-        self._triggers: list[torch.futures.Future[None]] = []
+        self._promise: Promise | None = None
 
     @staticmethod
     def of_all(label: str, parts: "list[Work]") -> "Work":
@@ -61,9 +60,9 @@ class Work(dist.Work):
         if timeout := timeout or self.timeout:  # C++ passes zero for none
             self._poll(timeout.total_seconds())
         self.result()
-        if self._future is not None:
-            self._complete_future()
-            self._future.wait()
+        if self._promise is not None:
+            self._promise.keep()
+            self._promise.future.wait()
         return True
 
     def result(self) -> list[Tensor]:
@@ -74,17 +73,12 @@ class Work(dist.Work):
         return list(self._tensors)
 
     def get_future(self) -> "torch.futures.Future[list[Tensor]]":
-        if self._future is None:
+        if self._promise is None:
             self.is_heeded = True
-            devices = {tensor.device for tensor in self._tensors if tensor.device.type == "cuda"}
-            trigger: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
-            # Only an exception within `then` is an error to C++. `set_exception` crashes DDP.
-            self._future = trigger.then(lambda _: self.result())
-            self._triggers.append(trigger)
-            if getattr(_thread, "runs_callbacks", False):
-                self.settle()  # a callback may wait for this future, and none runs until it ends
-            self.when_settled(self._complete_future)
-        return self._future
+            self._promise = Promise(self._tensors, self.settle, self.result)
+            self._promise.arrange(sys._getframe().f_back)
+            self.when_settled(self._promise.keep)
+        return self._promise.future
 
     def is_completed(self) -> bool:
         handle = self._handle
@@ -126,12 +120,7 @@ class Work(dist.Work):
 
         def on_done(_: object) -> None:
             self.settle()
-            before = getattr(_thread, "runs_callbacks", False)
-            _thread.runs_callbacks = True
-            try:
-                callback()
-            finally:
-                _thread.runs_callbacks = before
+            callback()
 
         if (handle := self._handle) is None:
             callback()
@@ -153,13 +142,6 @@ class Work(dist.Work):
         self._handle = self._finish = None
         if self.on_settled is not None:
             self.on_settled(self)
-
-    def _complete_future(self) -> None:
-        try:
-            trigger = self._triggers.pop()
-        except IndexError:  # another thread was first
-            return
-        trigger.set_result(None)
 
     def _poll(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -218,7 +200,14 @@ def stream_of(tensors: Tensors) -> "torch.cuda.Stream | None":
 
 
 def on_stream(stream: "torch.cuda.Stream | None") -> AbstractContextManager[object]:
-    return nullcontext() if stream is None else torch.cuda.stream(stream)
+    return nullcontext() if stream is None else _on_stream(stream)
+
+
+@contextmanager
+def _on_stream(stream: "torch.cuda.Stream") -> Iterator[None]:
+    # By itself, the second would return a new thread to GPU 0, and so open a context there.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def writing(tensors: Tensors) -> AbstractContextManager[object]:

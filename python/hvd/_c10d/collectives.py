@@ -36,7 +36,7 @@ class Collectives:
         is_async = getattr(opts, "asyncOp", True)
         is_direct = not is_async and timeout == UNSET
         try:
-            outputs, inputs = list(map(bare, written)), list(map(bare, read))
+            outputs, inputs = bare(written), bare(read)
             if self._pending.uses:
                 self._pending.make_way(outputs, inputs)
             call = plan(self._members, outputs, inputs, opts)

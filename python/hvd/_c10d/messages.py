@@ -72,6 +72,6 @@ class Messages:
                 members.world_rank("peer", peer)
             if tag < 0:
                 raise BadArgument(f"the tag is {tag}. Pass 0 or more.")
-            return bare(only(tensors))
+            return only(bare(tensors))
         except BadArgument as problem:
             raise ValueError(f"{members.label(operation)}: {problem}") from None

@@ -27,7 +27,9 @@ def options(values: tuple[Any, ...], named: dict[str, Any], *names: str) -> Any:
 
 def listed(tensors: Any) -> list[Tensor]:
     """From a tensor, a list of them, or a list of lists."""
-    if isinstance(tensors, Tensor):
+    if type(tensors) is list and tensors and type(tensors[0]) is Tensor:  # `isinstance` is slow
+        return tensors.copy()
+    if type(tensors) is Tensor or isinstance(tensors, Tensor):
         return [tensors]
     if tensors and not isinstance(tensors[0], Tensor):
         return [tensor for inner in tensors for tensor in inner]

@@ -15,11 +15,14 @@ Span = tuple[int, int, Tensor]  # the first address, the one past the last, and 
 _MOST_STEPS = 10_000
 
 
-def bare(tensor: Tensor) -> Tensor:
+def bare(tensors: Tensors) -> list[Tensor]:
     """The same memory, out of autograd's sight, as torch's own back ends write it."""
-    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()  # the result of a functional collective
-    return tensor if tensor.is_sparse else tensor.data
+    found = []
+    for tensor in tensors:
+        if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+            tensor = tensor.trigger_wait()  # the result of a functional collective
+        found.append(tensor if tensor.is_sparse else tensor.data)
+    return found
 
 
 def is_written_directly(tensor: Tensor) -> bool:

@@ -21,7 +21,7 @@ class Timeouts:
 
     def set_for(self, work: Work, timeout: timedelta, is_alone: bool) -> None:
         if timeout < self.default and not is_alone:
-            work.timeout = timeout  # the engine would apply it to the older work first
+            work.patience = timeout  # the engine would apply it to the older work first
             return
         with self._lock:
             self._of_calls[work] = timeout

@@ -41,7 +41,7 @@ class Work(dist.Work):
         self.failure: Exception | None = None
         self.is_heeded = False  # the caller has had the failure, or has a future that will
         self.on_settled: Callable[[Work], object] | None = None
-        self.timeout: timedelta | None = None  # for a `wait` that names none
+        self.patience: timedelta | None = None  # for a `wait` that names none
         self.source: Callable[[], int] | None = None
         self._handle = handle
         self._tensors = tensors
@@ -57,7 +57,7 @@ class Work(dist.Work):
         return Work(label, After(parts), tensors, lambda _: [part.result() for part in parts])
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout := timeout or self.timeout:  # C++ passes zero for none
+        if timeout := timeout or self.patience:  # C++ passes zero for none
             self._poll(timeout.total_seconds())
         self.result()
         if self._promise is not None:

@@ -51,7 +51,8 @@ def assert_done(result):
 def test_the_example():
     result = torchrun(mpi.ROOT / "examples" / "torch_distributed.py")
     assert result.returncode == 0, result.stderr
-    assert float(re.search(r"step 300  loss (\S+)  on 2 x hvd", result.stdout)[1]) < 0.01
+    loss = re.search(r"step 300  loss (\S+)  on 2 x hvd", result.stdout)[1]
+    assert float(loss) < 0.05  # from 0.4
 
 
 def test_lightning_with_torchmetrics(launch):

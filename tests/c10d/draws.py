@@ -10,6 +10,7 @@ import random
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.utils._pytree import tree_map_only
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 INTEGERS = torch.uint8, torch.int8, torch.int32, torch.int64
@@ -96,6 +97,8 @@ class Draw:
         return functools.reduce(ARITHMETIC[self.op], terms)
 
     def run(self, function, *args, **named):
+        if self.is_oracle and self.dtype.is_complex:  # which some of Gloo's calls refuse
+            args = tree_map_only(torch.Tensor, torch.view_as_real, args)
         if pending := function(*args, **named, **self.how):
             pending.wait()
 
@@ -116,10 +119,7 @@ def all_reduce_coalesced(draw):
 def reduce(draw):
     is_root = draw.rank == draw.root
     tensor = draw.mine() if is_root or draw.is_oracle else draw.input()  # Gloo spoils the others'
-    if draw.is_oracle and tensor.is_complex():
-        draw.reduction(dist.reduce, torch.view_as_real(tensor), group_dst=draw.root)
-    else:
-        draw.reduction(dist.reduce, tensor, group_dst=draw.root)
+    draw.reduction(dist.reduce, tensor, group_dst=draw.root)
     return [tensor] if is_root else []
 
 
@@ -146,8 +146,7 @@ def all_gather_coalesced(draw):
 
 def gather(draw):
     outputs = [draw.output() for _ in range(draw.size) if draw.rank == draw.root]
-    view = torch.view_as_real if draw.is_oracle and draw.dtype.is_complex else lambda x: x
-    draw.run(dist.gather, view(draw.input()), list(map(view, outputs)), group_dst=draw.root)
+    draw.run(dist.gather, draw.input(), outputs, group_dst=draw.root)
     return outputs
 
 
@@ -159,8 +158,10 @@ def scatter(draw):
 
 def reduce_scatter_tensor(draw):
     output, source = draw.output(), draw.input(0, draw.stacked())
-    view = torch.view_as_real if draw.is_oracle and draw.dtype.is_complex else lambda x: x
-    draw.reduction(reduce_scatter_single, view(output), view(source))
+    if draw.is_oracle and torch.__version__ < "2.8":  # whose Gloo sums, whatever the op
+        draw.reduction(dist.all_reduce, source)
+        return [source.view(draw.size, *draw.shape)[draw.rank]]
+    draw.reduction(reduce_scatter_single, output, source)
     return [output]
 
 

@@ -43,7 +43,7 @@ class _RegisterWhenRead:
     """`Backend.HVD`, which torch reads to parse the name, wherever a program gives it."""
 
     def __get__(self, _: object, backend: Any) -> str:
-        backend.HVD = NAME
+        del backend.HVD  # torch puts the plain name in its place
         backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
         return NAME
 

@@ -76,6 +76,7 @@ def test_the_launchers_ranks_form_groups_beside_init(launch, transport):
         dist.destroy_process_group()
 
         dist.init_process_group("gloo", init_method="hvd://")
+        gloo = dist.group.WORLD  # torch 2.7's can hang if it is freed just after a call
         ours = dist.new_group([1, 2], backend="hvd")
         assert total() == 6 and (rank == 0 or (ours.name(), total(ours)) == ("hvd", 5))
         dist.destroy_process_group()

@@ -8,7 +8,7 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 : "${CLANG:=clang++}"
 OLDEST_TORCH=('torch==2.1.*' 'numpy==1.24.*')
 CASES=(wheel sdist git_url no_mpi system_mpi openmpi mpich impi oldest_torch newest_torch
-  slurm_mpich slurm_openmpi)
+  oldest_c10d slurm_mpich slurm_openmpi)
 export MPIEXEC_TIMEOUT=600
 
 # Makes a venv with the interpreter $1, puts it first on PATH and installs the other arguments.
@@ -104,6 +104,11 @@ mpich() { enter_venv_with_wheel mpich; run_collective_tests; }
 impi() { enter_venv_with_wheel impi-rt; run_collective_tests; }
 oldest_torch() { enter_venv_with_wheel mpich "${OLDEST_TORCH[@]}" safetensors tqdm; run_torch_tests; }
 newest_torch() { enter_venv_with_wheel mpich torch safetensors tqdm; run_torch_tests; }
+
+oldest_c10d() {
+  enter_venv_with_wheel mpich 'torch==2.7.*'
+  run_tests tests/c10d/test_{registration,start}.py
+}
 
 run_under_slurm() {
   (cd "$root" && tests/install/slurm.sh python -m pytest --quiet -p no:cacheprovider \

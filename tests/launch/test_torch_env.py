@@ -66,3 +66,12 @@ def test_an_elastic_job_refuses_it(horovodrun):
     result = horovodrun("-np", 2, "--min-np", 1, "-H", "localhost:2", "--torch-env", "true")
     assert result.returncode == 1
     assert "--torch-env gives ranks fixed numbers" in result.stderr
+
+
+def test_an_elastic_job_refuses_the_init_method_too(horovodrun):
+    source = """
+        import pytest, torch.distributed as dist
+        with pytest.raises(RuntimeError, match="the ranks of an elastic job change"):
+            dist.init_process_group("hvd", init_method="hvd://")
+        """
+    assert horovodrun("-np", 1, "--min-np", 1, "-H", "localhost:1", script=source).returncode == 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+import torch
 from torch.distributed import TCPStore, default_pg_timeout  # type: ignore[attr-defined]
 
 from hvd._bootstrap import Bootstrap, innermost, network
@@ -84,10 +85,10 @@ def _serve(
         addresses = [bound] if bound else network.addresses_for(far[0], ())
     listener = network.listen(bound)  # torch itself would listen on every interface
     near, port = bound or network.LOOPBACK, listener.getsockname()[1]
-    store = TCPStore(
-        near, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    return store, (near, addresses, port)
+    how: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    if torch.__version__.startswith("2.7."):  # where only the older server takes a socket
+        how["use_libuv"] = False
+    return TCPStore(near, port, None, True, timeout, **how), (near, addresses, port)
 
 
 def _reachable(addresses: list[str], port: int) -> str | None:

@@ -199,6 +199,9 @@ def while_waiting(callback: Callable[[list[int]], object], /) -> None:
     They do so at once if their set has a summons, and otherwise 20 times a second.
     """
 
+def after_callbacks(callback: Callable[[], object], /) -> None:
+    """Have it called after those of `Work.then` that are due now."""
+
 def hook_before_accumulation(tap: object, /) -> Callable[[Any], None]: ...
 def hook_after_accumulation(tap: object, /) -> Callable[[Any], None]: ...
 def intercept_grad(attribute: object, taps: dict[int, Any], /) -> None: ...

@@ -36,7 +36,7 @@ class PeerLostError(HorovodInternalError):
 
 @_kind
 class StallError(HorovodInternalError):
-    """A wait outlasted HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. The process set takes no more calls."""
+    """A wait outlasted the stall shutdown time, or its group's timeout. The set is closed."""
 
 
 @_kind

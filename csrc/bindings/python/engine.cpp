@@ -186,6 +186,7 @@ void bind_engine(py::module_& module) {
 
   module.def("find_adapters_with", Adapter::find_with);
   module.def("while_waiting", Work::while_waiting);
+  module.def("after_callbacks", Work::after_callbacks);
   module.def("check_adasum", check_adasum);
 }
 

@@ -100,7 +100,9 @@ void bind_world(py::module_& module) {
       .def_property_readonly("context_ids", &World::context_ids)
       .def("add_engine", &World::add_engine)
       .def("remove_engine",
-           [](World& self, Engine& engine) { without_gil([&] { self.remove_engine(engine); }); })
+           [](World& self, Engine& engine) {
+             if (!is_forked_child()) without_gil([&] { self.remove_engine(engine); });
+           })
       .def("attend", [](World& self) { without_gil([&] { self.attend(); }); })
       .def("stop",
            [](World& self) {

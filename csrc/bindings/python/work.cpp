@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bindings/python/gil.h"
+#include "common/fork.h"
 
 namespace py = pybind11;
 
@@ -52,9 +53,9 @@ class Orphans {
 // sleeps while there is none to call. Never destroyed.
 class CallbackThread {
  public:
-  // Needs the GIL.
+  // These two need the GIL.
+  static bool has_started() { return thread != nullptr; }
   static CallbackThread& instance() {
-    static CallbackThread* thread = nullptr;
     if (thread == nullptr) {
       thread = new CallbackThread;
       const py::cpp_function serve([] { thread->serve(); });
@@ -88,6 +89,7 @@ class CallbackThread {
     }
   }
 
+  static inline CallbackThread* thread = nullptr;
   std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<py::handle> ready_;
@@ -130,6 +132,14 @@ bool Work::done() const {
 
 void Work::while_waiting(py::object callback) {
   std::exchange(waiting_callback, callback.release()).dec_ref();
+}
+
+void Work::after_callbacks(py::object callback) {
+  if (CallbackThread::has_started() && !is_forked_child()) {
+    CallbackThread::instance().post(callback.release());
+  } else {
+    callback();
+  }
 }
 
 void Work::between_turns() const {

@@ -38,6 +38,8 @@ class Work {
 
   // Has `callback()` called on the callback thread, once the request is done.
   void then(pybind11::object callback) const;
+  // Has `callback()` called after all that are due now.
+  static void after_callbacks(pybind11::object callback);
 
  private:
   void await_success() const;

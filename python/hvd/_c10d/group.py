@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="override, assignment"
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -19,12 +20,14 @@ from hvd._c10d.messages import Messages
 from hvd._c10d.options import listed, options
 from hvd._c10d.pending import Pending
 from hvd._c10d.timeouts import Timeouts
+from hvd._c10d.untraced import untraced
 from hvd._c10d.work import Work
 
 # A receive that nobody answers must not hold up the end, and one under way should have its message.
 _LAST_RECEIVES = timedelta(seconds=1)
 
 
+@untraced
 class ProcessGroup(dist.ProcessGroup):
     """`ranks` are the members' in the engine's World. `close(aborted)` is called once."""
 
@@ -48,10 +51,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._messages = Messages(engine, members, self._pending, self._timeouts)
         self._close: Callable[[bool], object] | None = close
         self._name = self._description = ""
+        # DDP's Join leaves one to C++ until backward, and that keeps only a work's C++ half alive.
+        self._scalar_sums: deque[Work] = deque(maxlen=64)
         functional.serve(ProcessGroup)
 
     def allreduce(self, tensors: Any, *how: Any, **named: Any) -> Work:
-        return self._start(reductions.all_reduce, listed(tensors), [], options(how, named, "op"))
+        tensors = listed(tensors)
+        work = self._start(reductions.all_reduce, tensors, [], options(how, named, "op"))
+        if work.on_settled is not None and len(tensors) == 1 and tensors[0].numel() == 1:
+            self._scalar_sums.append(work)
+        return work
 
     def reduce(self, tensors: Any, *how: Any, **named: Any) -> Work:
         opts = options(how, named, "root", "op")

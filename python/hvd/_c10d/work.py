@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hvd._c10d.futures import Promise
 from hvd._c10d.tensors import Tensors
+from hvd._c10d.untraced import untraced
 from hvd.exceptions import HorovodInternalError
 
 Finish = Callable[[Any], object]  # brings the engine's results into the caller's tensors
@@ -27,6 +28,7 @@ class Handle(Protocol):
     def then(self, callback: Callable[[Any], object], /) -> None: ...
 
 
+@untraced
 class Work(dist.Work):
     """A call in flight. It is *settled* once its results or its failure are with the caller.
 

@@ -11,7 +11,7 @@ from hvd import _core
 from hvd._bootstrap import arrivals, network
 from hvd._bootstrap.tcp.launches import Launch, find_launch
 from hvd._bootstrap.tcp.rendezvous import Rendezvous, Superseded
-from hvd._common import Settings
+from hvd._common import Settings, tree_allgather
 
 
 class _Site(NamedTuple):
@@ -41,21 +41,14 @@ class TcpBootstrap:
                 raise
 
     def allgather(self, value: object) -> list[Any]:
-        """Up a binomial tree and down again: 2 log2(n) steps."""
-        spans = [1 << k for k in range(self.size.bit_length()) if self.rank % (2 << k) == 0]
-        children = [self.rank + span for span in spans if self.rank + span < self.size]
-        values = [value]
+        def tell(peer: int, values: list[Any]) -> None:
+            self._transport.send(peer, pickle.dumps(values))
+
+        def hear(peer: int) -> list[Any]:
+            return list(pickle.loads(self._transport.receive(peer)))
+
         with arrivals.reported(self._settings, self.rank):
-            for child in children:
-                values += pickle.loads(self._transport.receive(child))
-            message = pickle.dumps(values)
-            if self.rank:
-                parent = self.rank & (self.rank - 1)
-                self._transport.send(parent, message)
-                message = self._transport.receive(parent)
-            for child in reversed(children):
-                self._transport.send(child, message)
-        return list(pickle.loads(message))
+            return tree_allgather(self.rank, self.size, value, tell, hear)
 
     def transport(self) -> _core.Transport:
         return self._transport

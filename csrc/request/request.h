@@ -35,7 +35,10 @@ struct Operand {
   // Or they may offer an `out`, which takes the result if that has just as many rows.
   std::shared_ptr<const Offer> offer{};
 
-  // What the back end has allocated: such a result, a joined rank's zeros, or a copy of the input.
+  // If an alltoall's input is not in one piece, each rank's rows of it. None overlaps `out`.
+  std::vector<const std::byte*> parts{};
+
+  // What the core has allocated: such a result, a joined rank's zeros, or a copy of the input.
   Allocation owned{};
   DeviceAllocation owned_on_device{};
 

@@ -44,6 +44,7 @@ class _Submit(Protocol[_Tensors, _Result]):
         error: tuple[str, str] | None = None,
         flat: bool = False,
         ordered: bool = False,
+        in_parts: bool = False,
     ) -> _Result:
         """Submit the collective `kind`, such as "allreduce", on tensors that have an Adapter.
 
@@ -55,8 +56,10 @@ class _Submit(Protocol[_Tensors, _Result]):
         No other rank may wait for them before this one makes a call.
 
         `flat` tensors count as 1-D. An `ordered` barrier is numbered with the other unnamed calls.
-        A "reduce" has its result on all ranks, and a "gather" no rows but on the root. A "message"
-        is for a pair: its `root` passes no outputs, and the other rank receives in place.
+        An "alltoall" or a "scatter" may have its input `in_parts`: one for each rank, with the rows
+        that go there, and apart from the output. Off the root, ignore what a "reduce" or a "gather"
+        returns. A "message" is for a pair: its `root` passes no outputs, and the other receives in
+        place.
 
         `error` is a class's name and a text: why this rank cannot do its part. The request then
         fails on all ranks, with a RankError.

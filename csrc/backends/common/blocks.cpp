@@ -41,7 +41,13 @@ void append_scattered(const Group& group, const Request& request, std::size_t in
 }
 
 PerRank<Piece> outgoing_blocks(const Request& request) {
-  return cut({request.operands[0].in, nullptr, 0}, request.signature.tensors[0], request.splits);
+  const Operand& operand = request.operands[0];
+  PerRank<Piece> blocks =
+      cut({operand.in, nullptr, 0}, request.signature.tensors[0], request.splits);
+  for (std::size_t rank = 0; rank < operand.parts.size(); ++rank) {
+    blocks[rank].in = operand.parts[rank];
+  }
+  return blocks;
 }
 
 PerRank<Piece> incoming_blocks(const Request& request) {

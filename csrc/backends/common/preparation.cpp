@@ -82,7 +82,7 @@ class Preparation {
     const std::size_t longest = settle_splits(group_, task) * tensor.row_bytes();
     for (const std::int64_t rows : request.received_splits) operand.gathered_rows += rows;
     provide_outputs(task, longest * group_.size());
-    if (!request.error) keep_apart(operand, tensor, operand.gathered_rows);
+    if (!request.error && operand.parts.empty()) keep_apart(operand, tensor, operand.gathered_rows);
     return longest;
   }
 

@@ -79,14 +79,15 @@ class UserArguments {
 // those costs about as much as a small allreduce.
 template <bool kBlocking, bool kBare>
 struct Submit {
-  static constexpr std::array kParameters{
-      "kind",   "inputs",  "outputs",  "name",    "op",        "prescale", "postscale", "root",
-      "splits", "grouped", "joinable", "summons", "exclusive", "error",    "flat",      "ordered"};
+  static constexpr std::array kParameters{"kind",     "inputs",    "outputs",   "name",   "op",
+                                          "prescale", "postscale", "root",      "splits", "grouped",
+                                          "joinable", "summons",   "exclusive", "error",  "flat",
+                                          "ordered",  "in_parts"};
 
   static py::object call(py::handle self,
                          const std::array<py::handle, kParameters.size()>& values) {
     const auto& [kind, inputs, outputs, name, op, prescale, postscale, root, splits, grouped,
-                 joinable, summons, exclusive, error, flat, ordered] = values;
+                 joinable, summons, exclusive, error, flat, ordered, in_parts] = values;
     auto& engine = unwrap<Engine>(self);
     auto request = std::make_shared<Request>();
     Signature& signature = request->signature;
@@ -113,7 +114,8 @@ struct Submit {
       throw std::logic_error("tensors that are not in a list");
     }
     const py::handle into = is_given(outputs) ? outputs : py::handle();
-    const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True, flat.ptr() == Py_True};
+    const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True, flat.ptr() == Py_True,
+                        in_parts.ptr() == Py_True};
     if constexpr (kBlocking) return Work(engine, std::move(request), inputs, into, manner).run();
     auto work = std::make_unique<Work>(engine, std::move(request), inputs, into, manner);
     if (!manner.exclusive || !engine.may_linger()) engine.progress_in_background();

@@ -72,12 +72,27 @@ class Operands::Reader {
       read_output(output, layout, pair.output);
     } else if (kind_ == Kind::kReducescatter) {
       pair.output = pair.input.empty_like(layout, engine_.own_rows(layout.rows()), streams_);
+    } else if (kind_ == Kind::kReduce && !layout.on_device && !is_root()) {
+      return discard_output(layout, pair);
     } else if (!gathers(kind_)) {
       pair.output = pair.input.empty_like(layout, std::nullopt, streams_);
     } else if (layout.on_device && request_.splits.empty() && !request_.signature.has_splits()) {
       return offer_output(layout, pair);
     }
     request_.operands.push_back({pair.input.data(), pair.output.data()});
+  }
+
+  // Joins further rows to the input that has been read.
+  void read_part(py::handle given, Tensor& part) {
+    Layout layout;
+    part.read(name_of(kind_), given, Tensor::Use::kRead, layout, streams_);
+    if (manner_.flat) layout.flatten();
+    Layout& whole = request_.signature.tensors[0];
+    if (!layout.has_rows_like(whole)) throw std::logic_error("parts with unlike rows");
+    whole.shape[0] += layout.shape[0];
+    Operand& operand = request_.operands[0];
+    if (operand.parts.empty()) operand.parts.push_back(operand.in);
+    operand.parts.push_back(part.data());
   }
 
   void require_one_device(std::span<const Pair> pairs) const {
@@ -104,6 +119,19 @@ class Operands::Reader {
   }
 
  private:
+  bool is_root() const { return request_.signature.root == engine_.rank_context().rank; }
+
+  // Our own memory has far fewer page faults than a library's.
+  void discard_output(const Layout& input, const Pair& pair) {
+    Operand& operand = request_.operands.emplace_back();
+    operand.in = pair.input.data();
+    try {
+      operand.out = (operand.owned = allocate(input.bytes())).get();
+    } catch (const std::bad_alloc&) {
+      refuse("the host is out of memory. Free some, or reduce less at a time.");
+    }
+  }
+
   // If all ranks have equal rows, the result goes straight into the library's own memory. Otherwise
   // this may be far too large, so it is no fault if there is no room for it.
   void offer_output(const Layout& input, Pair& pair) {
@@ -186,6 +214,12 @@ Operands::Operands(const Engine& engine, Request& request, py::handle inputs, py
 
 void Operands::read_lists(Reader& reader, py::handle inputs, py::handle outputs) {
   const auto count = static_cast<std::size_t>(PyList_GET_SIZE(inputs.ptr()));
+  if (manner_.in_parts) {
+    reader.read(item(inputs, 0), outputs ? item(outputs, 0) : py::handle(), pairs_.emplace_back());
+    for (std::size_t i = 1; i < count; ++i)
+      reader.read_part(item(inputs, i), later_parts_.emplace_back());
+    return;
+  }
   // Tied weights list a tensor twice, and in place it must be reduced once.
   std::optional<std::unordered_set<PyObject*>> seen;
   if (outputs.is(inputs) && count > 1 && !manner_.exclusive) seen.emplace(count);
@@ -204,7 +238,7 @@ py::object Operands::result(Request& request, std::size_t index) const {
   if (offered) *offered = {};
   if (is_callers) return (output ? output : input).written(!manner_.blocking);
   if (output) return output.filled();
-  if (request.signature.kind == Kind::kMessage) return py::none();
+  if (!gathers(request.signature.kind)) return py::none();  // it was sent, or discarded
   return input.gathered(request.signature.tensors[index], operand);
 }
 

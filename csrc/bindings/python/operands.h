@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <vector>
 
 #include "bindings/python/tensor.h"
 #include "engine/engine.h"
@@ -16,6 +17,7 @@ struct Manner {
   bool bare;       // one tensor in and one result out, neither in a list
   bool exclusive;  // the program cannot reach the tensors meanwhile
   bool flat;       // only their numbers of elements count
+  bool in_parts;   // the inputs are each rank's rows of one
 };
 
 // Keeps the request's memory alive.
@@ -46,6 +48,7 @@ class Operands {
 
   Manner manner_{};
   SmallVector<Pair, 1> pairs_;
+  std::vector<Tensor> later_parts_;
   pybind11::object in_place_;  // the list of inputs, if it serves as that of the results
 };
 

@@ -27,6 +27,7 @@ class Call:
     root: int = 0
     splits: list[int] | None = None
     flat: bool = True
+    in_parts: bool = False
     finish: Finish | None = None
 
 

@@ -53,6 +53,7 @@ class Collectives:
                 root=call.root,
                 splits=call.splits,
                 flat=call.flat,
+                in_parts=call.in_parts,
             )
         except (TypeError, ValueError) as failure:  # which come before a request is numbered
             raise self._refusal(plan.__name__, failure) from None

@@ -19,7 +19,7 @@ from hvd._c10d.call import (
     require_alike,
     require_elements,
 )
-from hvd._c10d.tensors import Tensors, joined, spread
+from hvd._c10d.tensors import Tensors, overlap, spans, spread
 from hvd.exceptions import MismatchError
 
 
@@ -93,10 +93,11 @@ def scatter(members: Members, outputs: list[Tensor], inputs: list[Tensor], opts:
     output, root = only(outputs), members.world_rank("source", opts.rootRank)
     if opts.rootRank == members.rank:
         _require_equal_parts(members, "input", inputs, output)
-        rows = joined(inputs).view(members.size, output.numel())
+        written = spans(outputs)
+        rows = [_row(x.clone() if overlap(written, spans([x])) else x) for x in inputs]
     else:
-        rows = output.new_empty(0, output.numel())
-    call = Call("scatter", [rows], root=root, flat=False)
+        rows = [output.new_empty(0, output.numel())]
+    call = Call("scatter", rows, root=root, flat=False, in_parts=True)
     _deliver(call, output, (1, output.numel()))
     return call
 
@@ -122,7 +123,7 @@ def all_to_all(members: Members, outputs: list[Tensor], inputs: list[Tensor], _:
         _require_counts("all_to_all", members, results[1], _counts(outputs))
         spread(results[0], outputs)
 
-    return Call("alltoall", [joined(inputs)], splits=_counts(inputs), finish=finish)
+    return Call("alltoall", inputs, splits=_counts(inputs), in_parts=True, finish=finish)
 
 
 def _row(tensor: Tensor) -> Tensor:

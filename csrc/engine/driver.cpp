@@ -27,6 +27,7 @@ Driver::Driver(ContextId context_id, const Membership& membership, Services& ser
                RequestQueue& queue, const Demands& demands)
     : context_id_(context_id),
       members_(membership.members),
+      is_pair_(membership.is_pair),
       crowded_(services.settings.spare_cores < 0),
       services_(services),
       queue_(queue),
@@ -43,7 +44,12 @@ Driver::~Driver() {
 bool Driver::advance(bool may_open, const Interrupt* interrupt) {
   interrupt_ = interrupt;
   last_interrupt_ = {};
-  const bool advanced = guarded([&] { return protocol_->advance(may_open); });
+  const bool advanced = guarded([&] {
+    // A receiver that has given up leaves its announcement behind, which a send would match at
+    // once.
+    if (is_pair_ && !protocol_->in_exchange() && queue_.unsent()) check_members();
+    return protocol_->advance(may_open);
+  });
   if (interruption_) std::rethrow_exception(std::exchange(interruption_, nullptr));
   return advanced;
 }

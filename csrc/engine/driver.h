@@ -59,6 +59,7 @@ class Driver final : private Waiter {
 
   ContextId context_id_;
   std::vector<int> members_;
+  bool is_pair_;
   bool crowded_;  // more ranks on this host than they have cores
   Services& services_;
   RequestQueue& queue_;

@@ -81,6 +81,7 @@ Engine::Engine(ContextId context_id, const Membership& membership,
     : context_id_(context_id),
       members_(membership.members),
       rank_(membership.rank),
+      is_pair_(membership.is_pair),
       spans_hosts_(std::ranges::count(membership.hosts, membership.hosts[0]) < size()),
       overlap_pays_(spans_hosts_ || size() == 1 || services->settings.spare_cores > 0),
       services_(std::move(services)),
@@ -168,6 +169,15 @@ void Engine::attend() {
   if (!queue_.empty()) progress_in_background();
 }
 
+std::vector<int> Engine::absent_from(const Request& request) const {
+  // A peer that has yet to make its end of a pair attends no round, so only its silence tells.
+  constexpr auto kSilence = 1s;
+  if (is_pair_ && !protocol().has_met() && Clock::now() - request.submitted >= kSilence) {
+    return {members_[1 - rank_]};
+  }
+  return protocol().absent_from(request.name);
+}
+
 bool Engine::is_offered(const std::string& name) {
   attend();
   if (std::unique_lock lock(mutex_); turn_is_free() && queue_.empty()) {
@@ -251,7 +261,8 @@ Clock::time_point Engine::unsent_due() const {
   const auto unsent = queue_.unsent();
   if (!unsent) return Clock::now() + kUnsentDelay;
   if (unsent->may_linger && !overlap_pays_) return unsent->since + kLongestLinger;
-  if (unsent->is_urgent || unsent->bytes >= kUnsentBytes) return Clock::time_point::min();
+  // The peer of a message usually awaits it already.
+  if (is_pair_ || unsent->bytes >= kUnsentBytes) return Clock::time_point::min();
   return unsent->since + kUnsentDelay;
 }
 

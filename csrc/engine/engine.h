@@ -66,6 +66,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // tell that it is absent from their requests. A caller that waits in another set makes up for
   // that.
   void attend();
+  // The global ranks that `request` is known to wait for.
+  std::vector<int> absent_from(const Request& request) const;
   // In a pair: whether the peer has submitted the next message under `name`. It may take several
   // calls to hear of that. Throws once the peer is gone.
   bool is_offered(const std::string& name);
@@ -94,6 +96,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const ContextId context_id_;
   const std::vector<int> members_;
   const int rank_;
+  const bool is_pair_;
   const bool spans_hosts_;  // or else no partial sum is ever rounded
   const bool overlap_pays_;
   const std::shared_ptr<Services> services_;

@@ -23,8 +23,9 @@ std::shared_ptr<Engine> Pairs::with(int peer) {
   }
   if (services_->pairs >= kMost) {
     throw std::invalid_argument(context.explain(
-        Kind::kMessage, "it has " + std::to_string(kMost) +
-                            " peers already, which is the most. Use a collective for so many."));
+        Kind::kMessage,
+        "it has " + std::to_string(kMost) +
+            " peers in all its process sets together, which is the most. Use collectives."));
   }
   // Equal on both ends, and unlike that of any other engine on either.
   const ContextId id = set_.context_id() + (static_cast<ContextId>(context.rank + peer) << 32);
@@ -34,7 +35,8 @@ std::shared_ptr<Engine> Pairs::with(int peer) {
       .members = {std::min(context.rank, peer), std::max(context.rank, peer)},
       .rank = context.rank < peer ? 0 : 1,
       .hosts = {0, 1},
-      .memory = nullptr};
+      .memory = nullptr,
+      .is_pair = true};
   const auto engine = std::make_shared<Engine>(id, membership, services_);
   if (timeout_) engine->set_timeout(*timeout_);
   ++services_->pairs;

@@ -40,6 +40,7 @@ bool Protocol::advance(bool may_open) {
     open_round();
   }
   if (!round_.advance()) return false;
+  has_met_.store(true, std::memory_order_relaxed);
 
   const auto joins = [](const RequestPtr& request) {
     return request->signature.kind == Kind::kJoin;

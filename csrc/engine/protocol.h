@@ -32,7 +32,8 @@ class Protocol {
   // Opens this rank's side of another's round, even with nothing pending.
   void attend();
 
-  // What the rounds so far have told, in global ranks. These two are for any thread.
+  // What the rounds so far have told, in global ranks. These three are for any thread.
+  bool has_met() const { return has_met_.load(std::memory_order_relaxed); }
   std::vector<int> absent_from(const std::string& name) const;
   std::map<std::string, std::vector<int>> summonses() const;
 
@@ -74,7 +75,7 @@ class Protocol {
   mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
-  std::atomic<bool> on_device_ = false;
+  std::atomic<bool> on_device_ = false, has_met_ = false;
   std::uint64_t finished_rounds_ = 0, inline_requests_ = 0;
 };
 

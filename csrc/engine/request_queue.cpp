@@ -66,9 +66,7 @@ bool RequestQueue::empty() const {
 std::optional<RequestQueue::Unsent> RequestQueue::unsent() const {
   const std::scoped_lock lock(mutex_);
   if (unsent_.empty()) return std::nullopt;
-  const Request& first = *unsent_[0];
-  return Unsent{unsent_bytes_, first.submitted, unsent_may_linger_,
-                first.signature.kind == Kind::kMessage};
+  return Unsent{unsent_bytes_, unsent_[0]->submitted, unsent_may_linger_};
 }
 
 void RequestQueue::hurry() {

@@ -25,7 +25,6 @@ class RequestQueue {
     std::size_t bytes;
     Clock::time_point since;
     bool may_linger;  // all of it is the CPU's work, and will be awaited
-    bool is_urgent;   // messages, which a peer usually awaits already
   };
 
   // What a stall report shows of a request.

@@ -75,7 +75,9 @@ void Timeline::submitted(const Request& request) {
   const std::uint64_t pid = known != pids_.end() ? known->second : ++last_pid_;
   if (known == pids_.end()) {
     events = ",\n" + metadata(pid, named(name));
-    if (name.find(kUnnamed) == std::string::npos) pids_.emplace(name, pid);
+    const bool is_numbered =
+        name.find(kUnnamed) != std::string::npos || request.signature.kind == Kind::kMessage;
+    if (!is_numbered) pids_.emplace(name, pid);
   }
   rows_[&request] = {pid, 1};
   append(events + event('B', pid, named("NEGOTIATE_" + kind_text(request.signature))));

@@ -19,7 +19,7 @@ class Work:
         rank to join. From `submit_one` there is only the one result, in no list.
         """
     def then(self, callback: Callable[[Work], object], /) -> None:
-        """Have `callback(self)` called once this is done, on the one thread for such calls."""
+        """Have `callback(self)` called once this is done, on a thread for such calls."""
 
 _Tensors = TypeVar("_Tensors", contravariant=True)
 _Result = TypeVar("_Result", covariant=True)
@@ -202,8 +202,8 @@ def while_waiting(callback: Callable[[list[int]], object], /) -> None:
     They do so at once if their set has a summons, and otherwise 20 times a second.
     """
 
-def after_callbacks(callback: Callable[[], object], /) -> None:
-    """Have it called after those of `Work.then` that are due now."""
+def await_callbacks(seconds: float, /) -> None:
+    """Wait so long at most for those of `Work.then` that are due."""
 
 def hook_before_accumulation(tap: object, /) -> Callable[[Any], None]: ...
 def hook_after_accumulation(tap: object, /) -> Callable[[Any], None]: ...

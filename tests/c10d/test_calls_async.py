@@ -1,6 +1,7 @@
 """Work, futures and the order of calls. `hvd.barrier` holds a rank back, outside of the group."""
 
 import datetime
+import gc
 import time
 import weakref
 
@@ -135,3 +136,31 @@ def test_destroying_a_group_completes_its_work(on_group):
         return tensor.sum().item(), received.tolist()
 
     assert on_group(2, body) == [(200_000, [1, 1])] * 2
+
+
+def test_a_callback_may_wait_for_a_later_future(on_group):
+    def body(torch, dist, rank):
+        def start():
+            return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+        if rank == 1:
+            hvd.barrier()  # so that rank 0's futures end only once its callback is in place
+        first, second = start(), start()
+        both = first.then(lambda done: done.value()[0] + second.wait()[0])
+        if rank == 0:
+            hvd.barrier()
+        return both.wait().item()
+
+    assert on_group(2, body) == [4, 4]
+
+
+def test_a_summed_loss_does_not_keep_its_graph(on_group):
+    def body(torch, dist, rank):
+        leaf = torch.ones(3, requires_grad=True)
+        alive = weakref.ref(leaf)
+        dist.all_reduce(leaf.sum(), async_op=True).wait()
+        del leaf
+        gc.collect()
+        return alive() is None
+
+    assert on_group(2, body) == [True, True]

@@ -1,5 +1,6 @@
 """Mismatches, bad arguments, timeouts and dead ranks."""
 
+import signal
 import sys
 import textwrap
 from datetime import timedelta
@@ -195,3 +196,49 @@ def test_a_dead_rank_raises_in_backward_and_in_every_wait(tmp_path):
     (tmp_path / "script.py").write_text(textwrap.dedent(source))
     result = mpi.run([sys.executable, "script.py"], None, 120, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "raised True\n" * 4), result.stderr
+
+
+def test_a_signal_handler_may_use_the_group_while_a_wait_is_interrupted(on_group):
+    def body(torch, dist, rank):
+        def handler(*_):
+            hvd.barrier()
+            dist.barrier()
+
+        tensor = torch.ones(1)
+        if rank == 1:
+            hvd.barrier()
+            dist.all_reduce(tensor)
+            dist.barrier()
+            return tensor.item()
+        work = dist.all_reduce(tensor, async_op=True)
+        before = signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        work.wait()
+        signal.signal(signal.SIGALRM, before)
+        return tensor.item()
+
+    assert on_group(2, body) == [2, 2]
+
+
+def test_destroying_in_a_finally_lets_the_exception_out(on_group):
+    def body(torch, dist, rank):
+        if rank == 0:
+            with pytest.raises(ZeroDivisionError):
+                try:
+                    dist.isend(torch.ones(1), 1)
+                    print(1 / rank)
+                finally:
+                    dist.destroy_process_group()
+
+    on_group(2, body)
+
+
+def test_a_new_group_waits_for_its_members_by_its_own_timeout(on_group):
+    def body(torch, dist, rank):
+        if rank == 0:
+            with pytest.raises(StallError, match=r"new_group on rank 0: .*and not by rank 1"):
+                dist.new_group([0, 1], timeout=SHORT)
+        hvd.barrier()
+        assert_usable(torch, dist)
+
+    on_group(2, body)

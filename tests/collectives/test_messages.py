@@ -72,7 +72,9 @@ def test_a_mismatch_raises_on_both_ends_and_the_next_message_arrives(on_ranks):
         )
         with pytest.raises(MismatchError, match=shapes):
             exchange(np.ones(3), into)
-        with pytest.raises(MismatchError, match=r"int64 on rank 0; float64 on rank 1. Receive into"):
+        with pytest.raises(
+            MismatchError, match=r"int64 on rank 0; float64 on rank 1. Receive into"
+        ):
             exchange(np.ones(4, "int64"), into)
         assert not into.any()
         exchange(np.ones(4), into)
@@ -93,7 +95,9 @@ def test_bad_arguments_are_refused_at_once(on_ranks):
                 call(x, 1 - rank, -1)
             with pytest.raises(TypeError, match="tag is 'a'"):
                 call(x, 1 - rank, "a")
-        with pytest.raises(ValueError, match="read-only"):
+        with pytest.raises(
+            ValueError, match=r"recv on rank .: the array is read-only. Pass a copy\."
+        ):
             hvd.recv(np.broadcast_to(x, 1), 1 - rank)
         return hvd.recv(x, 0).item() if rank else hvd.send(x * 5, 1)
 
@@ -131,6 +135,24 @@ def test_a_last_message_arrives_and_a_later_one_names_who_left(on_ranks):
     on_ranks(3, body)
 
 
+def test_a_send_to_a_receiver_that_has_given_up_fails(on_ranks):
+    def body():
+        some, _ = among_members((0, 1))
+        if hvd.rank() == 1:
+            some._engine.set_timeout(0.1)
+            with pytest.raises(StallError):
+                hvd.recv(np.zeros(1), 0, process_set=some)
+        hvd.barrier()
+        if hvd.rank() == 0:
+            time.sleep(0.1)  # the news and the barrier take different ways
+            with pytest.raises(StallError, match="rank 1 gave up"):
+                hvd.send(np.ones(1), 1, process_set=some)
+        hvd.barrier()
+        hvd.shutdown()
+
+    on_ranks(2, body)
+
+
 def test_an_offer_is_seen_until_it_is_received(on_ranks):
     def body():
         engine = hvd.global_process_set._engine
@@ -149,7 +171,7 @@ def test_an_offer_is_seen_until_it_is_received(on_ranks):
 
 def among_members(ranks):
     world = hvd._runtime.current_world()
-    registered = world.add_set_among_members(ranks)
+    registered = world.add_set_among_members(ranks, hvd.global_process_set._engine)
     return registered.bind(hvd.ProcessSet(ranks)), lambda: world.remove_set(registered)
 
 

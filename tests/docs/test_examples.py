@@ -14,7 +14,11 @@ import horovod.torch
 import hvd
 from tests.harness.docs import PAGES, examples
 
-PROGRAMS = {"api": 3, "torch-distributed": 2, "launching": None}  # by the number of ranks that mpiexec starts
+PROGRAMS = {
+    "api": 3,
+    "torch-distributed": 2,
+    "launching": None,
+}  # by the number of ranks that mpiexec starts
 ON_A_GPU = "gpu"  # run by tests/gpu/test_programs.py
 ON_AN_ENGINE = "ray-and-spark"  # run by tests/executors
 

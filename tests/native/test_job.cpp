@@ -94,6 +94,32 @@ class Call {
   std::vector<float> in_, out_, expected_;
 };
 
+// Round the ring. The receiver first sees the offer, as one that takes any source would.
+void pass_messages(Engine& engine, const std::vector<int>& members, int rows) {
+  const auto start = [&](int from, int to) {
+    const int peer = members[from == engine.rank() ? to : from];
+    const std::shared_ptr<Engine> pair = engine.pairs().with(peer);
+    const std::vector<int> ends{std::min(members[from], members[to]),
+                                std::max(members[from], members[to])};
+    auto call = std::make_unique<Call>(Kind::kBroadcast, rows, ends[0] == members[from] ? 0 : 1,
+                                       ends, pair->rank());
+    call->request->signature.kind = Kind::kMessage;
+    call->request->name = "from " + std::to_string(from);
+    while (to == engine.rank() && !pair->is_offered(call->request->name)) {
+      std::this_thread::sleep_for(100us);
+    }
+    pair->submit(call->request);
+    pair->progress_in_background();
+    return std::pair(pair, std::move(call));
+  };
+  const int rank = engine.rank(), size = engine.size();
+  for (const auto& [pair, call] :
+       {start(rank, (rank + 1) % size), start((rank + size - 1) % size, rank)}) {
+    pair->wait(*call->request, [] {});
+    call->verify();
+  }
+}
+
 void work(Engine& engine, const std::vector<int>& members, unsigned seed) {
   Random common(seed), own(seed + 1 + engine.rank());
   for (int batch = 0; batch < kBatches; ++batch) {
@@ -113,6 +139,7 @@ void work(Engine& engine, const std::vector<int>& members, unsigned seed) {
       if (own.below(8) == 0) engine.wait_in_background(call->request, [] {});
       if (own.below(4) == 0) std::this_thread::sleep_for(own.below(3000) * 1us);
     }
+    if (engine.size() > 1) pass_messages(engine, members, common.below(1 << common.below(16)));
     const std::jthread second_waiter([&] { engine.wait(*calls.back()->request, [] {}); });
     for (const auto& call : calls) {
       engine.wait(*call->request, [] {});

@@ -13,6 +13,7 @@
 
 #include "bindings/python/adapter.h"
 #include "bindings/python/bindings.h"
+#include "bindings/python/callbacks.h"
 #include "bindings/python/fast_call.h"
 #include "bindings/python/gil.h"
 #include "bindings/python/work.h"
@@ -188,7 +189,7 @@ void bind_engine(py::module_& module) {
 
   module.def("find_adapters_with", Adapter::find_with);
   module.def("while_waiting", Work::while_waiting);
-  module.def("after_callbacks", Work::after_callbacks);
+  module.def("await_callbacks", [](double seconds) { Callbacks::await_all(Seconds(seconds)); });
   module.def("check_adasum", check_adasum);
 }
 

@@ -61,7 +61,10 @@ class Operands::Reader {
     const bool gathers_later = gathers(kind_) && !output && !manner_.blocking;
     const Tensor::Use written = manner_.exclusive ? kOwn : kWrite;
     const Tensor::Use use = in_place ? written : gathers_later ? kGatherLater : kRead;
-    pair.input.read(name_of(kind_), input, use, layout, streams_);
+    const std::string_view operation = kind_ != Kind::kMessage ? name_of(kind_)
+                                       : in_place              ? "recv"
+                                                               : "send";
+    pair.input.read(operation, input, use, layout, streams_);
     if (manner_.flat) layout.flatten();
     pair.is_callers = static_cast<bool>(output);
     const bool will_be_refused = splits_rows && layout.shape.empty();

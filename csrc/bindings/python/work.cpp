@@ -3,12 +3,11 @@
 #include <pybind11/stl.h>
 
 #include <chrono>
-#include <condition_variable>
 #include <deque>
 #include <utility>
 
+#include "bindings/python/callbacks.h"
 #include "bindings/python/gil.h"
-#include "common/fork.h"
 
 namespace py = pybind11;
 
@@ -47,52 +46,6 @@ class Orphans {
   };
 
   std::deque<Orphan> kept_;
-};
-
-// For the same reason, Python's callbacks have a thread of their own. It starts at the first, and
-// sleeps while there is none to call. Never destroyed.
-class CallbackThread {
- public:
-  // These two need the GIL.
-  static bool has_started() { return thread != nullptr; }
-  static CallbackThread& instance() {
-    if (thread == nullptr) {
-      thread = new CallbackThread;
-      const py::cpp_function serve([] { thread->serve(); });
-      py::module_::import("threading")
-          .attr("Thread")(py::arg("target") = serve, py::arg("name") = "hvd callbacks",
-                          py::arg("daemon") = true)
-          .attr("start")();
-    }
-    return *thread;
-  }
-
-  // Takes over a reference. For any thread, with or without the GIL.
-  void post(py::handle callback) {
-    const std::scoped_lock lock(mutex_);
-    ready_.push_back(callback);
-    posted_.notify_one();
-  }
-
- private:
-  [[noreturn]] void serve() {
-    for (;;) {
-      py::handle next;
-      without_gil([&] {
-        std::unique_lock lock(mutex_);
-        posted_.wait(lock, [&] { return !ready_.empty(); });
-        next = ready_.front();
-        ready_.pop_front();
-      });
-      call_unraisably(next);
-      next.dec_ref();
-    }
-  }
-
-  static inline CallbackThread* thread = nullptr;
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::deque<py::handle> ready_;
 };
 
 // Sooner, and a usual wait for a slower rank runs Python; later, and so does a summons in another
@@ -134,21 +87,13 @@ void Work::while_waiting(py::object callback) {
   std::exchange(waiting_callback, callback.release()).dec_ref();
 }
 
-void Work::after_callbacks(py::object callback) {
-  if (CallbackThread::has_started() && !is_forked_child()) {
-    CallbackThread::instance().post(callback.release());
-  } else {
-    callback();
-  }
-}
-
 void Work::between_turns() const {
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   if (!waiting_callback || engine_->is_interrupted()) return;
   const Protocol& protocol = engine_->protocol();
   if (Clock::now() - request_->submitted >= kLongWait || !protocol.summonses().empty()) {
-    waiting_callback(protocol.absent_from(request_->name));
+    waiting_callback(engine_->absent_from(*request_));
   }
 }
 
@@ -171,8 +116,8 @@ py::object Work::wait() {
 }
 
 void Work::then(py::object callback) const {
-  CallbackThread& thread = CallbackThread::instance();
-  request_->when_done([&thread, owned = callback.release()] { thread.post(owned); });
+  Callbacks& callbacks = Callbacks::instance();
+  request_->when_done([&callbacks, owned = callback.release()] { callbacks.post(owned); });
   engine_->hurry();
 }
 

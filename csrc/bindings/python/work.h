@@ -36,10 +36,8 @@ class Work {
   // `wait`, for the only holder of this work, once.
   pybind11::object run() const;
 
-  // Has `callback()` called on the callback thread, once the request is done.
+  // Has `callback()` called on a thread for callbacks, once the request is done.
   void then(pybind11::object callback) const;
-  // Has `callback()` called after all that are due now.
-  static void after_callbacks(pybind11::object callback);
 
  private:
   void await_success() const;

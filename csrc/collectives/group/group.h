@@ -39,6 +39,7 @@ struct Membership {
   int rank;                              // this process's position among them
   std::vector<int> hosts;                // for each member; equal where memory is shared
   std::shared_ptr<SharedMemory> memory;  // if another member shares this one's host
+  bool is_pair = false;                  // for the messages between two members of a set
 
   static constexpr int kChannels = 2;
 };

@@ -26,7 +26,7 @@ class NumPyAdapter:
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         flags, dtype = value.flags, value.dtype
         if written and not flags.writeable:
-            problem = f"the array is read-only. Pass a copy, or call {operation} out of place."
+            problem = f"the array is read-only. Pass a copy{_or_out_of_place(operation)}."
             raise ValueError(explain(operation, problem))
         if dtype.hasobject:
             problem = (
@@ -84,7 +84,9 @@ class ScalarAdapter(NumPyAdapter):
 
     def buffer(self, operation: str, value: Any, written: bool) -> Any:
         if written:
-            problem = f"{value!r} cannot change in place. Call {operation} out of place."
+            problem = (
+                f"{value!r} cannot change in place. Pass an array{_or_out_of_place(operation)}."
+            )
             raise ValueError(explain(operation, problem))
         return super().buffer(operation, np.array(value), written=False)
 
@@ -93,3 +95,7 @@ class ScalarAdapter(NumPyAdapter):
 
     def is_floating(self, value: Any) -> bool:
         return False  # so that compression, which would save nothing, leaves it alone
+
+
+def _or_out_of_place(operation: str) -> str:
+    return "" if operation == "recv" else f", or call {operation} out of place"

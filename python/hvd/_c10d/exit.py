@@ -14,6 +14,4 @@ def quiet_threads() -> None:
     for thread in threading.enumerate():
         if thread.name == "hvd recv":
             thread.join(_PATIENCE_SECONDS)
-    have_run = threading.Event()
-    _core.after_callbacks(have_run.set)
-    have_run.wait(_PATIENCE_SECONDS)
+    _core.await_callbacks(_PATIENCE_SECONDS)

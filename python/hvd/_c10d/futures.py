@@ -38,7 +38,7 @@ class Promise:
     def arrange(self, caller: FrameType | None) -> None:
         """See that nobody waits for the future in vain. `caller` is who asked for it."""
         if this_thread.runs_callbacks:
-            self.keep()  # this callback may wait for it, and no other runs until it ends
+            self.keep()  # this callback may wait for it, and the next would be held back
         elif torch._C._current_graph_task_id() != -1:
             # DDP would wait in C++, deaf to Ctrl-C, for a progress thread that polls at leisure.
             torch.autograd.Variable._execution_engine.queue_callback(self.keep)

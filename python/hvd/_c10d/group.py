@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="override, assignment"
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -58,7 +59,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, *how: Any, **named: Any) -> Work:
         tensors = listed(tensors)
         work = self._start(reductions.all_reduce, tensors, [], options(how, named, "op"))
-        if work.on_settled is not None and len(tensors) == 1 and tensors[0].numel() == 1:
+        if work.on_settled is not None and _is_bare_scalar(tensors):
             self._scalar_sums.append(work)
         return work
 
@@ -165,9 +166,12 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         if self._close is None:
             return
-        self._wait_for_pending_works()
+        # In a `finally`, the others may never answer, and a wait would hide the exception.
+        failure = sys.exc_info()[1]
+        if failure is None or (isinstance(failure, SystemExit) and not failure.code):
+            self._wait_for_pending_works()
         with suppress(RuntimeError):
-            Work.of_all("shutdown", self._pending.of_kind("receive")).wait(_LAST_RECEIVES)
+            Work.of_all("shutdown", list(self._pending.uses.copy())).wait(_LAST_RECEIVES)
         self._end(aborted=False)
 
     def abort(self) -> None:
@@ -204,3 +208,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
+
+
+def _is_bare_scalar(tensors: list[Tensor]) -> bool:
+    """Whether keeping them keeps no graph and no larger tensor."""
+    if len(tensors) != 1 or tensors[0].numel() != 1:
+        return False
+    return not tensors[0].requires_grad and tensors[0]._base is None

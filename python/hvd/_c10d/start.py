@@ -2,12 +2,14 @@
 
 import atexit
 import functools
+import math
 from typing import Any
 
 from hvd._c10d.exit import quiet_threads
 from hvd._c10d.group import ProcessGroup
 from hvd._c10d.init_method import take_bootstrap
 from hvd._runtime import World, separate, worlds
+from hvd.exceptions import HorovodInternalError
 
 _default: World | None = None
 
@@ -36,7 +38,14 @@ def create_group(options: Any) -> ProcessGroup:
 
 def _group_within(world: World, ranks: tuple[int, ...], options: Any) -> ProcessGroup:
     worlds.refuse_forked_child("new_group")
-    added = world.add_set_among_members(ranks)
+    meeting = world.sets[1].engine
+    assert meeting is not None
+    meeting.set_timeout(options.timeout.total_seconds() or math.inf)
+    try:
+        added = world.add_set_among_members(ranks, meeting)
+    except HorovodInternalError as failure:
+        problem = f"not all of the ranks {list(ranks)} have come. Call it on each. {failure}"
+        raise type(failure)(f"new_group on rank {world.rank}: {problem}") from None
     assert added.engine is not None
 
     def close(aborted: bool) -> None:

@@ -48,7 +48,7 @@ class Work(dist.Work):
         self._handle = handle
         self._tensors = tensors
         self._finish = finish
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may wait for it too
         self._stream = stream_of(tensors)
         self._copied: torch.cuda.Event | None = None
         self._promise: Promise | None = None
@@ -139,6 +139,8 @@ class Work(dist.Work):
             if not handle.done():
                 raise  # from a signal handler
             self.failure = failure
+        if self._handle is None:
+            return  # a signal handler has done the rest
         if self._stream is not None:
             self._copied = self._stream.record_event()
         self._handle = self._finish = None

@@ -23,7 +23,7 @@ fresh_starts: list[Callable[[], None]] = []
 # `hvd.elastic` adds one, which takes a newcomer's objection to the others and never returns.
 objectors: list[Callable[[str], None]] = []
 
-_SUBMITS = "submit", "run", "submit_one", "run_one"
+_SUBMITS = "submit", "run", "submit_one", "run_one", "pair_with"
 
 _carried: list[RegisteredSet] | None = None  # while this process forms a world as a survivor
 _exchange = functools.partial(allgather_object, name="hvd.recovery")

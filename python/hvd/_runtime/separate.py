@@ -33,10 +33,10 @@ def meet_in_store(operation: str, store: object, rank: int, size: int, seconds: 
 
 
 def start(bootstrap: Bootstrap) -> World:
-    """A world whose set 0 is that of all its ranks."""
+    """A world with two sets of all its ranks: 0 for the program, and 1 for making further sets."""
     world = worlds.start(bootstrap, worlds.apply_settings())
     try:
-        world.add_set(range(world.size), bootstrap.allgather)
+        world.add_sets([tuple(range(world.size))] * 2, bootstrap.allgather)
     except BaseException:
         end(world, waits=False)
         raise

@@ -98,11 +98,9 @@ class World:
     def add_set(self, ranks: Sequence[int], allgather: Allgather) -> RegisteredSet:
         return self.add_sets([tuple(ranks)], allgather)[0]
 
-    def add_set_among_members(self, ranks: Sequence[int]) -> RegisteredSet:
-        """`add_set`, in which the other ranks take no part."""
-        everyone = self.sets[0].engine
-        assert everyone is not None
-        return self.add_set(ranks, partial(allgather_among, everyone, ranks))
+    def add_set_among_members(self, ranks: Sequence[int], within: _core.Engine) -> RegisteredSet:
+        """`add_set`, by messages `within` a set that has these ranks. Others take no part."""
+        return self.add_set(ranks, partial(allgather_among, within, ranks))
 
     def add_sets(self, sets: Sequence[Ranks], allgather: Allgather) -> list[RegisteredSet]:
         """Start an engine for each set, in its order of ranks. Another may have the same ones.

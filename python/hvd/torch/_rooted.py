@@ -79,7 +79,10 @@ def scatter(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`hvd.scatter`. Its gradient is the gathered gradients on the root, and zeros elsewhere."""
+    """`hvd.scatter`. Its gradient is the gathered gradients on the root, and zeros elsewhere.
+
+    If the root's tensor requires a gradient, so must the others'.
+    """
     if not is_recorded(tensor):
         return _collectives.scatter(tensor, root_rank, name, process_set, out=out)
     refuse_out("scatter", out)

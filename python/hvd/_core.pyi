@@ -19,7 +19,10 @@ class Work:
         rank to join. From `submit_one` there is only the one result, in no list.
         """
     def then(self, callback: Callable[[Work], object], /) -> None:
-        """Have `callback(self)` called once this is done, on a thread for such calls."""
+        """Have `callback(self)` called once this is done, on a thread for such calls.
+
+        Where no core is spare, it still lingers until a rank waits, calls `done` or goes idle.
+        """
 
 _Tensors = TypeVar("_Tensors", contravariant=True)
 _Result = TypeVar("_Result", covariant=True)

@@ -118,7 +118,7 @@ py::object Work::wait() {
 void Work::then(py::object callback) const {
   Callbacks& callbacks = Callbacks::instance();
   request_->when_done([&callbacks, owned = callback.release()] { callbacks.post(owned); });
-  engine_->hurry();
+  engine_->progress_in_background();
 }
 
 }  // namespace hvd

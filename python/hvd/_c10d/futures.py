@@ -35,15 +35,18 @@ class Promise:
         self._unkept = [(settle, trigger)]  # whichever thread pops it runs the callbacks
         self._kept = threading.Event()
 
-    def arrange(self, caller: FrameType | None) -> None:
-        """See that nobody waits for the future in vain. `caller` is who asked for it."""
+    def arrange(self, caller: FrameType | None) -> bool:
+        """Whether this thread will wait for the work by itself. `caller` asked for the future."""
         if this_thread.runs_callbacks:
             self.keep()  # this callback may wait for it, and the next would be held back
-        elif torch._C._current_graph_task_id() != -1:
-            # DDP would wait in C++, deaf to Ctrl-C, for a progress thread that polls at leisure.
-            torch.autograd.Variable._execution_engine.queue_callback(self.keep)
-            if caller is not None and caller.f_code.co_name != "_engine_run_backward":
-                this_thread.hook = self
+            return True
+        if torch._C._current_graph_task_id() == -1:
+            return False
+        # DDP would wait in C++, deaf to Ctrl-C, for a progress thread that polls at leisure.
+        torch.autograd.Variable._execution_engine.queue_callback(self.keep)
+        if caller is not None and caller.f_code.co_name != "_engine_run_backward":
+            this_thread.hook = self
+        return True
 
     def keep(self) -> None:
         """Wait for the work, and complete the future unless another thread is doing so."""

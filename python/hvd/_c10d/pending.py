@@ -71,5 +71,6 @@ class Pending:
         if not self._to_check:
             self._to_check = list(self.uses.copy())
         for work in self._to_check[:2]:
-            work.is_completed()
+            if not work.settles_itself:
+                work.is_completed()
         del self._to_check[:2]

@@ -42,6 +42,7 @@ class Work(dist.Work):
         self.label = label
         self.failure: Exception | None = None
         self.is_heeded = False  # the caller has had the failure, or has a future that will
+        self.settles_itself = False  # so a poll would only hurry it
         self.on_settled: Callable[[Work], object] | None = None
         self.patience: timedelta | None = None  # for a `wait` that names none
         self.source: Callable[[], int] | None = None
@@ -78,8 +79,8 @@ class Work(dist.Work):
         if self._promise is None:
             self.is_heeded = True
             self._promise = Promise(self._tensors, self.settle, self.result)
-            self._promise.arrange(sys._getframe().f_back)
-            self.when_settled(self._promise.keep)
+            will_be_awaited = self._promise.arrange(sys._getframe().f_back)
+            self.when_settled(self._promise.keep, hurries=not will_be_awaited)
         return self._promise.future
 
     def is_completed(self) -> bool:
@@ -117,7 +118,9 @@ class Work(dist.Work):
         if self._copied is not None and self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_event(self._copied)
 
-    def when_settled(self, callback: Callable[[], object] = lambda: None) -> None:
+    def when_settled(
+        self, callback: Callable[[], object] = lambda: None, *, hurries: bool = True
+    ) -> None:
         """Have it settled even if nobody waits, and then `callback` called."""
 
         def on_done(_: object) -> None:
@@ -126,8 +129,11 @@ class Work(dist.Work):
 
         if (handle := self._handle) is None:
             callback()
-        else:
-            handle.then(on_done)
+            return
+        self.settles_itself = True
+        handle.then(on_done)
+        if hurries:
+            handle.done()
 
     def _collect(self, handle: Handle) -> None:
         try:

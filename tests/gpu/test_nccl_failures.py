@@ -347,11 +347,13 @@ def body(gpu):
     hvd.allreduce(array)
     if hvd.rank() == 1:
         runtime.controls.nccl_network_fault = 1
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        # Not by a signal, after which the other rank is now and then ended too.
+        threading.Timer(0.3, os._exit, (1,)).start()
     try:
         hvd.allreduce(array)
     except hvd.HorovodInternalError as error:
-        print(error, runtime.controls.nccl_communicators, flush=True)
+        # After a death, the launcher may cut into a rank's output.
+        pathlib.Path(sys.argv[2]).write_text(f"{error} {runtime.controls.nccl_communicators}")
     os._exit(0)
 
 hvd.init()
@@ -361,14 +363,24 @@ Backend(pathlib.Path(sys.argv[1])).run(body)
 
 
 @pytest.mark.own_job
-def test_a_dead_peer_raises_where_the_launcher_lets_the_others_live(simulator):
+def test_a_dead_peer_raises_where_the_launcher_lets_the_others_live(simulator, tmp_path):
     launcher, *rest = mpi.python_on(2)
     if (
         "HYDRA"
         not in subprocess.run([launcher, "--version"], capture_output=True, text=True).stdout
     ):
         pytest.skip("only MPICH's launcher can be told to")
-    command = [launcher, "-disable-auto-cleanup", *rest, "-c", SURVIVOR, str(simulator)]
+    report = tmp_path / "report"
+    report.touch()
+    command = [
+        launcher,
+        "-disable-auto-cleanup",
+        *rest,
+        "-c",
+        SURVIVOR,
+        str(simulator),
+        str(report),
+    ]
     result = mpi.run(command, {"HVD_GPU": "nccl", "HVD_NCCL_LIBRARY": simulator})
-    assert "remote process exited" in result.stdout, result.stderr
-    assert "without NCCL. 0" in result.stdout
+    assert "remote process exited" in report.read_text(), result.stderr
+    assert "without NCCL. 0" in report.read_text()

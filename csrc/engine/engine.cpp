@@ -90,7 +90,7 @@ Engine::Engine(ContextId context_id, const Membership& membership,
 
 void Engine::set_timeout(Seconds timeout) {
   demands_.timeout = timeout;
-  pairs_.set_timeout(timeout);
+  for (const auto& pair : pairs_.all()) pair->set_timeout(timeout);
 }
 
 void Engine::submit(const RequestPtr& request) {

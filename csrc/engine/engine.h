@@ -46,6 +46,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // A request that has waited this long closes the set, or the pair.
   void set_timeout(Seconds timeout);
+  Seconds timeout() const { return demands_.timeout; }
 
   // Never completes the request: follow it with `wait` or `progress_in_background`. Throws for a
   // bad argument.

@@ -38,7 +38,7 @@ std::shared_ptr<Engine> Pairs::with(int peer) {
       .memory = nullptr,
       .is_pair = true};
   const auto engine = std::make_shared<Engine>(id, membership, services_);
-  if (timeout_) engine->set_timeout(*timeout_);
+  engine->set_timeout(set_.timeout());
   ++services_->pairs;
   return engines_[peer] = engine;
 }
@@ -49,12 +49,6 @@ std::vector<std::shared_ptr<Engine>> Pairs::all() const {
   engines.reserve(engines_.size());
   for (const auto& [peer, engine] : engines_) engines.push_back(engine);
   return engines;
-}
-
-void Pairs::set_timeout(Seconds timeout) {
-  const std::scoped_lock lock(mutex_);
-  timeout_ = timeout;
-  for (const auto& [peer, engine] : engines_) engine->set_timeout(timeout);
 }
 
 void Pairs::stop(const std::string& reason) {

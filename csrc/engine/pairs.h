@@ -30,8 +30,7 @@ class Pairs {
   std::shared_ptr<Engine> with(int peer);
   std::vector<std::shared_ptr<Engine>> all() const;
 
-  // These hold for later pairs too.
-  void set_timeout(Seconds timeout);
+  // Refuses later pairs too.
   void stop(const std::string& reason);
 
  private:
@@ -40,7 +39,6 @@ class Pairs {
   const std::shared_ptr<Services> services_;
   mutable std::mutex mutex_;
   std::map<int, std::shared_ptr<Engine>> engines_;
-  std::optional<Seconds> timeout_;
   std::optional<std::string> stop_reason_;
 };
 

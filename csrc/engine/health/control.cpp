@@ -60,8 +60,9 @@ std::optional<Control::Abort> Control::abort_reason(ContextId set, std::uint64_t
     const auto& [sender, notice] = at->second;
     if (notice.rounds <= round && is_member(sender)) return notice;
   }
+  if (departures_.empty()) return std::nullopt;
   std::vector<int> gone;
-  for (const int rank : departures_.empty() ? members.first(0) : members) {
+  for (const int rank : members) {
     const auto departure = departures_.find(rank);
     if (departure != departures_.end() && departure->second[set] <= round) gone.push_back(rank);
   }

@@ -114,7 +114,7 @@ class Listener:
             return search.start(peer)
         if gone and len(gone) == len(self._peers):
             raise gone[0]
-        if search.seconds and time.monotonic() - search.begun > search.seconds:
+        if time.monotonic() - search.begun > search.seconds:
             others = sorted(self._ranks[peer] for peer in self._peers)
             raise StallError(
                 f"{search.label}: timed out after {search.seconds:g} s, as none of the ranks "

@@ -11,6 +11,7 @@ import torch
 from torch.distributed import TCPStore, default_pg_timeout  # type: ignore[attr-defined]
 
 from hvd._bootstrap import Bootstrap, innermost, network
+from hvd._c10d.options import seconds_of
 from hvd._common import read_settings
 from hvd._runtime import separate
 
@@ -26,7 +27,7 @@ def rendezvous(
 ) -> Iterator[tuple[TCPStore, int, int]]:
     """torch's handler. Groups of other back ends need the store; ours take the bootstrap."""
     _unclaimed.clear()
-    bootstrap = separate.meet_by_launcher(_OPERATION, timeout.total_seconds())
+    bootstrap = separate.meet_by_launcher(_OPERATION, seconds_of(timeout))
     _check_place(url, bootstrap)
     store = _share_store(bootstrap, timeout)
     _unclaimed.append((store, bootstrap))

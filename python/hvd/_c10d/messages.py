@@ -5,6 +5,7 @@ from torch import Tensor
 from hvd import _core
 from hvd._c10d.any_source import Listener, Search
 from hvd._c10d.call import BadArgument, Members, only
+from hvd._c10d.options import seconds_of
 from hvd._c10d.pending import Pending
 from hvd._c10d.tensors import bare
 from hvd._c10d.timeouts import Timeouts
@@ -47,7 +48,7 @@ class Messages:
                 return messages.start_receive(self._engine, buffer, ranks[source], tag, flat=True)
 
         if peer is None:
-            search = Search(label, tag, self._timeouts.default.total_seconds(), start)
+            search = Search(label, tag, seconds_of(self._timeouts.default), start)
             self._listener.add(search)
             handle: Handle = search
         else:

@@ -1,5 +1,6 @@
 """torch's options objects, and the plain arguments that a group's methods take in their place."""
 
+import math
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -8,6 +9,11 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 UNSET = timedelta(milliseconds=-1)
+
+
+def seconds_of(timeout: timedelta) -> float:
+    """torch's zero is no limit."""
+    return timeout.total_seconds() or math.inf
 
 
 def options(values: tuple[Any, ...], named: dict[str, Any], *names: str) -> Any:

@@ -2,12 +2,12 @@
 
 import atexit
 import functools
-import math
 from typing import Any
 
 from hvd._c10d.exit import quiet_threads
 from hvd._c10d.group import ProcessGroup
 from hvd._c10d.init_method import take_bootstrap
+from hvd._c10d.options import seconds_of
 from hvd._runtime import World, separate, worlds
 from hvd.exceptions import HorovodInternalError
 
@@ -23,7 +23,7 @@ def create_group(options: Any) -> ProcessGroup:
     if ranks and _default is not None:
         return _group_within(_default, ranks, options)
     operation = "new_group" if ranks else "init_process_group"
-    store, seconds = options.store, options.timeout.total_seconds()
+    store, seconds = options.store, seconds_of(options.timeout)
     bootstrap = take_bootstrap(store, is_for_default=not ranks) or separate.meet_in_store(
         operation, store, options.group_rank, options.group_size, seconds
     )
@@ -40,7 +40,7 @@ def _group_within(world: World, ranks: tuple[int, ...], options: Any) -> Process
     worlds.refuse_forked_child("new_group")
     meeting = world.sets[1].engine
     assert meeting is not None
-    meeting.set_timeout(options.timeout.total_seconds() or math.inf)
+    meeting.set_timeout(seconds_of(options.timeout))
     try:
         added = world.add_set_among_members(ranks, meeting)
     except HorovodInternalError as failure:

@@ -4,6 +4,7 @@ import threading
 from datetime import timedelta
 
 from hvd import _core
+from hvd._c10d.options import seconds_of
 from hvd._c10d.work import Work
 
 
@@ -35,4 +36,4 @@ class Timeouts:
 
     def _apply(self) -> None:
         timeout = max(self._of_calls.values(), default=self.default)
-        self._engine.set_timeout(timeout.total_seconds() or float("inf"))  # torch's zero is none
+        self._engine.set_timeout(seconds_of(timeout))

@@ -1,7 +1,6 @@
 """Worlds apart from that of `init`, so that either may start first, end first and start again."""
 
 import dataclasses
-import math
 import time
 
 from hvd._bootstrap import Bootstrap, connect, connect_through, this_worker
@@ -61,5 +60,5 @@ def end(world: World, *, waits: bool) -> None:
 def _meeting_settings(operation: str, seconds: float) -> Settings:
     worlds.refuse_forked_child(operation)
     settings = worlds.apply_settings()
-    limit = min(seconds or math.inf, settings.stall_shutdown_seconds)  # torch's zero is none
+    limit = min(seconds, settings.stall_shutdown_seconds)
     return dataclasses.replace(settings, stall_shutdown_seconds=limit)

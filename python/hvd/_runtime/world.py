@@ -1,6 +1,7 @@
 """Ranks that have found each other, and their process sets. A process may be in several worlds."""
 
 import secrets
+import socket
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,8 +47,10 @@ class World:
         if bootstrap.size > 1:
             raise_descriptor_limit()
         token, place = secrets.token_hex(12), (bootstrap.host, settings.host)
-        own = token, place, allowed_cores(), settings.common(), gpu.probe()
-        tokens, places, cores, commons, problems = zip(*bootstrap.allgather(own), strict=True)
+        name = settings.host or socket.gethostname()
+        own = token, place, name, allowed_cores(), settings.common(), gpu.probe()
+        everyone = zip(*bootstrap.allgather(own), strict=True)
+        tokens, places, names, cores, commons, problems = everyone
         for variable in commons[0]:
             values = {rank: common[variable] for rank, common in enumerate(commons)}
             mend = f"Set it alike on all ranks (mpirun -x {variable})."
@@ -59,6 +62,7 @@ class World:
         self.rank, self.size = bootstrap.rank, bootstrap.size
         # For each rank, the lowest rank on its host.
         self.hosts = tuple(first_ranks.setdefault(place, rank) for rank, place in enumerate(places))
+        self.host_names = _distinct_names({host: names[host] for host in self.hosts})
         self.token: str = tokens[0]  # random, and the same on all ranks
         # Hosts that HVD_HOST makes of one machine share its cores.
         on_host = [cores[rank] for rank, (host, _) in enumerate(places) if host == bootstrap.host]
@@ -194,3 +198,9 @@ class World:
         if outlives_peers or self.core.ended_cleanly():
             self.bootstrap.close()
         return True
+
+
+def _distinct_names(names: Mapping[int, str]) -> dict[int, str]:
+    """By each host's lowest rank. Containers may share a name, and then get that rank too."""
+    uses = Counter(names.values())
+    return {host: name if uses[name] == 1 else f"{name}#{host}" for host, name in names.items()}

@@ -2,10 +2,10 @@
 
 import argparse
 import importlib.util
-import re
 from collections.abc import Callable, Sequence
 
 from hvd._common import ALGORITHMS, GPU_SETTINGS
+from hvd.bench._arguments import at_least, size
 from hvd.bench._arrays import DEVICES, DTYPES
 from hvd.bench._workloads import COLLECTIVES, OPS
 
@@ -32,8 +32,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if needed and importlib.util.find_spec(module) is None:
             parser.error(f"that needs {module}, which hvd's `{extra}` extra installs")
     options.sizes = [options.minbytes]
-    while (size := _next_size(options.sizes[-1], options)) <= options.maxbytes:
-        options.sizes.append(size)
+    while (following := _next_size(options.sizes[-1], options)) <= options.maxbytes:
+        options.sizes.append(following)
         if len(options.sizes) > 10_000:
             parser.error("that is over 10,000 sizes; take larger steps")
     return options
@@ -59,22 +59,22 @@ def _parser() -> argparse.ArgumentParser:
         default="allreduce",
         help=f"a LIST of {', '.join(COLLECTIVES)} (default: allreduce)",
     )
-    add("-b", "--minbytes", type=_size, default=4, metavar="SIZE", help="first size (default: 4)")
-    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (default: 64M)")
+    add("-b", "--minbytes", type=size, default=4, metavar="SIZE", help="first size (default: 4)")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help="last size (default: 64M)")
     steps = parser.add_mutually_exclusive_group().add_argument
     steps(
         "-f",
         "--stepfactor",
-        type=_at_least(2),
+        type=at_least(2),
         default=4,
         metavar="N",
         help="factor between sizes (default: 4)",
     )
-    steps("-i", "--stepbytes", type=_size, metavar="SIZE", help="fixed step between sizes")
+    steps("-i", "--stepbytes", type=size, metavar="SIZE", help="fixed step between sizes")
     add(
         "-n",
         "--iters",
-        type=_at_least(1),
+        type=at_least(1),
         default=20,
         metavar="N",
         help="timed calls (default: 20)",
@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "-w",
         "--warmup_iters",
-        type=_at_least(0),
+        type=at_least(0),
         default=5,
         metavar="N",
         help="calls before those (default: 5)",
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "-r",
         "--root",
-        type=_at_least(0),
+        type=at_least(0),
         default=0,
         metavar="RANK",
         help="of broadcast (default: 0)",
@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "-c",
         "--check",
-        type=_at_least(0),
+        type=at_least(0),
         default=1,
         metavar="N",
         help="0 skips counting wrong elements",
@@ -124,23 +124,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _next_size(size: int, options: argparse.Namespace) -> int:
     return int(size + options.stepbytes if options.stepbytes else size * options.stepfactor)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]?)(?:i?b)?", text.strip().lower())
-    size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
-    if size < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is no size; write one like 4096, 64K or 1.5G")
-    return size
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is no whole number from {least} up")
-        return int(text)
-
-    return convert
 
 
 def _list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:

@@ -1,10 +1,8 @@
 """hvd-bench's entry point: runs the sweep on every rank, and reports from rank 0."""
 
 import argparse
-import contextlib
 import itertools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +11,8 @@ from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
 from hvd._core import __version__
 from hvd.bench import _arrays, _options, _report
+from hvd.bench._arguments import output_problem
+from hvd.bench._console import refuse, say
 from hvd.bench._measure import Row, measure
 from hvd.bench._workloads import Workload
 from hvd.exceptions import HorovodInternalError
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     own_problem = _choose_device(options) or (_problem(options) if _runtime.rank() == 0 else None)
     problem = next(filter(None, _collectives.allgather_object(own_problem)), None)
     if problem:
-        return _refuse(problem, _runtime.rank())
+        return refuse(problem, _runtime.rank())
 
     rank, settings = _runtime.rank(), _runtime.require_world("hvd-bench").settings
     options.algorithm = options.algorithm or [settings.algorithm]
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     title = "hvd {version}, {ranks} ranks on {hosts} host(s), {mpi}, {vector_path}".format(**setup)
     if options.device != "cpu":
         title += ", {device}".format(**setup)
-    _say(f"# {title}")
+    say(f"# {title}")
     rows: list[Row] = []
     try:
         for row in _sweep(options):
@@ -46,18 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rank == 0:
         _conclude(options, setup, title, rows)
     if problem:
-        return _refuse(problem, rank)
+        return refuse(problem, rank)
     _collectives.barrier()
     return 1 if _count_wrong(rows) else 0
-
-
-def _refuse(problem: str, rank: int) -> int:
-    if rank == 0:
-        print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
-    if _runtime.is_initialized():
-        with contextlib.suppress(HorovodInternalError):
-            _collectives.barrier()  # the first rank to exit ends the job
-    return 2
 
 
 def _count_wrong(rows: Sequence[Row]) -> int:
@@ -94,12 +85,7 @@ def _problem(options: argparse.Namespace) -> str | None:
         return f"-r {options.root} is no rank; there are {_runtime.size()}"
     if options.mpi and not _runtime.mpi_enabled():
         return "--mpi needs an MPI library, and a job that its launcher started"
-    for path in filter(None, [options.json, options.plot]):
-        if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
-            return f"cannot write to {path!r}; name a file in a folder that exists"
-    if options.plot and not options.plot.lower().endswith((".png", ".svg", ".pdf")):
-        return f"cannot draw {options.plot!r}; name a .png, .svg or .pdf file"
-    return None
+    return output_problem(options.json, options.plot)
 
 
 def _setup(options: argparse.Namespace) -> dict[str, Any]:
@@ -124,14 +110,14 @@ def _sweep(options: argparse.Namespace) -> Iterator[Row]:
     sections = itertools.product(options.gpu, options.collective, options.algorithm)
     for setting, collective, algorithm in sections:
         _restart_with(algorithm, setting)
-        _say(_report.heading(collective, algorithm, setting, options.mpi))
+        say(_report.heading(collective, algorithm, setting, options.mpi))
         ops = options.op if collective in ("allreduce", "reducescatter") else [None]
         root = options.root if collective == "broadcast" else None
         for dtype, op, size in itertools.product(options.datatype, ops, options.sizes):
             workload = Workload(collective, dtype, op, root, size, options.device)
             if workload.elements > 0:
                 row = measure(workload, algorithm, setting, options)
-                _say(_report.line(row))
+                say(_report.line(row))
                 yield row
 
 
@@ -143,8 +129,3 @@ def _restart_with(algorithm: str, gpu_setting: str | None) -> None:
         _runtime.shutdown()
         os.environ["HVD_ALGORITHM"], os.environ["HVD_GPU"] = wanted
         _runtime.init()
-
-
-def _say(text: str) -> None:
-    if _runtime.rank() == 0:
-        print(text, flush=True)

@@ -1,0 +1,22 @@
+"""What rank 0 says for the whole job."""
+
+import contextlib
+import sys
+
+from hvd import _collectives, _runtime
+from hvd.exceptions import HorovodInternalError
+
+
+def say(text: str) -> None:
+    if _runtime.rank() == 0:
+        print(text, flush=True)
+
+
+def refuse(problem: str, rank: int) -> int:
+    """For all ranks together. Returns their exit status."""
+    if rank == 0:
+        print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
+    if _runtime.is_initialized():
+        with contextlib.suppress(HorovodInternalError):
+            _collectives.barrier()  # the first rank to exit ends the job
+    return 2

@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="hvd-bench",
         description="Time hvd's collectives and check their results. Start it like a training "
         "script: mpirun -n 4 hvd-bench -b 8 -e 128M -f 2",
-        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G.",
+        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G. "
+        "To find a slow host or link, see `hvd-bench links --help`.",
     )
     add = parser.add_argument
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ from hvd.exceptions import HorovodInternalError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if an element was wrong, and 2 for what cannot be run here."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "links":
+        from hvd.bench import _links
+
+        return _links.main(argv[1:])
     options = _options.parse(argv)
     _runtime.init()
     own_problem = _choose_device(options) or (_problem(options) if _runtime.rank() == 0 else None)

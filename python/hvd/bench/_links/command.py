@@ -1,0 +1,96 @@
+"""The entry point: all ranks measure and judge alike, and rank 0 reports."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from hvd import _collectives, _runtime
+from hvd._bootstrap import MpiBootstrap
+from hvd._core import __version__
+from hvd.bench._arguments import output_problem
+from hvd.bench._console import refuse, say
+from hvd.bench._links import text
+from hvd.bench._links.document import write_json
+from hvd.bench._links.heat_map import plot
+from hvd.bench._links.measuring import Meter
+from hvd.bench._links.options import UsageError, parse
+from hvd.bench._links.schedule import rounds_for_all_pairs, tournament
+from hvd.bench._links.survey import Survey, survey
+
+_TITLE = "hvd {version}, {ranks} ranks on {count} hosts, {transport}"
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns the exit status: 1 for a finding under --fail-if-slow, and 2 for a refusal."""
+    try:
+        options = parse(argv)
+    except UsageError as error:
+        _runtime.init()
+        return refuse(str(error), _runtime.rank())
+    _runtime.init()
+    world = _runtime.require_world("hvd-bench links")
+    is_first = world.rank == 0
+    if problem := _collectives.broadcast_object(_problem(options, world) if is_first else None):
+        return refuse(problem, world.rank)
+
+    ranks = sorted(world.host_names)
+    setup = _setup(world)
+    title = _TITLE.format(count=len(ranks), **setup)
+    say(f"# {title}")
+    steps = tournament(len(ranks), options.rounds, options.seed)
+    say(_plan(len(ranks), sum(map(len, steps)), options))
+    names = [world.host_names[rank] for rank in ranks]
+    result = survey(names, steps, options.threshold, Meter(ranks).measure, say)
+
+    problem = _report(options, setup, title, result) if is_first else None
+    # No rank may exit before the files are whole, since a failing status ends the job.
+    if problem := _collectives.broadcast_object(problem):
+        return refuse(problem, world.rank)
+    _collectives.barrier()
+    is_slow = result.verdict.slow_hosts or result.verdict.slow_links
+    return 1 if options.fail_if_slow and is_slow else 0
+
+
+def _problem(options: argparse.Namespace, world: _runtime.World) -> str | None:
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        return "--plot needs matplotlib, which hvd's `plot` extra installs"
+    if problem := output_problem(options.json, options.plot):
+        return problem
+    if len(world.host_names) == 1:
+        return (
+            f"links are between hosts, and this job has only {world.host_names[0]}. Start a rank "
+            "on each host, as in: horovodrun -np 3 -H a,b,c hvd-bench links"
+        )
+    return None
+
+
+def _setup(world: _runtime.World) -> dict[str, Any]:
+    bootstrap = world.bootstrap
+    transport = bootstrap.library() if isinstance(bootstrap, MpiBootstrap) else "TCP"
+    return {"version": __version__, "ranks": world.size, "transport": transport}
+
+
+def _plan(hosts: int, links: int, options: argparse.Namespace) -> str:
+    rounds = rounds_for_all_pairs(hosts)
+    if rounds <= options.rounds:
+        return f"# Measuring all {links} links, in {rounds} round{'s' * (rounds > 1)}"
+    return (
+        f"# Measuring a sample of {links} of the {hosts * (hosts - 1)} links, in {options.rounds} "
+        f"of {rounds} rounds (seed {options.seed})"
+    )
+
+
+def _report(
+    options: argparse.Namespace, setup: dict[str, Any], title: str, result: Survey
+) -> str | None:
+    """Returns why a file could not be written."""
+    say(f"{text.matrices(result)}\n\n{text.verdict(result)}")
+    try:
+        if options.json:
+            write_json(options.json, setup, result)
+        if options.plot:
+            plot(options.plot, title, result)
+    except OSError as error:
+        return f"cannot write the results: {error}"
+    return None

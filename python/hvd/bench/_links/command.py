@@ -60,7 +60,7 @@ def _problem(options: argparse.Namespace, world: _runtime.World) -> str | None:
     if len(world.host_names) == 1:
         return (
             f"links are between hosts, and this job has only {world.host_names[0]}. Start a rank "
-            "on each host, as in: horovodrun -np 3 -H a,b,c hvd-bench links"
+            "on each host, as in: horovodrun -np 3 -H a:1,b:1,c:1 hvd-bench links"
         )
     return None
 

@@ -15,9 +15,16 @@ _DIRECTIONS = {"bandwidth": ("sending", "receiving"), "latency": ("both",)}
 
 
 def write_json(path: str, setup: Mapping[str, Any], survey: Survey) -> None:
+    entries = [_entry(key, value) for key, value in {**setup, **document(survey)}.items()]
     with open(path, "w", encoding="utf-8") as file:
-        json.dump({**setup, **document(survey)}, file, indent=2)
-        file.write("\n")
+        file.write("{\n" + ",\n".join(entries) + "\n}\n")
+
+
+def _entry(key: str, value: Any) -> str:
+    """A line for each row of a matrix, where `indent` would take one for each cell."""
+    if value and isinstance(value, list):
+        return f'  "{key}": [\n    ' + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+    return f'  "{key}": {json.dumps(value)}'
 
 
 def document(survey: Survey) -> dict[str, Any]:

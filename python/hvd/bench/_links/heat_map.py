@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,15 @@ def plot(path: str, title: str, survey: Survey) -> None:
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         is_small = len(survey.names) <= _MOST_IN_FIGURES
         picture = Figure(figsize=(11, 5.2) if is_small else (15, 7.5), layout="constrained")
-        lines = text.findings(survey)
+        lines = [line for line in text.findings(survey) if line.startswith(("Slow", "No"))]
         if len(lines) > _MOST_FINDINGS:
             lines[_MOST_FINDINGS - 1 :] = ["The printed verdict has more."]
         picture.suptitle("\n".join(textwrap.fill(line, 125) for line in lines), fontsize=11)
         block = block_size(survey, _MOST_CELLS)
         if block > 1:
             title += f". A cell is the worst link between two blocks of {block} hosts"
+        if survey.is_sampled:
+            title += ". A sample: white was not measured"
         picture.supxlabel(title, fontsize=9, color="0.35")
         for panel, measure in zip(picture.subplots(1, 2), _TITLES, strict=True):
             _draw(panel, survey, measure, block)
@@ -85,7 +88,8 @@ def _label(panel: Any, survey: Survey, block: int) -> None:
     for host in [*slow, *range(0, len(survey.names), block * gap)]:
         if all(abs(host // block - cell) >= gap for cell in labelled):
             labelled[host // block] = host
-    names = [_shortened(survey.names[host]) for host in labelled.values()]
+    short = _short_names(survey.names)
+    names = [short[host] for host in labelled.values()]
     places = [cell + 0.5 for cell in labelled]
     is_flat = len(names) * max(map(len, names)) <= 40
     panel.set_xticks(places, names, rotation=0 if is_flat else 90)
@@ -97,6 +101,9 @@ def _label(panel: Any, survey: Survey, block: int) -> None:
                 label.set(color=_ALARM, weight="bold")
 
 
-def _shortened(name: str) -> str:
+def _short_names(names: Sequence[str]) -> list[str]:
+    """Without a domain that all share, and then without the middle of a long one."""
+    if len({name.partition(".")[2] for name in names}) == 1:
+        names = [name.partition(".")[0] for name in names]
     half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+    return [x if len(x) <= _LONGEST_NAME else f"{x[:half]}…{x[1 - half :]}" for x in names]

@@ -24,8 +24,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="hvd-bench links",
         description="Measure bandwidth and latency between each pair of hosts, and name the slow "
-        "hosts and links. Start it like a training script: horovodrun -np 3 -H a,b,c hvd-bench "
-        "links",
+        "hosts and links. Start it like a training script: horovodrun -np 3 -H a:1,b:1,c:1 "
+        "hvd-bench links",
     )
     add = parser.add_argument
     add("-J", "--json", type=_file, metavar="FILE", help="write the matrices and the findings")

@@ -24,13 +24,17 @@ def rounds_for_all_pairs(hosts: int) -> int:
 def tournament(hosts: int, most_rounds: int, seed: int) -> list[Step]:
     """Every link once, or those of a random `most_rounds` rounds. O(hosts) for each round."""
     total = rounds_for_all_pairs(hosts)
+    # Seated in order, the hosts of two racks might never meet in a sample.
+    rng = random.Random(seed)
+    seated = rng.sample(range(hosts), hosts)
     steps = []
-    for turn in sorted(random.Random(seed).sample(range(total), min(total, most_rounds))):
+    for turn in rng.sample(range(total), min(total, most_rounds)):
         # On a circle of `total` seats, those at one distance either side of seat `turn` meet.
         pairs = [((turn - gap) % total, (turn + gap) % total) for gap in range(1, total // 2 + 1)]
         if total < hosts:
             pairs.append((turn, total))
-        steps += [pairs, [(receiver, sender) for sender, receiver in pairs]]
+        steps.append([(seated[a], seated[b]) for a, b in pairs])
+        steps.append([(seated[b], seated[a]) for a, b in pairs])
     return steps
 
 

@@ -102,18 +102,18 @@ def _hosts(survey: Survey, measure: Measure, found: Findings) -> Iterator[str]:
 def _links(survey: Survey, measure: Measure, found: Findings) -> Iterator[str]:
     """The worst first, and a pair's two directions together."""
     told = set()
-    for link in sorted(found.links, key=found.links.__getitem__, reverse=measure == "latency"):
+    for link in sorted(
+        sorted(found.links), key=found.links.__getitem__, reverse=measure == "latency"
+    ):
         if link[::-1] in told:
             continue
         told.add(link)
         sender, receiver = (survey.names[host] for host in link)
-        value, back = (
-            _against_median(survey, measure, found.links[link]),
-            found.links.get(link[::-1]),
-        )
+        value = _against_median(survey, measure, found.links[link])
+        back = survey.readings[link[::-1]].bandwidth
         if measure == "latency":
             yield f"Slow link: {sender} <-> {receiver} has {value}."
-        elif back is None:
+        elif back >= survey.threshold * survey.verdict.median.bandwidth:
             yield f"Slow link: {sender} -> {receiver} runs {value}, in that direction only."
         else:
             other = _against_median(survey, measure, back)
@@ -127,7 +127,10 @@ def _groups(survey: Survey, measure: Measure, found: Findings) -> list[str]:
         f"Slow links: {len(found.links)} between {len(found.groups)} groups of hosts {verb} "
         f"{value}. Look at what joins the groups."
     )
-    members = [f"  {_some([survey.names[host] for host in group])}" for group in found.groups]
+    members = [
+        f"  Group {number}: {_some([survey.names[host] for host in group])}"
+        for number, group in enumerate(found.groups, 1)
+    ]
     return [heading, *_shortened(members, "groups")]
 
 

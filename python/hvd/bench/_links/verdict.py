@@ -21,7 +21,7 @@ Speeds = Mapping[Link, float]
 FEWEST_HOSTS = 3  # of two, neither can be told from the other
 
 # A high latency exceeds the median by both. Less comes of a few more switches, or of a busy core.
-_LATENCY_FACTOR, _LATENCY_EXCESS_US = 3, 100
+_LATENCY_FACTOR, _LATENCY_EXCESS_US = 3, 200
 # The least part of the links that can set the standard: those between two good hosts of four.
 _HEALTHY_ONE_IN = 6
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import hvd
-from hvd.bench import _options, cli
+from hvd.bench import cli
 from tests.harness import docs, mpi
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cupy_regression.py"
@@ -32,7 +32,7 @@ def test_the_benchmark_checks_gpu_results(on_gpus):
 
     table, _ = on_gpus(2, body)
     assert table.splitlines()[0].endswith(", cuda")
-    assert sum(not line.startswith("#") for line in table.splitlines()) == 5 * 3
+    assert sum(not line.startswith("#") for line in table.splitlines()) == 9 * 3 + 1
     assert "# Wrong elements: 0 OK" in table
 
 
@@ -62,7 +62,7 @@ def test_the_benchmark_sets_back_ends_side_by_side(on_gpus, tmp_path):
     for name in back_ends:
         assert f"# allreduce, algorithm auto, gpu {name} " in table
         assert f"hvd auto, gpu {name}, float32 sum" in (tmp_path / "r.svg").read_text()
-    *_, small, large, _, verdict = table.splitlines()
+    *_, small, large, _, verdict, _ = table.splitlines()
     assert verdict == "# Wrong elements: 0 OK"
     for size, line in [(64, small), (65536, large)]:
         first, *others = (times[name, size] for name in back_ends)
@@ -94,8 +94,7 @@ def test_the_benchmark_refuses_a_device_that_is_not_there(capsys):
     command = [*mpi.python_on(None), "-m", "hvd.bench", "--device", "cuda"]
     result = mpi.run(command, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.returncode, "there is no usable GPU" in result.stderr) == (2, True)
-    with pytest.raises(SystemExit):
-        _options.parse(["--device", "cuda", "--mpi"])
+    assert cli.main(["--device", "cuda", "--mpi"]) == 2
     assert "--mpi needs --device cpu" in capsys.readouterr().err
 
 

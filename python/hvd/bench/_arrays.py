@@ -1,6 +1,7 @@
 """The arrays that are timed: NumPy's or CuPy's, or torch's where those will not do."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,12 @@ def read(array: Any) -> npt.NDArray[Any]:
     return values
 
 
-def wait_for(array: Any) -> None:
-    """Return once the current stream of the array's GPU is idle."""
-    read(array[:1])
+def waiter(dtype: str, device: str) -> Callable[[], object]:
+    """A function that returns once the current stream of such arrays is idle."""
+    if device == "cpu":
+        return lambda: None
+    element = make(np.zeros(1, host_dtype(dtype)), dtype, device)
+    return lambda: read(element)
 
 
 def _has(module: str) -> bool:

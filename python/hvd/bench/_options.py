@@ -2,111 +2,128 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from hvd._common import ALGORITHMS, GPU_SETTINGS
+from hvd.bench import _nccl_tests
 from hvd.bench._arguments import at_least, size
 from hvd.bench._arrays import DEVICES, DTYPES
+from hvd.bench._parser import Parser, UsageError
 from hvd.bench._workloads import COLLECTIVES, OPS
 
-_NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _STATISTICS = {"0": "rank0", "1": "mean", "2": "min", "3": "max"}
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The options, with `sizes` worked out. Exits with a message if they are wrong."""
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The options, with `sizes` and the `notes` for the table. Raises UsageError."""
     parser = _parser()
-    options = parser.parse_args(argv)
-    if options.maxbytes is None:
-        options.maxbytes = max(options.minbytes, 64 << 20)
-    if options.minbytes > options.maxbytes:
-        parser.error(f"-b {options.minbytes} is above -e {options.maxbytes}")
+    options = parser.read(argv)
+    options.notes = _nccl_tests.review_idle_flags(parser, options)
+    options.sizes = _sizes(options)
+    options.collective = list(dict.fromkeys(options.collective))  # send,recv is one
     if options.mpi and options.device != "cpu":
         parser.error("--mpi needs --device cpu, since MPI may not take GPU memory")
     if options.gpu and options.device != "cuda":
         parser.error("--gpu needs --device cuda")
-    for needed, module, extra in [
-        (options.plot, "matplotlib", "plot"),
-        ("bfloat16" in options.datatype, "torch", "torch"),
+    if options.percentiles and options.per_iter_skip >= options.iters:
+        parser.error(f"-K {options.per_iter_skip} leaves none of -n {options.iters} iterations")
+    for needed, what, module, extra in [
+        (options.plot, "--plot", "matplotlib", "plot"),
+        ("bfloat16" in options.datatype, "-d bfloat16", "torch", "torch"),
     ]:
         if needed and importlib.util.find_spec(module) is None:
-            parser.error(f"that needs {module}, which hvd's `{extra}` extra installs")
-    options.sizes = [options.minbytes]
-    while (following := _next_size(options.sizes[-1], options)) <= options.maxbytes:
-        options.sizes.append(following)
-        if len(options.sizes) > 10_000:
-            parser.error("that is over 10,000 sizes; take larger steps")
+            parser.error(f"{what} needs {module}, which hvd's `{extra}` extra installs")
     return options
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _sizes(options: argparse.Namespace) -> list[int]:
+    first, last, factor = options.minbytes, options.maxbytes, options.stepfactor
+    if last is None:
+        last = max(first, 64 << 20)
+    if first > last:
+        raise UsageError(f"-b {first} is above -e {last}")
+    if factor is None and options.stepbytes is None:
+        factor = 4
+    step = 1 << 20 if options.stepbytes is None else options.stepbytes
+    sizes = [first]
+    while sizes[-1] < last:
+        # As in nccl-tests, a factor counts from 2 up, and then overrides the step.
+        sizes.append(max(sizes[-1] * factor, 1) if (factor or 0) > 1 else sizes[-1] + step)
+        if len(sizes) > 10_000:
+            raise UsageError("that is over 10,000 sizes; take larger steps with -f or -i")
+    return [each for each in sizes if each <= last]
+
+
+def _parser() -> Parser:
+    parser = Parser(
         prog="hvd-bench",
+        usage="%(prog)s [COLLECTIVES] [FLAGS]\n       %(prog)s links [FLAGS]",
         description="Time hvd's collectives and check their results. Start it like a training "
-        "script: mpirun -n 4 hvd-bench -b 8 -e 128M -f 2",
-        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G. "
-        "To find a slow host or link, see `hvd-bench links --help`.",
+        "script: mpirun -n 4 hvd-bench -b 8 -e 128M -f 2. To find a slow host or link, see "
+        "`hvd-bench links --help`.",
+        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G.",
     )
-    add = parser.add_argument
-
-    def add_list(*flags: str, choices: Sequence[str], default: str | None, note: str) -> None:
-        text = f"of {', '.join(choices)} (default: {note})"
-        add(*flags, type=_list_of(choices), default=default, metavar="LIST", help=text)
-
-    add(
+    parser.add_argument(
         "collective",
         nargs="?",
         type=_list_of(COLLECTIVES),
         default="allreduce",
-        help=f"a LIST of {', '.join(COLLECTIVES)} (default: allreduce)",
+        help=f"a LIST of {', '.join(COLLECTIVES)}, also spelled like all_reduce or all_reduce_perf "
+        "(default: allreduce)",
     )
-    add("-b", "--minbytes", type=size, default=4, metavar="SIZE", help="first size (default: 4)")
-    add("-e", "--maxbytes", type=size, metavar="SIZE", help="last size (default: 64M)")
-    steps = parser.add_mutually_exclusive_group().add_argument
-    steps(
-        "-f",
-        "--stepfactor",
-        type=at_least(2),
-        default=4,
-        metavar="N",
-        help="factor between sizes (default: 4)",
-    )
-    steps("-i", "--stepbytes", type=size, metavar="SIZE", help="fixed step between sizes")
-    add(
-        "-n",
-        "--iters",
-        type=at_least(1),
-        default=20,
-        metavar="N",
-        help="timed calls (default: 20)",
-    )
-    add(
-        "-w",
-        "--warmup_iters",
-        type=at_least(0),
-        default=5,
-        metavar="N",
-        help="calls before those (default: 5)",
-    )
+    _add_workloads(parser.add_argument_group("what is timed"))
+    _add_timing(parser.add_argument_group("how it is timed"))
+    _add_outputs(parser.add_argument_group("what is reported"))
+    _nccl_tests.add_idle_flags(parser)
+    return parser
+
+
+def _add_workloads(group: argparse._ArgumentGroup) -> None:
+    def add_size(*flags: str, default: int | None = None, text: str) -> None:
+        group.add_argument(*flags, type=_size_or_zero, default=default, metavar="SIZE", help=text)
+
+    def add_list(*flags: str, choices: Collection[str], default: str | None, note: str) -> None:
+        text = f"of {', '.join(choices)} (default: {note})"
+        group.add_argument(
+            *flags, type=_list_of(choices), default=default, metavar="LIST", help=text
+        )
+
+    add_size("-b", "--minbytes", default=4, text="first size (default: 4)")
+    add_size("-e", "--maxbytes", text="last size (default: 64M)")
+    _add_number(group, "-f --stepfactor", None, "factor between sizes (default: 4); 1 means -i")
+    add_size("-i", "--stepbytes", text="fixed step between sizes (with -f 1: 1M)")
     add_list("-d", "--datatype", choices=DTYPES, default="float32", note="float32")
-    add_list("-o", "--op", choices=list(OPS), default="sum", note="sum")
-    add(
-        "-r",
-        "--root",
-        type=at_least(0),
-        default=0,
-        metavar="RANK",
-        help="of broadcast (default: 0)",
+    add_list("-o", "--op", choices=OPS, default="sum", note="sum")
+    group.add_argument(
+        "-r", "--root", type=_root, default=0, metavar="RANK", help="a rank, or all (default: 0)"
     )
-    add(
-        "-c",
-        "--check",
-        type=at_least(0),
-        default=1,
-        metavar="N",
-        help="0 skips counting wrong elements",
+    _add_number(group, "-u --unalign", 0, "elements by which inputs are moved off their alignment")
+    add_list("--algorithm", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM")
+    group.add_argument(
+        "--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)"
     )
-    add(
+    add_list("--gpu", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
+    group.add_argument("--mpi", action="store_true", help="also the MPI library's own collective")
+
+
+def _add_timing(group: argparse._ArgumentGroup) -> None:
+    _add_number(group, "-n --iters", 20, "timed iterations", least=1)
+    _add_number(group, "-w --warmup_iters", 5, "iterations before those")
+    _add_number(group, "-m --agg_iters", 1, "calls in an iteration, in flight together", least=1)
+    _add_number(group, "-N --run_cycles", 1, "whole sweeps; 0 goes on until it is interrupted")
+    _add_number(group, "-c --check", 1, "rounds of counting wrong elements")
+    _add_number(group, "-T --timeout", 0, "seconds after which a row ends the sweep; 0 for never")
+    _add_number(
+        group,
+        "-z --blocking",
+        0,
+        "1: wait for each call, and time a barrier with it; 2: only wait; 3: wait for each "
+        "iteration, and follow it with a barrier that is not timed",
+        choices=range(4),
+    )
+    group.add_argument(
         "-a",
         "--average",
         type=lambda text: _STATISTICS.get(text, text),
@@ -114,26 +131,58 @@ def _parser() -> argparse.ArgumentParser:
         default="mean",
         help="which of the ranks' times to report, also as 0 to 3 (default: mean)",
     )
-    add_list("--algorithm", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM")
-    add("--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)")
-    add_list("--gpu", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
-    add("--mpi", action="store_true", help="also time the MPI library's own collective")
+
+
+def _add_outputs(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--percentiles",
+        action="store_true",
+        help="the median, the 99th percentile and the slowest rank",
+    )
+    _add_number(group, "-I --per_iter_timing", 0, "1 means --percentiles", dest="percentiles")
+    _add_number(group, "-K --per_iter_skip", 0, "first iterations to leave out of those")
+    _add_number(group, "-C --report_cputime", 0, "1 shows times without the last wait for the GPU")
+    _add_number(group, "-S --report_timestamps", 0, "1 ends each row with the time of day")
     add("-J", "--json", "--output_file", metavar="FILE", help="write the results as JSON")
     add("--plot", metavar="FILE", help="draw them, in the format that the suffix names")
-    return parser
+    add("--compare", metavar="FILE", help="set them beside the JSON of an earlier run")
 
 
-def _next_size(size: int, options: argparse.Namespace) -> int:
-    return int(size + options.stepbytes if options.stepbytes else size * options.stepfactor)
+def _add_number(
+    group: argparse._ArgumentGroup,
+    flags: str,
+    default: int | None,
+    text: str,
+    least: int = 0,
+    **more: Any,
+) -> None:
+    text += "" if default is None else f" (default: {default})"
+    convert = at_least(least)
+    group.add_argument(
+        *flags.split(), type=convert, default=default, metavar="N", help=text, **more
+    )
 
 
-def _list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+def _size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+[kmg]?(i?b)?", text.lower()) else size(text)
+
+
+def _root(text: str) -> int | None:
+    """None for each rank in turn."""
+    return None if text.lower() in ("all", "-1") else at_least(0)(text)
+
+
+def _list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
     def convert(text: str) -> list[str]:
-        items = [_NCCL_DTYPES.get(item, item) for item in text.lower().replace(" ", "").split(",")]
+        items = [_nccl_tests.own_name(item) for item in text.lower().replace(" ", "").split(",")]
         if items == ["all"]:
             return list(choices)
-        if not set(items) <= set(choices):
-            raise argparse.ArgumentTypeError(f"{text!r} is no list of {', '.join(choices)}")
+        for item in items:
+            if item in _nccl_tests.ABSENT:
+                raise argparse.ArgumentTypeError(f"no {item}: {_nccl_tests.ABSENT[item]}")
+            if item not in choices:
+                raise argparse.ArgumentTypeError(f"{text!r} is no list of {', '.join(choices)}")
         return items
 
     return convert

@@ -4,94 +4,134 @@ import argparse
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from hvd import _collectives, _core, _runtime
 from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
+from hvd._common import launchers
 from hvd._core import __version__
-from hvd.bench import _arrays, _options, _report
+from hvd.bench import _arrays, _options, _results, _sweep
 from hvd.bench._arguments import output_problem
-from hvd.bench._console import refuse, say
-from hvd.bench._measure import Row, measure
-from hvd.bench._workloads import Workload
-from hvd.exceptions import HorovodInternalError
+from hvd.bench._baseline import Baseline, Case
+from hvd.bench._console import refuse
+from hvd.bench._parser import UsageError
+from hvd.bench._report import Report
+from hvd.bench._stopping import Stopped, Stopper
+from hvd.exceptions import HorovodInternalError, PeerLostError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if an element was wrong, and 2 for what cannot be run here."""
+    """Returns the exit status: 1 if an element was wrong or a rank failed, 2 for what cannot be
+    run here, 124 for -T, and 128 plus the number of a signal.
+    """
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "links":
         from hvd.bench import _links
 
         return _links.main(argv[1:])
-    options = _options.parse(argv)
-    _runtime.init()
-    own_problem = _choose_device(options) or (_problem(options) if _runtime.rank() == 0 else None)
-    problem = next(filter(None, _collectives.allgather_object(own_problem)), None)
-    if problem:
-        return refuse(problem, _runtime.rank())
+    try:
+        options = _options.parse(argv)
+    except UsageError as error:
+        if launchers.announced_job():  # so that one rank speaks, and the others let it finish
+            _runtime.init()
+        return refuse(str(error), _runtime.rank() if _runtime.is_initialized() else 0)
 
+    _runtime.init()
     rank, settings = _runtime.rank(), _runtime.require_world("hvd-bench").settings
     options.algorithm = options.algorithm or [settings.algorithm]
     options.gpu = options.gpu or [None if options.device == "cpu" else settings.gpu]
-    setup = _setup(options)
-    title = "hvd {version}, {ranks} ranks on {hosts} host(s), {mpi}, {vector_path}".format(**setup)
-    if options.device != "cpu":
-        title += ", {device}".format(**setup)
-    say(f"# {title}")
-    rows: list[Row] = []
+    report = own_problem = None
     try:
-        for row in _sweep(options):
-            rows.append(row)
-    except HorovodInternalError as error:
-        if options.device == "cpu":
-            raise
-        problem = str(error)  # such as why NCCL cannot serve these ranks
-    if rank == 0:
-        _conclude(options, setup, title, rows)
-    if problem:
+        _choose_device(options)
+        if rank == 0:
+            _check(options)
+            report = Report(options, _setup(options), _baseline(options))
+    except UsageError as error:
+        own_problem = str(error)
+    if problem := next(filter(None, _collectives.allgather_object(own_problem)), None):
         return refuse(problem, rank)
-    _collectives.barrier()
-    return 1 if _count_wrong(rows) else 0
+
+    stopper = Stopper(options.timeout, report.end if report else None)
+    try:
+        with stopper.listening():
+            return _run(options, report, stopper)
+    except Stopped:
+        return stopper.status
 
 
-def _count_wrong(rows: Sequence[Row]) -> int:
-    return sum(t.wrong or 0 for row in rows for t in (row.out_of_place, row.in_place) if t)
+def _run(options: argparse.Namespace, report: Report | None, stopper: Stopper) -> int:
+    def end(stopped_by: str | None) -> bool:
+        with stopper.deferring():
+            return report.end(stopped_by) if report else True
+
+    rank = _runtime.rank()
+    try:
+        if report:
+            with stopper.deferring():
+                report.begin()
+        wrong = _results.count_wrong(_sweep.run(options, report, stopper))
+        is_saved = end(None)
+        _collectives.barrier()  # the first rank to exit ends the job
+    except Exception as error:
+        end(f"{type(error).__name__}: {str(error).partition(os.linesep)[0]}")
+        if isinstance(error, PeerLostError):  # the lost rank has said why, if it could
+            if report and not stopper.status:
+                print(f"hvd-bench: error: {error}", file=sys.stderr, flush=True)
+            return stopper.status or 1
+        if isinstance(error, HorovodInternalError) and options.device != "cpu":
+            return refuse(str(error), rank)  # such as why NCCL cannot serve these ranks
+        raise
+    return 1 if wrong else 0 if is_saved else 2
 
 
-def _conclude(
-    options: argparse.Namespace, setup: dict[str, Any], title: str, rows: Sequence[Row]
-) -> None:
-    if len({row.gpu for row in rows}) > 1:
-        print(_report.comparison(rows), flush=True)
-    if options.check and rows:
-        wrong = _count_wrong(rows)
-        print(f"#\n# Wrong elements: {wrong} {'FAILED' if wrong else 'OK'}", flush=True)
-    if options.json:
-        _report.write_json(options.json, setup, rows)
-    if options.plot and rows:
-        _report.plot(options.plot, title, rows)
-
-
-def _choose_device(options: argparse.Namespace) -> str | None:
-    """Narrow `options.device` to this rank's own GPU, or say why not."""
+def _choose_device(options: argparse.Namespace) -> None:
+    """Narrow `options.device` to this rank's own GPU."""
     try:
         if options.device == "cuda":
             options.device = _arrays.choose_gpu(_runtime.local_rank())
     except LookupError as error:
-        return f"--device cuda on rank {_runtime.rank()}: {error}"
-    return None
+        raise UsageError(f"--device cuda on rank {_runtime.rank()}: {error}") from None
 
 
-def _problem(options: argparse.Namespace) -> str | None:
-    """What would otherwise come to light only after the measuring."""
-    if options.root >= _runtime.size():
-        return f"-r {options.root} is no rank; there are {_runtime.size()}"
+def _check(options: argparse.Namespace) -> None:
+    """Refuse what would otherwise come to light only after the measuring."""
+    if (options.root or 0) >= _runtime.size():
+        raise UsageError(f"-r {options.root} is no rank; there are {_runtime.size()}")
     if options.mpi and not _runtime.mpi_enabled():
-        return "--mpi needs an MPI library, and a job that its launcher started"
-    return output_problem(options.json, options.plot)
+        raise UsageError("--mpi needs an MPI library, and a job that its launcher started")
+    if problem := output_problem(options.json, options.plot):
+        raise UsageError(problem)
+    empty = [name for name in options.collective if not any(_sweep.workloads(name, options))]
+    if empty:
+        problem = (
+            f"nothing to time for {', '.join(empty)}: a size must hold an element, or one for each "
+            "rank that gets a share; bitwise ops need integers; and sendrecv needs two ranks"
+        )
+        if empty == options.collective:
+            raise UsageError(problem)
+        options.notes.append(f"There is {problem}")
+    for variable in filter(os.getenv, ["NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK"]):
+        options.notes.append(f"{variable} is ignored: all ranks form one group")
+
+
+def _baseline(options: argparse.Namespace) -> Baseline | None:
+    if options.compare is None:
+        return None
+    baseline = Baseline(options.compare)
+    for name, algorithm, setting in itertools.product(
+        options.collective, options.algorithm, options.gpu
+    ):
+        for work in _sweep.workloads(name, options):
+            case = Case(name, work.size, work.dtype, work.op, work.root)
+            if baseline.find(case, _results.method(algorithm, setting)):
+                return baseline
+    raise UsageError(
+        f"--compare: {options.compare!r} has none of this sweep's rows. Ask for its collective, "
+        "sizes, dtype, op, root and algorithm"
+    )
 
 
 def _setup(options: argparse.Namespace) -> dict[str, Any]:
@@ -102,36 +142,16 @@ def _setup(options: argparse.Namespace) -> dict[str, Any]:
     path = world.settings.vector_path
     device = options.device
     staged = device != "cpu" and (options.gpu == ["off"] or not gpu.is_built())
+    ranks_by_host = defaultdict(list)
+    for rank, host in enumerate(world.hosts):
+        ranks_by_host[world.host_names[host]].append(rank)
     return {
         "version": __version__,
         "ranks": _runtime.size(),
         "hosts": len(world.host_sizes),
+        "host_names": list(ranks_by_host),
+        "ranks_by_host": ranks_by_host,
         "mpi": mpi,
         "vector_path": _core.vector_paths()[0] if path == "auto" else path,
         "device": "cuda through host memory" if staged else device.partition(":")[0],
     }
-
-
-def _sweep(options: argparse.Namespace) -> Iterator[Row]:
-    sections = itertools.product(options.gpu, options.collective, options.algorithm)
-    for setting, collective, algorithm in sections:
-        _restart_with(algorithm, setting)
-        say(_report.heading(collective, algorithm, setting, options.mpi))
-        ops = options.op if collective in ("allreduce", "reducescatter") else [None]
-        root = options.root if collective == "broadcast" else None
-        for dtype, op, size in itertools.product(options.datatype, ops, options.sizes):
-            workload = Workload(collective, dtype, op, root, size, options.device)
-            if workload.elements > 0:
-                row = measure(workload, algorithm, setting, options)
-                say(_report.line(row))
-                yield row
-
-
-def _restart_with(algorithm: str, gpu_setting: str | None) -> None:
-    """Unless hvd runs with these already."""
-    settings = _runtime.require_world("hvd-bench").settings
-    wanted = algorithm, gpu_setting or settings.gpu
-    if wanted != (settings.algorithm, settings.gpu):
-        _runtime.shutdown()
-        os.environ["HVD_ALGORITHM"], os.environ["HVD_GPU"] = wanted
-        _runtime.init()

@@ -1,0 +1,108 @@
+"""A sweep that is cut short leaves whole files that say so."""
+
+import json
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.harness import mpi
+
+pytestmark = pytest.mark.own_job
+
+ENDLESS = "-b 1K -e 4K -N 0 -J r.json --plot r.svg"
+HOROVODRUN = [sys.executable, "-m", "hvd.launch", "-np", "2"]
+LAUNCHERS = {
+    "none": mpi.python_on(None),
+    "mpiexec": mpi.python_on(2),
+    "horovodrun": [*HOROVODRUN, sys.executable],
+    "horovodrun-tcp": [*HOROVODRUN, "--gloo", sys.executable],
+}
+
+
+def incomplete_result(folder):
+    picture = (folder / "r.svg").read_text()
+    assert ElementTree.fromstring(picture).tag.endswith("svg")
+    assert "(incomplete)" in picture
+    assert "allreduce, in-place" in picture
+    content = json.loads((folder / "r.json").read_text())
+    assert content["complete"] is False
+    return content
+
+
+def run_with(rank, mishap, flags, folder, transport="mpi"):
+    """`mishap` befalls `rank` in the second row."""
+    code = f"""
+import os, signal, time
+import hvd
+from hvd.bench import cli
+
+def allreduce_(tensor, op):
+    if hvd.rank() == {rank} and tensor.nbytes == 4096:
+        {mishap}
+    return hvd.allreduce_(tensor, op=op)
+
+hvd._collectives.allreduce_ = allreduce_
+raise SystemExit(cli.main({flags.split()}))
+"""
+    return mpi.run([*mpi.python_on(2, transport), "-c", code], cwd=folder)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name"),
+    [
+        ("none", "SIGINT"),
+        ("mpiexec", "SIGTERM"),
+        ("horovodrun", "SIGINT"),
+        ("horovodrun-tcp", "SIGTERM"),
+    ],
+)
+def test_a_signal_to_the_launcher(tmp_path, launcher, name):
+    with subprocess.Popen(
+        [*LAUNCHERS[launcher], "-m", "hvd.bench", *ENDLESS.split()],
+        env=mpi.environment(),
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
+        try:
+            rows = (line for line in job.stdout if "float32" in line)
+            for _ in range(3):
+                next(rows)
+            job.send_signal(signal.Signals[name])
+            _, errors = job.communicate(timeout=120)
+        finally:
+            mpi.end(job)
+    content = incomplete_result(tmp_path)
+    assert job.returncode != 0
+    assert "Traceback" not in errors
+    assert content["stopped_by"] in (name, "SIGTERM")  # Open MPI passes on only that
+    assert [row["size"] for row in content["results"][:3]] == [1024, 4096, 1024]
+
+
+def test_a_signal_to_one_other_rank(tmp_path):
+    result = run_with(1, "signal.raise_signal(signal.SIGTERM)", ENDLESS, tmp_path)
+    content = incomplete_result(tmp_path)
+    assert (result.returncode, content["stopped_by"], len(content["results"])) == (
+        143,
+        "SIGTERM",
+        2,
+    )
+    assert "# INCOMPLETE: stopped by SIGTERM" in result.stdout
+
+
+def test_a_kill_leaves_the_last_save(tmp_path):
+    result = run_with(0, "signal.raise_signal(signal.SIGKILL)", ENDLESS, tmp_path)
+    assert result.returncode != 0
+    assert [row["size"] for row in incomplete_result(tmp_path)["results"]] == [1024]
+
+
+def test_a_row_that_hangs_meets_the_timeout(tmp_path):
+    result = run_with(1, mpi.FOREVER, f"{ENDLESS} -T 3", tmp_path)
+    content = incomplete_result(tmp_path)
+    assert (result.returncode, content["stopped_by"], len(content["results"])) == (124, "-T 3", 1)

@@ -89,6 +89,21 @@ def test_two_slow_hosts(hosts):
         assert found(result) == ["n0 sending", "n0 receiving", "n2 sending", "n2 receiving"]
 
 
+@pytest.mark.parametrize(("part", "named"), [(1, []), (0.3, ["n1 sending"])])
+def test_load_that_sets_in_and_stays_names_nobody_and_hides_nobody(part, named):
+    steps = tournament(5, 31, seed=0)
+    rates = itertools.chain([10] * (len(steps) - 2), itertools.repeat(5))
+
+    def measure(steps):
+        return {
+            (a, b): Reading(min(rate, 10 * part if a == 1 else 10), 20)
+            for step, rate in zip(steps, rates, strict=False)
+            for a, b in step
+        }
+
+    assert found(survey([f"n{i}" for i in range(5)], steps, 0.7, measure, print)) == named
+
+
 def test_a_host_is_not_blamed_for_its_slow_peers():
     assert found(simulate(3, send={0: 0.5, 1: 0.5}, noise=0)) == ["n0 sending", "n1 sending"]
 

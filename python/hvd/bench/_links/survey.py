@@ -1,7 +1,9 @@
 """Measuring the links, and then the suspects again."""
 
+import random
+import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvd.bench._links.measuring import Reading
 from hvd.bench._links.schedule import Link, Step, steps_for
@@ -9,6 +11,8 @@ from hvd.bench._links.verdict import Verdict, healthy_median, judge, suspects
 
 # With fewer, a burst of other traffic could name a link. Each delays a true finding.
 RECHECKS = 3
+# Healthy links that are measured beside the suspects. With fewer, one upset could clear them all.
+_CONTROLS = 5
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,34 @@ def survey(
 ) -> Survey:
     """Noise only ever slows a link, so each keeps its best reading."""
     readings = measure(steps)
-    # It stays that of the first pass: a link that is measured alone may beat all the others.
-    median = healthy_median(readings, threshold)
-    verdict = judge(readings, median, threshold)
+    # A link that is measured alone may beat all the others, so later passes cannot raise these.
+    median = standard = healthy_median(readings, threshold)
+    verdict = judge(readings, standard, threshold)
     doubted = at_first = suspects(verdict, readings)
+    healthy = sorted(readings.keys() - at_first)
     if doubted:
         say(f"# Measuring {len(doubted)} of the {len(readings)} links again")
-    for _ in range(RECHECKS):
+    for attempt in range(RECHECKS):
         if not doubted:
             break
-        for link, new in measure(steps_for(doubted)).items():
-            old = readings[link]
-            readings[link] = Reading(
-                max(old.bandwidth, new.bandwidth), min(old.latency, new.latency)
-            )
-        verdict = judge(readings, median, threshold)
+        controls = random.Random(attempt).sample(healthy, min(len(healthy), _CONTROLS))
+        again = measure(steps_for({*doubted, *controls}))
+        for link in doubted:
+            readings[link] = _better(readings[link], again[link])
+        if controls:
+            standard = _lowered(standard, [again[link] for link in controls])
+        verdict = judge(readings, standard, threshold)
         doubted = suspects(verdict, readings)
+    verdict = replace(verdict, median=median)
     return Survey(names, threshold, readings, verdict, sorted(at_first - doubted))
+
+
+def _better(one: Reading, other: Reading) -> Reading:
+    return Reading(max(one.bandwidth, other.bandwidth), min(one.latency, other.latency))
+
+
+def _lowered(standard: Reading, controls: Sequence[Reading]) -> Reading:
+    """If healthy links now do worse, the cluster has grown busy, and that is no suspect's fault."""
+    bandwidth = statistics.median_high(control.bandwidth for control in controls)
+    latency = statistics.median_low(control.latency for control in controls)
+    return Reading(min(standard.bandwidth, bandwidth), max(standard.latency, latency))

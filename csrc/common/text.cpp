@@ -1,7 +1,9 @@
 #include "common/text.h"
 
 #include <array>
+#include <bit>
 #include <charconv>
+#include <cmath>
 
 namespace hvd {
 
@@ -34,6 +36,19 @@ std::string list_text(std::span<const std::int64_t> values) {
 std::string real_text(double value) {
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+std::string fixed_text(double value, int decimals) {
+  std::array<char, 64> text{};
+  return {text.data(),
+          std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed, decimals).ptr};
+}
+
+std::string bytes_text(std::uint64_t bytes) {
+  constexpr std::array kUnits{" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
+  const int unit = bytes == 0 ? 0 : (static_cast<int>(std::bit_width(bytes)) - 1) / 10;
+  const std::string amount = fixed_text(std::ldexp(static_cast<double>(bytes), -10 * unit), 1);
+  return amount.substr(0, amount.rfind(".0")) + kUnits.at(unit);
 }
 
 std::string escaped(std::string_view text) {

@@ -20,6 +20,12 @@ std::string list_text(std::span<const std::int64_t> values);
 // The shortest text that reads back as `value`.
 std::string real_text(double value);
 
+// With that many decimals.
+std::string fixed_text(double value, int decimals);
+
+// "512 B", or "1.5 MiB".
+std::string bytes_text(std::uint64_t bytes);
+
 // Escaped as in a JSON string, so that a user's name cannot pass for a log line or a trace's
 // syntax.
 std::string escaped(std::string_view text);

@@ -45,11 +45,14 @@ bool Backoff::pause(SpinPolicy spin_policy) {
     spin_policy = {.spin = kSpinsAmongRivals * spin_policy.spin, .yield = {}};
   if (waited() < spin_policy.spin) return false;
   if (waited() < spin_policy.yield) {
+    const Clock::time_point before = now_;
     std::this_thread::yield();
-    rivalry.note_yield(now_, Clock::now());
+    now_ = Clock::now();
+    rivalry.note_yield(before, now_);
   } else {
     // Oversleeping adds at most a sixteenth to the wait, and a long wait costs 1% of a core.
     std::this_thread::sleep_for(std::min<Clock::duration>(waited() / 16, 1ms));
+    now_ = Clock::now();
   }
   if (now_ - last_look_ < 1ms) return false;
   last_look_ = now_;

@@ -32,8 +32,8 @@ Driver::Driver(ContextId context_id, const Membership& membership, Services& ser
       services_(services),
       queue_(queue),
       demands_(demands),
-      protocol_(
-          std::make_unique<Protocol>(membership, services, queue, static_cast<Waiter&>(*this))),
+      protocol_(std::make_unique<Protocol>(context_id, membership, services, queue,
+                                           static_cast<Waiter&>(*this))),
       partners_(protocol_->partners()),
       stalls_(services.health, context_id, members_, membership.rank, demands.timeout) {}
 

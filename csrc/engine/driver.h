@@ -39,6 +39,9 @@ class Driver final : private Waiter {
   bool advance(bool may_open, const Interrupt* interrupt);
   // Moves on a round that another member has opened, though nothing is pending here.
   void attend();
+  void note_wait(const Request& request, Clock::duration time) {
+    protocol_->note_wait(request, time);
+  }
 
   // For the pauses between fruitless calls of `advance`.
   SpinPolicy spin_policy() const override;

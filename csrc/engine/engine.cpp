@@ -198,6 +198,7 @@ void Engine::drive(const Request& request, const Interrupt& interrupt, Backoff& 
   const Clock::duration until = backoff.waited() + kInterruptInterval;
   while (!request.done && backoff.waited() < until) {
     if (driver_.advance(true, &interrupt)) {
+      if (backoff.waited().count() > 0) driver_.note_wait(request, backoff.waited());
       backoff = {};
       return;
     }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/matching/mismatch.h"
+#include "engine/matching/roll_call.h"
 
 namespace hvd {
 namespace {
@@ -21,11 +22,13 @@ RequestPtr zero_contribution(const Match& match) {
 
 }  // namespace
 
-Protocol::Protocol(const Membership& membership, Services& services, RequestQueue& queue,
-                   Waiter& waiter)
+Protocol::Protocol(ContextId context_id, const Membership& membership, Services& services,
+                   RequestQueue& queue, Waiter& waiter)
     : members_(membership.members),
       services_(services),
       queue_(queue),
+      metered_(
+          services.meter.add_set({context_id, members_[0]}, static_cast<int>(members_.size()))),
       group_(membership, services.settings.tuning, waiter,
              [&services](const std::string& message) { services.health.warn(message); }),
       round_(group_),
@@ -41,6 +44,7 @@ bool Protocol::advance(bool may_open) {
   }
   if (!round_.advance()) return false;
   has_met_.store(true, std::memory_order_relaxed);
+  last_to_arrive_ = round_.last_to_arrive();
 
   const auto joins = [](const RequestPtr& request) {
     return request->signature.kind == Kind::kJoin;
@@ -53,6 +57,7 @@ bool Protocol::advance(bool may_open) {
   news_.clear();
   run_tasks();
   ++finished_rounds_;
+  if (services_.timeline.recording()) services_.forward_events();
   return true;
 }
 
@@ -60,10 +65,17 @@ void Protocol::attend() {
   if (!round_.is_open() && group_.butterfly().invited()) open_round();
 }
 
+void Protocol::note_wait(const Request& request, Clock::duration time) {
+  const bool was_another = last_to_arrive_ && *last_to_arrive_ != group_.rank();
+  services_.meter.waited(metered_, request, time,
+                         was_another ? std::optional(members_[*last_to_arrive_]) : std::nullopt);
+}
+
 void Protocol::open_round() {
   queue_.take_unsent(news_);
-  if (services_.timeline.recording()) services_.timeline.round_opened();
-  round_.open(news_);
+  const bool traces = services_.timeline.recording();
+  if (traces) services_.timeline.round_opened();
+  round_.open(news_, traces);
 }
 
 std::vector<int> Protocol::absent_from(const std::string& name) const {
@@ -84,13 +96,14 @@ std::vector<int> Protocol::global(std::vector<int> ranks) const {
 }
 
 void Protocol::accept_unanimous() {
+  if (round_.is_traced()) call_roll(group_, news_, services_.timeline);
   for (std::size_t i = 0; i < news_.size(); ++i) {
     Request& request = *news_[i];
-    if (services_.timeline.recording()) services_.timeline.announced(request, members_);
     if (request.error = check_match(request.name, request.signature, members_); request.error) {
       finish(request);
     } else if (round_.deliver(i)) {
       ++inline_requests_;
+      services_.meter.travelled_inline(metered_, request);
       if (services_.timeline.recording()) services_.timeline.started(request);
       finish(request);
     } else {
@@ -101,12 +114,6 @@ void Protocol::accept_unanimous() {
 
 void Protocol::accept_announcements() {
   const std::vector<EncodedAnnouncement> announcements = round_.announcements();
-  if (services_.timeline.recording()) {
-    for (const EncodedAnnouncement& encoded : announcements) {
-      if (const RequestPtr own = queue_.find(encoded.name))
-        services_.timeline.announced(*own, global(encoded.ranks.list()));
-    }
-  }
   std::unique_lock lock(matcher_mutex_);
   std::vector<Match> matches = matcher_.add(announcements);
   lock.unlock();
@@ -127,6 +134,13 @@ void Protocol::accept_announcements() {
       finish(*request);
     }
   }
+  if (round_.is_traced()) trace_tasks();
+}
+
+void Protocol::trace_tasks() {
+  std::vector<RequestPtr> matched(tasks_.size());
+  std::ranges::transform(tasks_, matched.begin(), &Task::request);
+  call_roll(group_, matched, services_.timeline);
 }
 
 // Fuses tasks up to a limit, so that the first of a long list need not wait for the last.
@@ -146,7 +160,9 @@ void Protocol::run_tasks() {
       if (services_.timeline.recording()) services_.timeline.started(*task.request);
     }
     on_device_.store(uses_device(fused), std::memory_order_relaxed);
+    const Clock::time_point start = Clock::now();
     communicator.run(fused);
+    services_.meter.transferred(metered_, fused, Clock::now() - start);
     on_device_.store(false, std::memory_order_relaxed);
     for (const Task& task : fused) finish(*task.request);
   }

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,7 +23,8 @@ namespace hvd {
 
 class Protocol {
  public:
-  Protocol(const Membership& membership, Services& services, RequestQueue& queue, Waiter& waiter);
+  Protocol(ContextId context_id, const Membership& membership, Services& services,
+           RequestQueue& queue, Waiter& waiter);
 
   // Never waits for a rank that has yet to submit. If that lets a round finish, runs what it
   // matched and returns true. Only news opens a round, and only if `may_open`; but a member with
@@ -31,6 +33,8 @@ class Protocol {
   bool advance(bool may_open);
   // Opens this rank's side of another's round, even with nothing pending.
   void attend();
+  // A caller was blocked on `request` for that long, until the round that has just finished.
+  void note_wait(const Request& request, Clock::duration time);
 
   // What the rounds so far have told, in global ranks. These three are for any thread.
   bool has_met() const { return has_met_.load(std::memory_order_relaxed); }
@@ -61,6 +65,7 @@ class Protocol {
   std::vector<int> global(std::vector<int> ranks) const;
   void accept_unanimous();
   void accept_announcements();
+  void trace_tasks();
   void run_tasks();
   Communicator& communicator_for(const Task& task) const;
   void finish(Request& request);
@@ -68,6 +73,7 @@ class Protocol {
   std::vector<int> members_;
   Services& services_;
   RequestQueue& queue_;
+  Meter::Set& metered_;
   Group group_;
   std::vector<std::unique_ptr<Communicator>> communicators_;  // one for each back end
   Round round_;
@@ -75,6 +81,7 @@ class Protocol {
   mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
+  std::optional<int> last_to_arrive_;  // in the last round, if it was another member
   std::atomic<bool> on_device_ = false, has_met_ = false;
   std::uint64_t finished_rounds_ = 0, inline_requests_ = 0;
 };

@@ -4,10 +4,12 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "backends/backend.h"
 #include "engine/health/health.h"
+#include "trace/meter.h"
 #include "trace/timeline.h"
 #include "transport/transport.h"
 
@@ -22,6 +24,8 @@ struct Settings {
   int spare_cores = 0;
   // The world's hosts if Adasum of GPU tensors runs only between them, as under NCCL. Otherwise 0.
   int adasum_hosts = 0;
+  std::string host{};           // this rank's, as people are shown it
+  bool reports_at_end = false;  // the same on all ranks
 };
 
 struct Services {
@@ -29,8 +33,17 @@ struct Services {
   const std::shared_ptr<Transport> transport;
   const std::vector<std::shared_ptr<Backend>> backends;  // the last supports every request
   Health health;
-  Timeline timeline{};
+  Timeline timeline{health.rank, settings.host};
+  Meter meter{settings.host, transport->size()};
   std::atomic<std::size_t> pairs = 0;  // that are running
+
+  // For the timeline of all ranks: sends rank 0 the events that are due, and there takes them in.
+  void forward_events() {
+    const std::string events = timeline.take_events();
+    if (events.empty()) return;
+    health.control.post(Control::Parcel::kEvents, std::as_bytes(std::span(events)));
+    health.control.poll();
+  }
 };
 
 }  // namespace hvd

@@ -1,11 +1,14 @@
 #include "engine/world.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <functional>
 #include <iterator>
 #include <utility>
 
 #include "common/fork.h"
 #include "common/text.h"
+#include "trace/report.h"
 
 namespace hvd {
 
@@ -20,11 +23,12 @@ World::World(std::shared_ptr<Transport> transport, std::vector<std::shared_ptr<B
              const Settings& settings) {
   Transport& network = *transport;
   const auto report = [this](ContextId set, std::string_view name) { return status(set, name); };
+  const auto open = std::bind_front(&World::open_parcel, this);
   // NOLINTNEXTLINE(modernize-make-shared): an aggregate whose members cannot be moved
   services_.reset(new Services{settings,
                                std::move(transport),
                                std::move(backends),
-                               {settings.alarms, network.rank(), Control(network, report)}});
+                               {settings.alarms, network.rank(), Control(network, report, open)}});
   is_forked_child();  // starts watching
   // Should this rank fail to add the global set, it has no partners to tell. Those that it would
   // have on one host stand in, and pass the news on.
@@ -69,6 +73,18 @@ void World::attend() {
   for (const auto& engine : engines()) engine->attend();
 }
 
+void World::stop_timeline() {
+  services_->timeline.stop();
+  services_->forward_events();
+}
+
+void World::answer(std::string stacks) {
+  std::unique_lock lock(mutex_);
+  stacks_ = std::move(stacks);
+  lock.unlock();
+  services_->health.control.poll();
+}
+
 void World::stop() {
   for (const auto& engine : engines()) {
     engine->stop("Horovod has been shut down on this rank.");
@@ -77,7 +93,12 @@ void World::stop() {
     partners_.insert(engine->partners().begin(), engine->partners().end());
     engines_.erase(engine->context_id());
   }
-  services_->timeline.stop();
+  stop_timeline();
+  // Nobody waits for the report, so a rank that fails or ends early is treated as it would be
+  // without.
+  if (!std::exchange(has_stopped_, true) && services_->settings.reports_at_end) {
+    services_->health.control.post(Control::Parcel::kLedger, services_->meter.ledger().write());
+  }
 }
 
 void World::leave() {
@@ -102,12 +123,18 @@ std::vector<std::shared_ptr<Engine>> World::engines() {
 Status World::status(ContextId set, std::string_view name) {
   constexpr std::size_t kShown = RequestQueue::kRemembered;
   constexpr std::size_t kLongestLabel = 1000;
+  constexpr auto kTimeToAnnounce = 2s;  // a request may linger for one
   Status status;
   status.blocked = services_->health.deadlock.blocked();
   std::multimap<Clock::time_point, std::string> pending, finished;
   for (const auto& engine : engines()) {
     const RequestQueue& queue = engine->queue();
-    if (engine->context_id() == set) status.has_it = queue.find(name) || queue.find(kJoinName);
+    for (const std::string_view sought : {name, kJoinName}) {
+      const RequestPtr request = engine->context_id() == set ? queue.find(sought) : nullptr;
+      if (!request) continue;
+      status.has_it = true;
+      status.is_new = Clock::now() - request->submitted < kTimeToAnnounce;
+    }
     const RankContext context = engine->rank_context();
     const std::string among =
         context.is_global ? ""
@@ -124,7 +151,21 @@ Status World::status(ContextId set, std::string_view name) {
   while (finished.size() > kShown) finished.erase(finished.begin());
   for (const auto& [submitted, text] : pending) status.pending.push_back(text);
   for (const auto& [submitted, text] : finished) status.finished.push_back(text);
+  const std::scoped_lock lock(mutex_);
+  if (!status.has_it) status.stacks = stacks_.substr(0, Courier::kLongestMessage / 4);
   return status;
+}
+
+void World::open_parcel(int sender, Control::Parcel kind, ByteView contents) {
+  if (kind == Control::Parcel::kEvents) {
+    return timeline().add_events({reinterpret_cast<const char*>(contents.data()), contents.size()});
+  }
+  last_ledgers_[sender] = Ledger::read(contents, transport().size());
+  if (std::ssize(last_ledgers_) < transport().size()) return;
+  std::vector<Ledger> ledgers;
+  ledgers.reserve(last_ledgers_.size());
+  for (auto& [rank, ledger] : last_ledgers_) ledgers.push_back(std::move(ledger));
+  std::fprintf(stderr, "%s\n", Report::of(ledgers).text().c_str());
 }
 
 }  // namespace hvd

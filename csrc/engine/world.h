@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "engine/engine.h"
@@ -28,6 +29,14 @@ class World {
   Health& health() { return services_->health; }
   Transport& transport() { return *services_->transport; }
   Timeline& timeline() { return services_->timeline; }
+  Meter& meter() { return services_->meter; }
+
+  // Rank 0 has the last events of all ranks once their parcels balance.
+  void stop_timeline();
+
+  // Answers the questions behind stall reports, for a rank that may be waiting for nothing.
+  // `stacks` says where its threads are.
+  void answer(std::string stacks);
 
   // How many context ids the transport has channels for.
   ContextId context_ids() const;
@@ -49,6 +58,7 @@ class World {
  private:
   std::vector<std::shared_ptr<Engine>> engines();  // with those of their pairs
   Status status(ContextId set, std::string_view name);
+  void open_parcel(int sender, Control::Parcel kind, ByteView contents);
 
   std::shared_ptr<Services> services_;
   std::mutex mutex_;
@@ -56,6 +66,9 @@ class World {
   std::map<ContextId, std::uint64_t> finished_rounds_;  // of the engines that have ended
   std::deque<ContextId> removed_;                       // among those, the oldest first
   std::set<int> partners_;                              // in any of those
+  std::string stacks_;
+  bool has_stopped_ = false;
+  std::map<int, Ledger> last_ledgers_;  // on rank 0, by rank. Guarded by the control's mutex
 };
 
 }  // namespace hvd

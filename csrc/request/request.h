@@ -95,4 +95,10 @@ inline std::string label(const Request& request) {
   return label(request.name, request.signature.kind);
 }
 
+// Whether its name has a running number, and so will not come again.
+inline bool is_numbered(const Request& request) {
+  const Kind kind = request.signature.kind;
+  return kind == Kind::kMessage || kind == Kind::kBarrier || request.name.starts_with(kUnnamed);
+}
+
 }  // namespace hvd

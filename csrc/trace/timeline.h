@@ -1,56 +1,72 @@
-// A Chrome trace of one rank's requests, in Horovod's vocabulary. The file is a whole JSON array
-// after every event, so it loads while the job runs and however the job ends.
+// A Chrome trace of requests. Rank 0 writes it: either its own, in Horovod's form, or those of all
+// ranks, which send it their events. Thread-safe.
 #pragma once
 
 #include <atomic>
-#include <cstddef>
-#include <cstdint>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
-#include <string_view>
-#include <unordered_map>
+#include <utility>
 
-#include "request/request.h"
+#include "trace/recorder.h"
+#include "trace/trace_file.h"
 
 namespace hvd {
 
 class Timeline {
  public:
-  ~Timeline() { stop(); }
+  struct Options {
+    bool marks_rounds = false;
+    bool all_ranks = false;  // if so, every rank starts it
+  };
 
-  // Throws std::system_error, and then goes on with the file that it had.
-  void start(const std::string& path, bool marks_rounds);
+  // That rank 0's clock showed `theirs` at some moment from `earliest` to `latest` by this rank's,
+  // and probably at `likeliest`.
+  struct Sighting {
+    Clock::time_point theirs, earliest, likeliest, latest;
+  };
+
+  Timeline(int rank, std::string host) : rank_(rank), host_(std::move(host)) {}
+
+  // Only rank 0 opens `path`. It may throw std::system_error, and then goes on as it was.
+  void start(const std::string& path, Options options);
+  // Other ranks' events may still come, until `close`.
   void stop();
+  void close();
 
   // The events below are to be skipped when this is false, which costs next to nothing.
   bool recording() const { return recording_.load(std::memory_order_relaxed); }
 
   void round_opened();
   void submitted(const Request& request);
-  void announced(const Request& request, std::span<const int> ranks);
+  // The times of `arrivals` count from `reference`.
+  void matched(const Request& request, std::span<Arrival> arrivals, Clock::time_point reference);
   void started(const Request& request);
   void finished(const Request& request);
 
+  void set_clock(const Sighting& sighting);
+
+  // This rank's events for the timeline of all ranks. While it records, they come in batches.
+  std::string take_events();
+  // On rank 0: what that has given on any rank.
+  void add_events(std::string events);
+
  private:
-  struct Row {
-    std::uint64_t pid;
-    int depth;  // of open spans
-  };
+  template <class Event>
+  void record(Event event);
 
-  std::string event(char phase, std::uint64_t pid, std::string_view rest) const;
-  void append(const std::string& events);
-
+  const int rank_;
+  const std::string host_;
   std::mutex mutex_;
   std::atomic<bool> recording_ = false;
-  bool marks_rounds_ = false;
-  std::string path_;
-  int file_ = -1;
-  std::size_t length_ = 0;  // up to the closing bracket
-  Clock::time_point start_;
-  std::uint64_t last_pid_ = 0;
-  std::unordered_map<std::string, std::uint64_t> pids_;  // of names, which recur
-  std::unordered_map<const Request*, Row> rows_;         // of requests in flight
+  Options options_;
+  std::unique_ptr<TraceFile> file_;
+  std::string events_;
+  std::optional<Micros> lead_;  // of this rank's clock over rank 0's
+  std::unique_ptr<Recorder> recorder_;
+  Clock::time_point last_batch_{};
 };
 
 }  // namespace hvd

@@ -151,6 +151,7 @@ class World:
         settings: Settings,
         spare_cores: int,
         hosts: Sequence[int],
+        host_name: str,
         nccl: NcclPlaces | None,
         /,
     ) -> None: ...
@@ -180,8 +181,17 @@ class World:
     def transport_failure(self) -> str | None:
         """Why this rank can tell the others nothing more, not even that it has left."""
     def warn(self, message: str, /) -> None: ...
-    def start_timeline(self, path: bytes, marks_rounds: bool, /) -> None: ...
-    def stop_timeline(self) -> None: ...
+    def answer(self, stacks: bytes, /) -> None:
+        """Answer any question behind a stall report. From now on, answers include `stacks`."""
+    def start_timeline(self, path: bytes, marks_rounds: bool, all_ranks: bool, /) -> None: ...
+    def stop_timeline(self) -> None:
+        """Rank 0 still takes in other ranks' events, until `close_timeline`."""
+    def close_timeline(self) -> None: ...
+    def parcel_balance(self) -> int:
+        """Summed over all ranks, this is how many parcels of events rank 0 has yet to get."""
+    def ledger(self) -> bytes:
+        """This rank's counters, for `summarize`."""
+    def reset_ledger(self) -> None: ...
 
 class _TensorFlow:
     def register_kernels(self, library: str, /) -> None: ...
@@ -198,6 +208,12 @@ class _TensorFlow:
     def withdraw_world(self) -> None: ...
 
 tensorflow: _TensorFlow
+
+def summarize(ledgers: Sequence[bytes], /) -> dict[str, Any]:
+    """The fields of a `Report`."""
+
+def begin_spans_with(begin: Callable[[str], Callable[[], object]] | None, /) -> None:
+    """Have each call, start and wait run `begin(name)` before it, and what that returns after."""
 
 def while_waiting(callback: Callable[[list[int]], object], /) -> None:
     """Have waits call this, with the global ranks that they are known to wait for.

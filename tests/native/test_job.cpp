@@ -152,7 +152,8 @@ void run_rank(const std::shared_ptr<Transport>& transport, const std::vector<Pro
               const Settings& settings, unsigned seed) {
   const int rank = transport->rank();
   World world(transport, {native_backend()}, settings);
-  if (rank == 0) world.timeline().start("/dev/null", true);
+  const bool all_ranks = seed % 2 == 0;
+  if (rank == 0 || all_ranks) world.timeline().start("/dev/null", {true, all_ranks});
   std::vector<std::shared_ptr<Engine>> engines;
   std::vector<std::jthread> threads;
   for (ContextId context_id = 0; context_id < sets.size(); ++context_id) {

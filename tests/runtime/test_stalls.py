@@ -35,7 +35,7 @@ def test_diverging_ranks_get_one_report(launch):
         "allreduce.loss was submitted by ranks 0, 1 and not by ranks 2, 3.\n"
         "  ranks 0, 1: waiting for allreduce.loss; last finished barrier.noname.1, allreduce.step\n"
         "  rank 2: waiting for allreduce.accuracy; last finished barrier.noname.1, allreduce.step\n"
-        "  rank 3: no answer, so busy outside hvd, stopped or cut off\n"
+        "  rank 3: no answer. Outside hvd, a rank answers only with HVD_STALL_STACKS=1\n"
     ) in result.stderr
     assert set(re.findall(r"\[hvd\] rank (\d): Stalled for \d+ s", result.stderr)) == {"0"}
     assert "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in result.stderr
@@ -110,3 +110,28 @@ def test_a_rank_that_never_calls_init_is_reported(launch):
     result = launch(2, source, env=limits(1, 2))
     assert result.returncode != 0
     assert re.search(r"\[hvd\] rank 0: Stalled for \d+ s in init", result.stderr)
+
+
+def test_a_late_rank_says_where_it_is_and_no_network_is_blamed(launch):
+    source = f"""
+        import threading, hvd
+        def load_batch():
+            {FOREVER}
+        hvd.init()
+        threading.Thread(target=load_batch, name="loader", daemon=True).start()
+        if hvd.rank() > 0:
+            load_batch()
+        hvd.allreduce(1.0, name="loss")
+        """
+    result = launch(3, source, env=limits(1, 3) | {"HVD_STALL_STACKS": 1})
+    assert re.search(
+        r"submitted by rank 0 and not by ranks 1, 2.\n"
+        r"  rank 0: waiting for allreduce.loss; last finished nothing\n"
+        r"  ranks 1, 2: nothing pending; last finished nothing\n"
+        r"    thread 'MainThread', most recent call first:\n"
+        r"      File '.*script.py', line 4, in load_batch\n"
+        r"      File '.*script.py', line 8, in <module>\n"
+        r"    thread 'loader', most recent call first:\n",
+        result.stderr,
+    )
+    assert not re.search("network|cut off", result.stderr)

@@ -8,6 +8,7 @@ namespace hvd {
 void bind_engine(pybind11::module_& module);
 void bind_tensorflow(pybind11::module_& module);
 void bind_gpu(pybind11::module_& module);
+void bind_report(pybind11::module_& module);
 void bind_torch(pybind11::module_& module);
 void bind_transports(pybind11::module_& module);
 

@@ -16,6 +16,7 @@
 #include "bindings/python/callbacks.h"
 #include "bindings/python/fast_call.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/span.h"
 #include "bindings/python/work.h"
 
 namespace py = pybind11;
@@ -118,7 +119,8 @@ struct Submit {
     const Manner manner{kBlocking, kBare, exclusive.ptr() == Py_True, flat.ptr() == Py_True,
                         in_parts.ptr() == Py_True};
     if constexpr (kBlocking) return Work(engine, std::move(request), inputs, into, manner).run();
-    auto work = std::make_unique<Work>(engine, std::move(request), inputs, into, manner);
+    auto work = std::make_unique<Work>(engine, request, inputs, into, manner);
+    const Span span("start ", *request);
     if (!manner.exclusive || !engine.may_linger()) engine.progress_in_background();
     return py::cast(std::move(work));
   }
@@ -188,6 +190,7 @@ void bind_engine(py::module_& module) {
   FastCall<Submit</*kBlocking=*/true, /*kBare=*/true>>::define(engine, "run_one");
 
   module.def("find_adapters_with", Adapter::find_with);
+  module.def("begin_spans_with", Span::begin_with);
   module.def("while_waiting", Work::while_waiting);
   module.def("await_callbacks", [](double seconds) { Callbacks::await_all(Seconds(seconds)); });
   module.def("check_adasum", check_adasum);

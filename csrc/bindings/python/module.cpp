@@ -11,6 +11,7 @@
 #include "backends/nccl/nccl.h"
 #include "bindings/python/bindings.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/text.h"
 #include "bindings/python/work.h"
 #include "common/fork.h"
 #include "engine/exit.h"
@@ -20,11 +21,6 @@ namespace py = pybind11;
 
 namespace hvd {
 namespace {
-
-// A label may have been cut short in mid-character.
-py::str decoded(std::string_view text) {
-  return py::bytes(text).attr("decode")("utf-8", "replace");
-}
 
 const char* class_name(ErrorKind kind) {
   switch (kind) {
@@ -56,7 +52,7 @@ void translate(std::exception_ptr thrown) {
 
 std::size_t whole_lines(std::size_t bytes) { return bytes / kCacheLine * kCacheLine; }
 
-Settings settings_from(py::handle settings, int spare_cores, int adasum_hosts) {
+Settings settings_from(py::handle settings, int spare_cores, int adasum_hosts, std::string host) {
   const auto algorithm = settings.attr("algorithm").cast<std::string>();
   return {
       .tuning = {algorithm == "ring"       ? Algorithm::kRing
@@ -70,11 +66,14 @@ Settings settings_from(py::handle settings, int spare_cores, int adasum_hosts) {
                  settings.attr("warnings").cast<bool>()},
       .spare_cores = spare_cores,
       .adasum_hosts = adasum_hosts,
+      .host = std::move(host),
+      .reports_at_end = settings.attr("reports_at_end").cast<bool>(),
   };
 }
 
 std::shared_ptr<World> make_world(std::shared_ptr<Transport> transport, py::handle settings,
                                   int spare_cores, const std::vector<int>& hosts,
+                                  const std::string& host,
                                   const std::optional<nccl::Places>& nccl) {
   std::vector<std::shared_ptr<Backend>> backends;
   if (nccl) backends.push_back(nccl_backend(*nccl, hosts));
@@ -82,7 +81,7 @@ std::shared_ptr<World> make_world(std::shared_ptr<Transport> transport, py::hand
   const auto adasum_hosts =
       nccl ? static_cast<int>(std::set(hosts.begin(), hosts.end()).size()) : 0;
   auto world = std::make_shared<World>(std::move(transport), std::move(backends),
-                                       settings_from(settings, spare_cores, adasum_hosts));
+                                       settings_from(settings, spare_cores, adasum_hosts, host));
   keep_until_all_have_left(world);
   return world;
 }
@@ -124,9 +123,25 @@ void bind_world(py::module_& module) {
              return failure->what();
            })
       .def("warn", [](World& self, const std::string& message) { self.health().warn(message); })
-      .def("start_timeline", [](World& self, const std::string& path,
-                                bool marks_rounds) { self.timeline().start(path, marks_rounds); })
-      .def("stop_timeline", [](World& self) { self.timeline().stop(); });
+      .def("answer", [](World& self,
+                        const std::string& stacks) { without_gil([&] { self.answer(stacks); }); })
+      .def("start_timeline",
+           [](World& self, const std::string& path, bool marks_rounds, bool all_ranks) {
+             self.timeline().start(path, {marks_rounds, all_ranks});
+           })
+      .def("stop_timeline", &World::stop_timeline)
+      .def("close_timeline", [](World& self) { self.timeline().close(); })
+      .def("parcel_balance",
+           [](World& self) {
+             self.health().control.poll();
+             return self.health().control.parcel_balance();
+           })
+      .def("ledger",
+           [](World& self) {
+             const Bytes bytes = self.meter().ledger().write();
+             return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+           })
+      .def("reset_ledger", [](World& self) { self.meter().reset(); });
 }
 
 void bind_process(py::module_& module) {
@@ -150,6 +165,7 @@ PYBIND11_MODULE(_core, module) {
   hvd::bind_gpu(module);
   hvd::bind_world(module);
   hvd::bind_process(module);
+  hvd::bind_report(module);
   hvd::bind_tensorflow(module);
   hvd::bind_torch(module);
 }

@@ -8,6 +8,7 @@
 
 #include "bindings/python/callbacks.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/span.h"
 
 namespace py = pybind11;
 
@@ -103,11 +104,13 @@ void Work::await_success() const {
 }
 
 py::object Work::run() const {
+  const Span span("", *request_);
   await_success();
   return operands_.results(*request_);
 }
 
 py::object Work::wait() {
+  const Span span("wait ", *request_);
   await_success();
   std::unique_lock lock(making_results_, std::try_to_lock);
   if (!lock) without_gil([&] { lock.lock(); });

@@ -40,7 +40,7 @@ class Butterfly {
   // call starts anew. merge(state, own block, other state, other block) updates the state.
   template <class Merge>
   bool advance(Bytes& state, Merge merge) {
-    for (; next_ < steps_.size(); ++next_, sent_ = false) {
+    for (; next_ < steps_.size(); ++next_, sent_ = has_waited_ = false) {
       const Step& step = steps_[next_];
       awaited_ = step.peer;
       sent_ = sent_ || step.role == Role::kTakeResult || send(*step.link, state);
@@ -50,6 +50,7 @@ class Butterfly {
       }
       // Receives even while the send is stuck, or two long messages would wait for each other.
       const std::optional<ByteView> other = step.link->peek();
+      has_waited_ = has_waited_ || !other;
       if (!sent_ || !other) return false;
       if (step.role == Role::kSwap) {
         merge(state, step.own, *other, step.other);
@@ -64,6 +65,9 @@ class Butterfly {
 
   // The rank for which `advance` last waited.
   const int& awaited() const { return awaited_; }
+
+  // For `merge`: whether the other state came later than this rank's.
+  bool has_waited() const { return has_waited_; }
 
   // Whether some partner has begun a pass that this rank has not.
   bool invited();
@@ -91,7 +95,7 @@ class Butterfly {
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<Step> steps_;
   std::size_t next_ = 0;
-  bool sent_ = false;
+  bool sent_ = false, has_waited_ = false;
   int awaited_ = 0;
   Traffic traffic_;
 };

@@ -1,16 +1,18 @@
 #include "engine/health/control.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "common/text.h"
 
 namespace hvd {
 
-Control::Control(Transport& transport, Reporter reporter)
+Control::Control(Transport& transport, Reporter reporter, Addressee addressee)
     : rank_(transport.rank()),
       size_(transport.size()),
       reporter_(std::move(reporter)),
+      addressee_(std::move(addressee)),
       courier_(transport, [this](Reader in) { handle(in); }) {}
 
 void Control::poll() {
@@ -116,6 +118,22 @@ Clock::time_point Control::last_question(ContextId set) {
   return inquiries_[set].last_question;
 }
 
+void Control::post(Parcel kind, ByteView contents) {
+  const std::scoped_lock lock(mutex_);
+  if (rank_ == 0) return addressee_(rank_, kind, contents);
+  ++parcel_balance_;
+  do {
+    const ByteView part = contents.first(std::min(contents.size(), Courier::kLongestMessage / 2));
+    contents = contents.subspan(part.size());
+    Bytes message = begin(Topic::kParcel);
+    Writer out(message);
+    out.number(static_cast<std::uint64_t>(kind));
+    out.bytes(part);
+    out.number(contents.size());
+    courier_.tell(message, std::array{0});
+  } while (!contents.empty());
+}
+
 bool Control::delivered() {
   poll();
   const std::scoped_lock lock(mutex_);
@@ -166,9 +184,20 @@ void Control::handle(Reader in) {
       }
       return;
     }
+    case Topic::kParcel: return take_parcel(sender, in);
     case Topic::kQuery: return send_status(sender, in);
     case Topic::kStatus: return note_status(sender, in);
   }
+}
+
+void Control::take_parcel(int sender, Reader& in) {
+  const Parcel kind = in.choice(Parcel::kLedger);
+  const ByteView part = in.bytes();
+  Bytes& contents = partial_parcels_[sender];
+  contents.insert(contents.end(), part.begin(), part.end());
+  if (const bool has_more = in.number() > 0; has_more) return;
+  addressee_(sender, kind, partial_parcels_.extract(sender).mapped());
+  --parcel_balance_;
 }
 
 void Control::send_status(int asker, Reader& in) {

@@ -1,5 +1,6 @@
-// The process's one channel for what no round can carry: that a rank has left, and what the others
-// are waiting for. Every thread that has waited a millisecond polls it. Ranks here are global.
+// The process's one channel for what no round can carry: that a rank has left, what the others are
+// waiting for, and parcels for rank 0. Every thread that has waited a millisecond polls it. Ranks
+// here are global.
 #pragma once
 
 #include <atomic>
@@ -32,10 +33,13 @@ class Control {
     Failure why;
   };
 
-  // Called from `poll`, on any thread.
+  enum class Parcel : std::uint8_t { kEvents, kLedger };
+
+  // Both are called from `poll`, on any thread.
+  using Addressee = std::function<void(int sender, Parcel kind, ByteView contents)>;
   using Reporter = std::function<Status(ContextId set, std::string_view name)>;
 
-  Control(Transport& transport, Reporter reporter);
+  Control(Transport& transport, Reporter reporter, Addressee addressee);
 
   void poll();
 
@@ -67,13 +71,18 @@ class Control {
   // When any rank last asked about the set.
   Clock::time_point last_question(ContextId set);
 
+  // Sends rank 0 a parcel of any length. It has them all by the time that all have left.
+  void post(Parcel kind, ByteView contents);
+  // Those that this rank has posted, less those that it has received.
+  std::int64_t parcel_balance() const { return parcel_balance_; }
+
   // These poll first. Whether all that this rank has said is on its way, and whether all ranks have
   // left and been heard to, after which the transport holds nothing of this channel's.
   bool delivered();
   bool all_have_left();
 
  private:
-  enum class Topic : std::uint8_t { kAbort, kLeave, kQuery, kStatus };
+  enum class Topic : std::uint8_t { kAbort, kLeave, kParcel, kQuery, kStatus };
 
   struct Inquiry {
     std::uint64_t number = 0;
@@ -84,18 +93,22 @@ class Control {
   Bytes begin(Topic topic) const;
   Bytes abort_message(ContextId set, const Abort& notice) const;
   void handle(Reader in);
+  void take_parcel(int sender, Reader& in);
   void send_status(int asker, Reader& in);
   void note_status(int sender, Reader& in);
 
   std::mutex mutex_;
   int rank_, size_;
   Reporter reporter_;
+  Addressee addressee_;
   Courier courier_;
   std::atomic<bool> loose_ends_ = false;
   std::map<int, std::map<ContextId, std::uint64_t>> departures_;
   // Each with its sender, since sets that share no member may have one id.
   std::multimap<ContextId, std::pair<int, Abort>> aborts_;
   std::map<ContextId, Inquiry> inquiries_;
+  std::map<int, Bytes> partial_parcels_;  // by sender
+  std::atomic<std::int64_t> parcel_balance_ = 0;
 };
 
 }  // namespace hvd

@@ -14,9 +14,6 @@ constexpr Seconds kTimeToAnswer{0.5};
 // Shorter, and in a large set many would ask before the first question reached them.
 constexpr Seconds kLongestDeferral{15};
 
-constexpr const char* kNetworkMend =
-    " Between hosts, name a network that all reach, as with horovodrun --network-interface.";
-
 std::string seconds_text(Seconds time) { return std::to_string(std::lround(time.count())) + " s"; }
 
 }  // namespace
@@ -51,11 +48,9 @@ void StallWatch::check_deadlock(Seconds quiet) {
 void StallWatch::check_transfer(Obstacle obstacle, Seconds waited) {
   if (!warning_is_due(waited)) return;
   const int* peer = std::get_if<int>(&obstacle);
-  const std::string cause =
-      peer == nullptr
-          ? std::string(std::get<std::string_view>(obstacle))
-          : "rank " + std::to_string(members_[*peer]) +
-                ". That rank, or one that it waits for, is stopped or cut off." + kNetworkMend;
+  const std::string cause = peer == nullptr ? std::string(std::get<std::string_view>(obstacle))
+                                            : "rank " + std::to_string(members_[*peer]) +
+                                                  ", which may itself be waiting for another.";
   raise_alarm("Stalled for " + seconds_text(waited) + " in mid-transfer, waiting for " + cause,
               waited);
 }
@@ -88,8 +83,12 @@ void StallWatch::report(const Request& request, Seconds waited) {
     const auto found = statuses.find(rank);
     (found != statuses.end() && found->second.has_it ? submitted : missing).push_back(rank);
   }
+  // The last rank may have come just now.
+  const auto is_new = [](const auto& answer) { return answer.second.is_new; };
+  if (missing.empty() && std::ranges::any_of(statuses, is_new)) return;
   const std::string finding =
-      missing.empty() ? std::string("all ranks, but they cannot reach each other.") + kNetworkMend
+      missing.empty() ? "all ranks, and yet they have not met. Between hosts, name a network that "
+                        "all reach, as with horovodrun --network-interface."
                       : ranks_text(submitted) + " and not by " + ranks_text(missing) + ".";
   raise_alarm("Stalled for " + seconds_text(waited) + ": " + label(request) + " was submitted by " +
                   finding + status_text(statuses, {members_.begin(), members_.end()}),

@@ -18,29 +18,33 @@ std::string joined(const std::vector<std::string>& labels) {
 
 std::string state(const Statuses& statuses, int rank) {
   const auto found = statuses.find(rank);
-  if (found == statuses.end()) return "no answer, so busy outside hvd, stopped or cut off";
+  if (found == statuses.end())
+    return "no answer. Outside hvd, a rank answers only with HVD_STALL_STACKS=1";
   const Status& status = found->second;
   return (status.pending.empty() ? "nothing pending" : "waiting for " + joined(status.pending)) +
-         "; last finished " + (status.finished.empty() ? "nothing" : joined(status.finished));
+         "; last finished " + (status.finished.empty() ? "nothing" : joined(status.finished)) +
+         status.stacks;
 }
 
 }  // namespace
 
 void Status::write(Writer& out) const {
-  for (const bool flag : {has_it, blocked}) out.number(flag ? 1 : 0);
+  for (const bool flag : {has_it, is_new, blocked}) out.number(flag ? 1 : 0);
   for (const auto* labels : {&pending, &finished}) {
     out.number(labels->size());
     for (const std::string& label : *labels) out.text(label);
   }
+  out.text(stacks);
 }
 
 Status Status::read(Reader& in) {
   Status status;
-  for (bool* flag : {&status.has_it, &status.blocked}) *flag = in.number(1) != 0;
+  for (bool* flag : {&status.has_it, &status.is_new, &status.blocked}) *flag = in.number(1) != 0;
   for (auto* labels : {&status.pending, &status.finished}) {
     labels->resize(in.count());
     for (std::string& label : *labels) label = in.text();
   }
+  status.stacks = in.text();
   return status;
 }
 

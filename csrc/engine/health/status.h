@@ -11,9 +11,12 @@ namespace hvd {
 
 struct Status {
   bool has_it = false;   // the request that was asked about is pending
+  bool is_new = false;   // and so lately, that the others may not have heard
   bool blocked = false;  // a caller has been waiting for seconds, and nothing has matched
   // The labels of a few requests in any process set, each list in the order of submission.
   std::vector<std::string> pending, finished;
+  std::string
+      stacks;  // where its threads are, if it was set to tell: lines that start with a newline
 
   void write(Writer& out) const;
   static Status read(Reader& in);

@@ -10,24 +10,36 @@ namespace hvd {
 namespace {
 
 // A message is one of
-//   kUnanimous,     count, (name, signature)..., padding, payloads
-//   kAnnouncements, count, (name, signature, places)...
-enum class Style : std::uint8_t { kUnanimous, kAnnouncements };
+//   header, count, (name, signature)..., padding, payloads     if it is unanimous
+//   header, count, (name, signature, places)...
+struct Header {
+  std::uint32_t unanimous : 1, traced : 1;
+  std::uint32_t last : 30;  // the last member to bring news, plus 1; or 0 if none has any
+
+  static Header of(ByteView message) {
+    Reader::expect(message.size() >= sizeof(Header));
+    Header header{};
+    std::memcpy(&header, message.data(), sizeof header);
+    return header;
+  }
+
+  void put_in(Bytes& message) const { std::memcpy(message.data(), this, sizeof *this); }
+};
 
 // `senders` are the places for which the message speaks.
 std::vector<EncodedAnnouncement> read_announcements(ByteView message, Block senders, int size) {
-  Reader in(message);
-  const Style style = in.choice(Style::kAnnouncements);
+  const bool unanimous = Header::of(message).unanimous;
+  Reader in(message.subspan(sizeof(Header)));
   std::vector<EncodedAnnouncement> announcements(in.count());
   for (EncodedAnnouncement& encoded : announcements) {
     encoded.name = in.text();
     encoded.signature = in.bytes();
-    encoded.ranks = style == Style::kUnanimous ? RankSet(senders) : RankSet::read(in, size);
+    encoded.ranks = unanimous ? RankSet(senders) : RankSet::read(in, size);
   }
   return announcements;
 }
 
-// The same bytes on both partners, given the same lower and upper halves.
+// The same bytes on both partners, given the same lower and upper halves. The header is left blank.
 Bytes merged(std::vector<EncodedAnnouncement> lower,
              const std::vector<EncodedAnnouncement>& upper) {
   const auto key = [](const EncodedAnnouncement& encoded) {
@@ -46,9 +58,8 @@ Bytes merged(std::vector<EncodedAnnouncement> lower,
       lower.push_back(encoded);
     }
   }
-  Bytes message;
+  Bytes message(sizeof(Header));
   Writer out(message);
-  out.number(static_cast<std::uint64_t>(Style::kAnnouncements));
   out.number(lower.size());
   for (const EncodedAnnouncement& encoded : lower) {
     out.text(encoded.name);
@@ -60,10 +71,11 @@ Bytes merged(std::vector<EncodedAnnouncement> lower,
 
 }  // namespace
 
-void Round::open(std::span<const RequestPtr> news) {
-  message_.clear();
+void Round::open(std::span<const RequestPtr> news, bool traces) {
+  message_.resize(sizeof(Header));
+  const std::uint32_t last = news.empty() ? 0 : group_.rank() + 1;
+  Header{true, traces, last}.put_in(message_);
   Writer out(message_);
-  out.number(static_cast<std::uint64_t>(Style::kUnanimous));
   out.number(news.size());
   for (const RequestPtr& request : news) {
     signature_.clear();
@@ -91,15 +103,24 @@ bool Round::advance() {
 }
 
 void Round::merge(Block own, ByteView other, Block others) {
-  if (unanimous() && other.size() == payloads_at_ + payloads_.length(others) &&
-      std::memcmp(other.data(), message_.data(), payloads_at_) == 0) {
-    return merge_payloads({message_.data() + payloads_at_, own},
-                          {other.data() + payloads_at_, others});
+  const Header ours = Header::of(message_), theirs = Header::of(other);
+  const bool unanimous =
+      ours.unanimous && theirs.unanimous &&
+      other.size() == payloads_at_ + payloads_.length(others) &&
+      std::memcmp(other.data() + sizeof(Header), message_.data() + sizeof(Header),
+                  payloads_at_ - sizeof(Header)) == 0;
+  if (unanimous) {
+    merge_payloads({message_.data() + payloads_at_, own}, {other.data() + payloads_at_, others});
+  } else {
+    std::vector<EncodedAnnouncement> lower = read_announcements(message_, own, group_.size());
+    std::vector<EncodedAnnouncement> upper = read_announcements(other, others, group_.size());
+    if (others.first < own.first) lower.swap(upper);
+    message_ = merged(std::move(lower), upper);
   }
-  std::vector<EncodedAnnouncement> lower = read_announcements(message_, own, group_.size());
-  std::vector<EncodedAnnouncement> upper = read_announcements(other, others, group_.size());
-  if (others.first < own.first) lower.swap(upper);
-  message_ = merged(std::move(lower), upper);
+  const bool they_were_later =
+      theirs.last != 0 && (ours.last == 0 || group_.butterfly().has_waited());
+  Header{unanimous, ours.traced || theirs.traced, they_were_later ? theirs.last : ours.last}.put_in(
+      message_);
 }
 
 void Round::merge_payloads(Payloads::Half lower, Payloads::Half upper) {
@@ -110,8 +131,14 @@ void Round::merge_payloads(Payloads::Half lower, Payloads::Half upper) {
   message_.swap(next_message_);
 }
 
-bool Round::unanimous() const {
-  return !message_.empty() && message_[0] == static_cast<std::byte>(Style::kUnanimous);
+bool Round::unanimous() const { return Header::of(message_).unanimous; }
+
+bool Round::is_traced() const { return Header::of(message_).traced; }
+
+std::optional<int> Round::last_to_arrive() const {
+  const int last = Header::of(message_).last;
+  if (last == 0 || last > group_.size()) return std::nullopt;
+  return last - 1;
 }
 
 std::vector<EncodedAnnouncement> Round::announcements() const {

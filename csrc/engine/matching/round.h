@@ -5,10 +5,14 @@
 // those are dropped, and the message becomes a list of *announcements*, each saying which ranks
 // asked for what.
 //
+// A message also says who came last, which takes no clock: of two partners' blocks, the later is
+// the one whose message had to be waited for.
+//
 // Cost: one butterfly. The message grows with the number of distinct requests, not of ranks.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -30,7 +34,8 @@ class Round {
  public:
   explicit Round(Group& group) : group_(group), payloads_(group) {}
 
-  void open(std::span<const RequestPtr> news);
+  // If any member `traces`, the round is traced on all.
+  void open(std::span<const RequestPtr> news, bool traces);
   bool is_open() const { return open_; }
 
   // Goes as far as it can without waiting, and returns true when the round is over.
@@ -38,6 +43,9 @@ class Round {
 
   // These are for a round that is over, until the next opens.
   bool unanimous() const;
+  bool is_traced() const;
+  // The last of the members that had news, as this one saw it.
+  std::optional<int> last_to_arrive() const;
   std::vector<EncodedAnnouncement> announcements() const;
   // In a unanimous round: writes the results of the news' request `index`, if it was inline.
   bool deliver(std::size_t index) const;

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from hvd._arrays import gpu, torch_checks
+from hvd._arrays import gpu, torch_checks, torch_profiler
 from hvd._common import explain
 
 _HAS_C_EXCHANGE = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
@@ -136,3 +136,6 @@ def _for_current_stream(buffer: torch.Tensor) -> torch.Tensor:
     if buffer.is_cuda:
         buffer.record_stream(torch.cuda.current_stream(buffer.device))
     return buffer
+
+
+torch_profiler.follow()

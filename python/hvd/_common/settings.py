@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hvd import _core
 
@@ -30,6 +31,9 @@ class Settings:
     warnings: bool
     timeline: str
     timeline_marks_rounds: bool
+    timeline_of_all_ranks: bool
+    reports_at_end: bool
+    tells_stacks: bool
     single_threaded_mpi: bool
     interfaces: tuple[str, ...]
     silence_seconds: float
@@ -41,6 +45,16 @@ class Settings:
             "HVD_SEGMENT_BYTES": self.segment_bytes,
             "HOROVOD_FUSION_THRESHOLD": self.fusion_bytes,
             "HVD_GPU": "nccl" if self.gpu == "nccl" else "not nccl",
+        }
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Those for which rank 0's values hold, since a launcher may give them to it alone."""
+        return {
+            "timeline": self.timeline,
+            "timeline_marks_rounds": self.timeline_marks_rounds,
+            "timeline_of_all_ranks": self.timeline_of_all_ranks,
+            "reports_at_end": self.reports_at_end,
+            "tells_stacks": self.tells_stacks,
         }
 
 
@@ -71,6 +85,9 @@ def read_settings() -> Settings:
         warnings=_choice("HOROVOD_LOG_LEVEL", "warning", LOG_LEVELS) not in ("error", "fatal"),
         timeline=os.environ.get("HOROVOD_TIMELINE", ""),
         timeline_marks_rounds=_switch("HOROVOD_TIMELINE_MARK_CYCLES"),
+        timeline_of_all_ranks=_switch("HVD_TIMELINE_ALL_RANKS"),
+        reports_at_end=_switch("HVD_REPORT"),
+        tells_stacks=_switch("HVD_STALL_STACKS"),
         single_threaded_mpi=_switch("HOROVOD_MPI_THREADS_DISABLE"),
         interfaces=tuple(interfaces.replace(",", " ").split()),
         silence_seconds=_number("HOROVOD_GLOO_TIMEOUT_SECONDS", 30) or 30,

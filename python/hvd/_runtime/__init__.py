@@ -1,4 +1,4 @@
-"""The job: `init`, `shutdown`, process sets and the timeline."""
+"""The job: `init`, `shutdown`, process sets, the timeline and the report."""
 
 from hvd._runtime import recovery, separate, worlds
 from hvd._runtime.build import (
@@ -36,6 +36,7 @@ from hvd._runtime.process_sets import (
     remove_process_set,
     sets_asked_for,
 )
+from hvd._runtime.reports import report
 from hvd._runtime.timeline import start_timeline, stop_timeline
 from hvd._runtime.world import World
 
@@ -65,6 +66,7 @@ __all__ = [
     "ranks_by_id",
     "recovery",
     "remove_process_set",
+    "report",
     "require_world",
     "restart",
     "rocm_built",

@@ -14,7 +14,7 @@ from hvd._process_set import ProcessSet, global_process_set, is_communicator
 from hvd._runtime import recovery, worlds
 from hvd._runtime.current import announce_change, current_world, set_world
 from hvd._runtime.process_sets import register_at_init
-from hvd._runtime.timeline import start_timeline
+from hvd._runtime.timeline import start_timeline_if_set
 from hvd._runtime.world import World
 from hvd.exceptions import PeerLostError
 
@@ -101,12 +101,13 @@ def _form_world(find_ranks: Callable[[Settings], Bootstrap]) -> None:
     try:
         world = worlds.start(bootstrap, settings)
         worlds.release(_worlds)
+        for past in _worlds:
+            past.core.close_timeline()  # late events must not land in the new world's file
         _worlds.append(world)
         set_world(world)
         world.add_set(range(world.size), bootstrap.allgather).bind(global_process_set)
         announce_change()
-        if settings.timeline not in ("", "DYNAMIC"):
-            start_timeline(settings.timeline, settings.timeline_marks_rounds)
+        start_timeline_if_set(world)
         if this_worker():
             recovery.carry_over(world)
     except BaseException:

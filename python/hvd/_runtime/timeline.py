@@ -1,23 +1,60 @@
-"""The timeline: a Chrome trace of rank 0's requests."""
+"""The timeline: a Chrome trace of rank 0's requests, or of all ranks'."""
 
 import os
 
-from hvd._common import explain
+from hvd import _collectives
+from hvd._common import Sum, explain
 from hvd._runtime.current import require_world
+from hvd._runtime.world import World
 
 
-def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Record to `file_path`, replacing it. `mark_cycles` also marks each matching round."""
+def start_timeline(
+    file_path: str | os.PathLike[str], mark_cycles: bool = False, *, all_ranks: bool = False
+) -> None:
+    """Have rank 0 record to `file_path`, replacing it. `mark_cycles` also marks each round.
+
+    With `all_ranks` it gets every rank's requests, and this call and `stop_timeline` are collective.
+    """
     world = require_world("start_timeline")
-    if world.rank == 0:
-        try:
-            world.core.start_timeline(os.fsencode(file_path), bool(mark_cycles))
-        except OSError as error:
-            problem = f"{error.strerror}. Choose a path that can be written"
-            message = explain("start_timeline", problem)
-            raise OSError(error.errno, message, os.fspath(file_path)) from None
+    if world.traces_all_ranks:
+        stop_timeline()
+    failure = None
+    try:
+        if all_ranks or world.rank == 0:
+            world.core.start_timeline(os.fsencode(file_path), bool(mark_cycles), bool(all_ranks))
+    except OSError as error:
+        problem = explain("start_timeline", f"{error.strerror}. Choose a path that can be written")
+        failure = OSError(error.errno, problem, os.fspath(file_path))
+    if all_ranks:  # this round also sets the ranks' clocks
+        failure = _collectives.broadcast_object(failure, name="hvd.start_timeline")
+        world.traces_all_ranks = failure is None
+        if failure and world.rank != 0:
+            world.core.close_timeline()
+    if failure:
+        raise failure
 
 
 def stop_timeline() -> None:
     """Stop recording and close the file."""
-    require_world("stop_timeline").core.stop_timeline()
+    world = require_world("stop_timeline")
+    world.core.stop_timeline()
+    while world.traces_all_ranks:
+        balance, name = world.core.parcel_balance(), "hvd.stop_timeline"
+        world.traces_all_ranks = _collectives.allreduce(balance, name=name, op=Sum) != 0
+    world.core.close_timeline()
+
+
+def start_timeline_if_set(world: World) -> None:
+    """A variable that was left in the environment must not end the job."""
+    settings = world.settings
+    if settings.timeline in ("", "DYNAMIC"):
+        return
+    try:
+        all_ranks = settings.timeline_of_all_ranks
+        start_timeline(settings.timeline, settings.timeline_marks_rounds, all_ranks=all_ranks)
+    except OSError as error:
+        if world.rank == 0:
+            world.core.warn(
+                f"no timeline is written: HOROVOD_TIMELINE={settings.timeline!r} cannot be opened "
+                f"({os.strerror(error.errno or 0)}). Choose a path that rank 0 can write."
+            )

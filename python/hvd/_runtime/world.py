@@ -4,7 +4,7 @@ import secrets
 import socket
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from hvd import _core
@@ -16,6 +16,7 @@ from hvd._process_set import ProcessSet
 from hvd._runtime import nccl
 from hvd._runtime.resources import allowed_cores, raise_descriptor_limit, spare_cores
 from hvd._runtime.shared_memory import Allgather, HostMemory, Ranks
+from hvd._runtime.stacks import StackTeller
 
 
 @dataclass
@@ -42,15 +43,18 @@ class World:
     """Making one is collective over `bootstrap`. Its first set must be that of all its ranks."""
 
     awaits_meeting = False  # see recovery.py
+    traces_all_ranks = False  # see timeline.py
 
     def __init__(self, bootstrap: Bootstrap, settings: Settings) -> None:
         if bootstrap.size > 1:
             raise_descriptor_limit()
         token, place = secrets.token_hex(12), (bootstrap.host, settings.host)
         name = settings.host or socket.gethostname()
-        own = token, place, name, allowed_cores(), settings.common(), gpu.probe()
+        wishes = settings.diagnostics() if bootstrap.rank == 0 else {}
+        own = token, place, name, allowed_cores(), settings.common(), wishes, gpu.probe()
         everyone = zip(*bootstrap.allgather(own), strict=True)
-        tokens, places, names, cores, commons, problems = everyone
+        tokens, places, names, cores, commons, diagnostics, problems = everyone
+        settings = replace(settings, **diagnostics[0])
         for variable in commons[0]:
             values = {rank: common[variable] for rank, common in enumerate(commons)}
             mend = f"Set it alike on all ranks (mpirun -x {variable})."
@@ -71,7 +75,9 @@ class World:
         found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(problems) if problem)
         self.gpu_problem = next(found, None)
         with_nccl = nccl.places(settings) if settings.gpu == "nccl" else None
-        self.core = _core.World(bootstrap.transport(), settings, spare, self.hosts, with_nccl)
+        name = self.host_names[self.hosts[self.rank]]
+        self.core = _core.World(bootstrap.transport(), settings, spare, self.hosts, name, with_nccl)
+        self._teller = StackTeller(self.core) if settings.tells_stacks else None
         self.sets: dict[int, RegisteredSet] = {}  # by id
         self._by_ranks: dict[Ranks, RegisteredSet] = {}
         self._memberships = 0
@@ -186,6 +192,8 @@ class World:
             registered.unbind()
         self.sets.clear()
         self._by_ranks.clear()
+        if self._teller:
+            self._teller.stop()
         self.core.stop()
 
     def try_release(self) -> bool:

@@ -1,4 +1,4 @@
-"""The options that become HOROVOD_* variables, each with its flags and its key in a config file."""
+"""The options that become variables, each with its flags and its key in a config file."""
 
 import math
 import os
@@ -50,7 +50,7 @@ def _opposite(text: str) -> str:
 class Option(NamedTuple):
     """`parse` turns the user's text into the variable's, or raises ValueError."""
 
-    variable: str  # less its prefix
+    variable: str  # less its prefix, if that is HOROVOD_
     key: str  # section.name
     parse: Callable[[str], str]
     flags: str  # separated by spaces
@@ -83,6 +83,18 @@ OPTIONS = (
         "timeline-mark-cycles",
         help="mark each round of matching in the timeline",
     ),
+    _toggle(
+        "HVD_TIMELINE_ALL_RANKS",
+        "timeline.all_ranks",
+        "timeline-all-ranks",
+        help="record every rank in the timeline, and mark the last to arrive",
+    ),
+    _toggle(
+        "HVD_REPORT",
+        "logging.report",
+        "report",
+        help="at the end, print which ranks and tensors kept the others waiting",
+    ),
     Option(
         "STALL_CHECK_DISABLE",
         "stall_check.enabled",
@@ -104,6 +116,12 @@ OPTIONS = (
         _number,
         "--stall-check-shutdown-time-seconds",
         help="fail after this wait (default 0: never)",
+    ),
+    _toggle(
+        "HVD_STALL_STACKS",
+        "stall_check.stacks",
+        "stall-stacks",
+        help="have stall reports show where the late ranks' Python threads are",
     ),
     _toggle(
         "MPI_THREADS_DISABLE",
@@ -156,4 +174,7 @@ def variables(values: Mapping[str, str]) -> dict[str, str]:
         chosen.pop("TIMELINE_MARK_CYCLES", None)
     if chosen.get("AUTOTUNE") != "1":
         chosen = {name: value for name, value in chosen.items() if "AUTOTUNE_" not in name}
-    return {f"HOROVOD_{name}": value for name, value in chosen.items()}
+    return {
+        name if name.startswith("HVD_") else f"HOROVOD_{name}": value
+        for name, value in chosen.items()
+    }

@@ -1,0 +1,128 @@
+#include "trace/meter.h"
+
+#include <algorithm>
+#include <functional>
+#include <mutex>
+#include <numeric>
+
+#include "common/text.h"
+
+namespace hvd {
+namespace {
+
+// A round among ranks that are all there takes less, even between hosts.
+constexpr std::chrono::microseconds kShortestDelay(500);
+
+// Past this many entries a new name counts as its kind and size, and past twice as many as its
+// kind.
+constexpr std::size_t kMostNames = 4096;
+constexpr std::size_t kTensorsInLedger = 10;
+
+// As nccl-tests reckons it, but from the bytes of one rank's input.
+double bus_factor(Pattern pattern, int ranks) {
+  const double others = ranks - 1;
+  switch (pattern) {
+    case Pattern::kAllreduce: return 2 * others / ranks;
+    case Pattern::kAllgather: return others;
+    case Pattern::kBroadcast: return std::min(others, 1.0);
+    case Pattern::kReducescatter:
+    case Pattern::kAlltoall:
+    case Pattern::kNone: break;
+  }
+  return others / ranks;
+}
+
+}  // namespace
+
+Meter::Set& Meter::add_set(SetKey key, int size) {
+  const std::scoped_lock lock(mutex_);
+  return sets_.try_emplace(key, Set{size}).first->second;
+}
+
+void Meter::waited(Set& set, const Request& request, Clock::duration time,
+                   std::optional<int> last) {
+  const std::scoped_lock lock(mutex_);
+  cost_of(request).waiting += time;
+  if (last) blame_[*last] += time / (set.size - 1);
+  if (time < kShortestDelay) return;
+  set.delays = {set.delays.sum + time, std::max(set.delays.longest, time)};
+}
+
+void Meter::travelled_inline(Set& set, const Request& request) {
+  const std::scoped_lock lock(mutex_);
+  count(set, request, request.signature.bytes());
+}
+
+void Meter::transferred(Set& set, std::span<const Task> fused, Clock::duration time) {
+  const auto add = [](double sum, const Task& task) {
+    return sum + static_cast<double>(task.request->signature.bytes()) + 1;  // a barrier has none
+  };
+  const double all_bytes = std::accumulate(fused.begin(), fused.end(), 0.0, add);
+  const std::scoped_lock lock(mutex_);
+  for (const Task& task : fused) {
+    const Request& request = *task.request;
+    const std::size_t bytes = request.signature.bytes();
+    count(set, request, bytes).transfer +=
+        std::chrono::duration_cast<Clock::duration>(time * (add(0, task) / all_bytes));
+    bus_bytes_ += static_cast<std::uint64_t>(static_cast<double>(bytes) *
+                                             bus_factor(request.signature.pattern(), set.size));
+  }
+}
+
+Cost& Meter::count(Set& set, const Request& request, std::size_t bytes) {
+  set.is_used = true;
+  Cost& cost = cost_of(request);
+  ++cost.calls;
+  cost.bytes += bytes;
+  return cost;
+}
+
+Cost& Meter::cost_of(const Request& request) {
+  const auto entry = [&](std::uint64_t key, std::size_t room, const auto& title) -> Cost* {
+    if (const auto found = tensors_.find(key); found != tensors_.end()) return &found->second.cost;
+    if (tensors_.size() >= room) return nullptr;
+    return &tensors_.try_emplace(key, Tensor{title(), {}}).first->second.cost;
+  };
+  Cost* cost = nullptr;
+  if (!is_numbered(request)) {
+    cost =
+        entry(std::hash<std::string>()(request.name), kMostNames, [&] { return label(request); });
+  }
+  if (cost != nullptr) return *cost;
+  const auto kind = static_cast<std::uint64_t>(request.signature.kind);
+  const std::size_t bytes = request.signature.bytes();
+  const auto kind_name = [&] { return std::string(name_of(request.signature.kind)); };
+  cost = entry((bytes << 8) | kind, 2 * kMostNames,
+               [&] { return kind_name() + (bytes > 0 ? " of " + bytes_text(bytes) : ""); });
+  return cost != nullptr ? *cost : *entry(kind, SIZE_MAX, kind_name);
+}
+
+Ledger Meter::ledger() const {
+  const std::scoped_lock lock(mutex_);
+  Ledger ledger{host_, Clock::now() - since_, {}, bus_bytes_, {}, {}, {}};
+  for (const auto& [key, set] : sets_) {
+    if (set.is_used) ledger.sets.emplace(key, set.delays);
+  }
+  for (int rank = 0; rank < std::ssize(blame_); ++rank) {
+    if (blame_[rank].count() > 0) ledger.blame.emplace(rank, blame_[rank]);
+  }
+  std::map<std::string, Cost> by_title;  // sizes that differ little read alike
+  for (const auto& [key, tensor] : tensors_) {
+    ledger.total += tensor.cost;
+    by_title[tensor.title] += tensor.cost;
+  }
+  ledger.tensors.assign(by_title.begin(), by_title.end());
+  keep_costliest(ledger.tensors, kTensorsInLedger);
+  return ledger;
+}
+
+void Meter::reset() {
+  const std::scoped_lock lock(mutex_);
+  since_ = Clock::now();
+  bus_bytes_ = 0;
+  for (auto& [key, set] : sets_) set = {set.size};
+  std::ranges::fill(blame_, Clock::duration());
+  tensors_.clear();
+}
+
+}  // namespace hvd

@@ -76,6 +76,7 @@ void Driver::look_for_trouble() {
   guarded([&] {
     check_members();
     check_oldest_request();
+    if (services_.timeline.recording()) services_.forward_events();
     return false;
   });
 }

@@ -25,6 +25,9 @@ class Protocol {
  public:
   Protocol(ContextId context_id, const Membership& membership, Services& services,
            RequestQueue& queue, Waiter& waiter);
+  Protocol(const Protocol&) = delete;
+  Protocol& operator=(const Protocol&) = delete;
+  ~Protocol() { services_.meter.end_set(metered_); }
 
   // Never waits for a rank that has yet to submit. If that lets a round finish, runs what it
   // matched and returns true. Only news opens a round, and only if `may_open`; but a member with

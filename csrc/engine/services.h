@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -36,9 +37,11 @@ struct Services {
   Timeline timeline{health.rank, settings.host};
   Meter meter{settings.host, transport->size()};
   std::atomic<std::size_t> pairs = 0;  // that are running
+  std::mutex forwarding{};
 
   // For the timeline of all ranks: sends rank 0 the events that are due, and there takes them in.
   void forward_events() {
+    const std::scoped_lock lock(forwarding);  // so that the last batch leaves last
     const std::string events = timeline.take_events();
     if (events.empty()) return;
     health.control.post(Control::Parcel::kEvents, std::as_bytes(std::span(events)));

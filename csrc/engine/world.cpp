@@ -165,7 +165,9 @@ void World::open_parcel(int sender, Control::Parcel kind, ByteView contents) {
   std::vector<Ledger> ledgers;
   ledgers.reserve(last_ledgers_.size());
   for (auto& [rank, ledger] : last_ledgers_) ledgers.push_back(std::move(ledger));
-  std::fprintf(stderr, "%s\n", Report::of(ledgers).text().c_str());
+  const Report report = Report::of(ledgers);
+  // A script may call `init`, and then do all its work in torch.distributed's world.
+  if (!report.tensors.empty()) std::fprintf(stderr, "%s\n", report.text().c_str());
 }
 
 }  // namespace hvd

@@ -16,12 +16,14 @@ constexpr std::chrono::microseconds kShortestDelay(500);
 // Past this many entries a new name counts as its kind and size, and past twice as many as its
 // kind.
 constexpr std::size_t kMostNames = 4096;
+// Sets that have ended are reported too, up to this many with the others.
+constexpr std::size_t kMostSets = 4096;
 constexpr std::size_t kTensorsInLedger = 10;
 
 // As nccl-tests reckons it, but from the bytes of one rank's input.
-double bus_factor(Pattern pattern, int ranks) {
+double bus_factor(Kind kind, int ranks) {
   const double others = ranks - 1;
-  switch (pattern) {
+  switch (kind == Kind::kGather ? Pattern::kAllgather : pattern_of(kind)) {
     case Pattern::kAllreduce: return 2 * others / ranks;
     case Pattern::kAllgather: return others;
     case Pattern::kBroadcast: return std::min(others, 1.0);
@@ -36,7 +38,14 @@ double bus_factor(Pattern pattern, int ranks) {
 
 Meter::Set& Meter::add_set(SetKey key, int size) {
   const std::scoped_lock lock(mutex_);
+  if (sets_.size() >= kMostSets)
+    std::erase_if(sets_, [](const auto& set) { return set.second.has_ended; });
   return sets_.try_emplace(key, Set{size}).first->second;
+}
+
+void Meter::end_set(Set& set) {
+  const std::scoped_lock lock(mutex_);
+  set.has_ended = true;
 }
 
 void Meter::waited(Set& set, const Request& request, Clock::duration time,
@@ -65,12 +74,13 @@ void Meter::transferred(Set& set, std::span<const Task> fused, Clock::duration t
     count(set, request, bytes).transfer +=
         std::chrono::duration_cast<Clock::duration>(time * (add(0, task) / all_bytes));
     bus_bytes_ += static_cast<std::uint64_t>(static_cast<double>(bytes) *
-                                             bus_factor(request.signature.pattern(), set.size));
+                                             bus_factor(request.signature.kind, set.size));
   }
 }
 
 Cost& Meter::count(Set& set, const Request& request, std::size_t bytes) {
   set.is_used = true;
+  if (!since_ && !request.for_joined_rank) since_ = request.submitted;
   Cost& cost = cost_of(request);
   ++cost.calls;
   cost.bytes += bytes;
@@ -99,7 +109,8 @@ Cost& Meter::cost_of(const Request& request) {
 
 Ledger Meter::ledger() const {
   const std::scoped_lock lock(mutex_);
-  Ledger ledger{host_, Clock::now() - since_, {}, bus_bytes_, {}, {}, {}};
+  const Clock::time_point now = Clock::now();
+  Ledger ledger{host_, now - since_.value_or(now), {}, bus_bytes_, {}, {}, {}};
   for (const auto& [key, set] : sets_) {
     if (set.is_used) ledger.sets.emplace(key, set.delays);
   }
@@ -120,7 +131,7 @@ void Meter::reset() {
   const std::scoped_lock lock(mutex_);
   since_ = Clock::now();
   bus_bytes_ = 0;
-  for (auto& [key, set] : sets_) set = {set.size};
+  for (auto& [key, set] : sets_) set = {set.size, set.has_ended};
   std::ranges::fill(blame_, Clock::duration());
   tensors_.clear();
 }

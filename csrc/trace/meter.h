@@ -22,23 +22,24 @@ namespace hvd {
 
 class Meter {
  public:
-  // A process set's entry, which lasts as long as the meter.
+  // A process set's entry, which stays in place at least until `end_set`.
   struct Set {
     int size;
-    bool is_used = false;
+    bool has_ended = false, is_used = false;
     Delays delays{};
   };
 
   Meter(std::string host, int ranks) : host_(std::move(host)), blame_(ranks) {}
 
   Set& add_set(SetKey key, int size);
+  void end_set(Set& set);
 
   // A caller was blocked on `request`, until a round in which that other rank came last.
   void waited(Set& set, const Request& request, Clock::duration time, std::optional<int> last);
   void travelled_inline(Set& set, const Request& request);
   void transferred(Set& set, std::span<const Task> fused, Clock::duration time);
 
-  // Since the last `reset`.
+  // Since the last `reset`, or else the first request: a script may take long to set itself up.
   Ledger ledger() const;
   void reset();
 
@@ -54,7 +55,7 @@ class Meter {
 
   const std::string host_;
   mutable SpinLock mutex_;
-  Clock::time_point since_ = Clock::now();
+  std::optional<Clock::time_point> since_;
   std::uint64_t bus_bytes_ = 0;
   std::map<SetKey, Set> sets_;
   std::vector<Clock::duration> blame_;

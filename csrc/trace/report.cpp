@@ -10,7 +10,9 @@ namespace {
 constexpr std::size_t kTensorsShown = 5;
 
 // The share of the period that a straggler must cost the others. Healthy ranks differ by less.
-constexpr double kLeastLoss = 0.05;
+constexpr double kLeastShare = 0.05;
+// In a short period, a few of the scheduler's time slices would make up that share.
+constexpr Seconds kLeastLoss{0.05};
 
 // The upper one of an even number, so that half of the ranks may be late.
 Clock::duration median(std::vector<Clock::duration> times) {
@@ -36,12 +38,13 @@ std::vector<int> find_stragglers(std::span<const Ledger> ledgers, Clock::duratio
       members.times.push_back(ledgers[rank].total.time());
     }
   }
+  const Seconds least_loss = std::max(kLeastLoss, kLeastShare * Seconds(elapsed));
   std::set<int> stragglers;
   for (const auto& [key, members] : sets) {
     const Clock::duration delay = median(members.delays), time = median(members.times);
     for (std::size_t i = 0; i < members.ranks.size(); ++i) {
       const Clock::duration loss = std::min(delay - members.delays[i], time - members.times[i]);
-      if (loss > std::max(kLeastLoss * elapsed, 0.5 * delay)) stragglers.insert(members.ranks[i]);
+      if (loss > std::max(least_loss, Seconds(delay) / 2)) stragglers.insert(members.ranks[i]);
     }
   }
   return {stragglers.begin(), stragglers.end()};

@@ -68,7 +68,7 @@ std::string tensors_table(const Report& report) {
 
 std::string Report::text() const {
   const std::string verdict = stragglers.empty()
-                                  ? "No rank keeps the others waiting."
+                                  ? "No rank stands out as late."
                                   : "The others wait for " + ranks_text(stragglers) + ".";
   const std::string bandwidth =
       bus_bandwidth > 0 ? " Transfers reach " + rate_text(bus_bandwidth) + "." : "";

@@ -53,7 +53,7 @@ def test_ranks_that_are_late_in_turn_share_the_blame(on_ranks):
 def test_a_healthy_job_has_no_straggler(on_ranks, first_step):
     report = on_ranks(4, train, lambda step: range(4) if step else first_step)[0]
     assert report.stragglers == []
-    assert "No rank keeps the others waiting." in str(report)
+    assert "No rank stands out as late." in str(report)
 
 
 def test_a_rank_that_was_held_up_in_another_set_is_not_named(on_ranks):

@@ -32,14 +32,15 @@ def test_diverging_ranks_get_one_report(launch):
     )
     assert result.returncode != 0
     assert (
-        "allreduce.loss was submitted by ranks 0, 1 and not by ranks 2, 3.\n"
+        "allreduce.loss was submitted by ranks 0, 1 and not by ranks 2, 3, as far as is known.\n"
         "  ranks 0, 1: waiting for allreduce.loss; last finished barrier.noname.1, allreduce.step\n"
         "  rank 2: waiting for allreduce.accuracy; last finished barrier.noname.1, allreduce.step\n"
-        "  rank 3: no answer. Outside hvd, a rank answers only with HVD_STALL_STACKS=1\n"
+        "  rank 3: no answer\n"
+        "A rank that is busy outside hvd gives no answer."
     ) in result.stderr
     assert set(re.findall(r"\[hvd\] rank (\d): Stalled for \d+ s", result.stderr)) == {"0"}
     assert "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in result.stderr
-    assert "deadlock" not in result.stderr
+    assert not re.search("deadlock|network|cut off", result.stderr)
 
 
 def test_a_deadlock_across_process_sets_is_reported_before_the_stall_time(launch):
@@ -135,3 +136,19 @@ def test_a_late_rank_says_where_it_is_and_no_network_is_blamed(launch):
         result.stderr,
     )
     assert not re.search("network|cut off", result.stderr)
+
+
+def test_looking_at_the_stacks_keeps_no_variable_alive(launch):
+    source = """
+        import gc, time, weakref, numpy, hvd
+        def step():
+            activations = numpy.ones(3)
+            time.sleep(0.35)
+            return weakref.ref(activations)
+        gc.disable()
+        hvd.init()
+        seen = step()
+        hvd.shutdown()
+        assert seen() is None
+        """
+    assert launch(1, source, env={"HVD_STALL_STACKS": 1}).returncode == 0

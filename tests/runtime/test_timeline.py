@@ -10,6 +10,7 @@ import pytest
 import hvd
 
 LATE = 0.2
+ALL_RANKS = {"HOROVOD_TIMELINE": "trace.json", "HVD_TIMELINE_ALL_RANKS": 1}
 RANK_VARIABLES = ("HOROVOD_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
 
 
@@ -232,9 +233,32 @@ def test_clocks_that_differ_are_aligned_and_fool_no_report(launch, tmp_path):
         assert hvd.report().stragglers == [1]
         hvd.allreduce(1.0, name="last")
         """
-    result = launch(3, source, env={"HOROVOD_TIMELINE": "trace.json", "HVD_TIMELINE_ALL_RANKS": 1})
+    result = launch(3, source, env=ALL_RANKS)
     assert result.returncode == 0
     check_turns(tmp_path / "trace.json", 3)
     assert all(
         "allreduce.last" in own for own in requests_by_rank(tmp_path / "trace.json").values()
     )
+
+
+def test_what_led_up_to_a_stall_is_in_the_file(launch, tmp_path):
+    source = """
+        import os, threading, time, hvd
+        def kill_once_written():
+            while open("trace.json").read().count("allreduce.step") < 2:
+                time.sleep(0.05)
+            os.kill(os.getpid(), 9)
+        hvd.init()
+        hvd.allreduce(1.0, name="step")
+        if hvd.rank() == 0:
+            threading.Thread(target=kill_once_written).start()
+        hvd.allreduce(1.0, name=str(hvd.rank()))
+        """
+    launch(2, source, env=ALL_RANKS, timeout=50)
+    requests = requests_by_rank(tmp_path / "trace.json")
+    assert all("allreduce.step" in requests[rank] for rank in range(2))
+
+
+def test_the_variable_for_all_ranks_makes_no_call_of_the_script_collective(launch):
+    source = "import hvd; hvd.init(); hvd.rank() or hvd.stop_timeline(); hvd.barrier()"
+    assert launch(2, source, env=ALL_RANKS, timeout=50).returncode == 0

@@ -12,6 +12,7 @@ namespace hvd {
 struct Alarms {
   Seconds stall_warning{}, stall_shutdown{};  // infinite for never
   bool warnings = true;
+  bool tells_stacks = false;  // so that a rank answers even while it is busy
 };
 
 struct Health {

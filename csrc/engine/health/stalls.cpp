@@ -14,6 +14,15 @@ constexpr Seconds kTimeToAnswer{0.5};
 // Shorter, and in a large set many would ask before the first question reached them.
 constexpr Seconds kLongestDeferral{15};
 
+constexpr const char* kNotMet =
+    "all ranks, and yet they have not met. Between hosts, name a network that all reach, as with "
+    "horovodrun --network-interface.";
+constexpr const char* kSilence =
+    "\nA rank that is busy outside hvd gives no answer. With HVD_STALL_STACKS=1 it says where it "
+    "is.";
+constexpr const char* kSilenceWithStacks =
+    "\nA rank that gives no answer is stopped, out of reach, or in a call that holds the GIL.";
+
 std::string seconds_text(Seconds time) { return std::to_string(std::lround(time.count())) + " s"; }
 
 }  // namespace
@@ -86,12 +95,15 @@ void StallWatch::report(const Request& request, Seconds waited) {
   // The last rank may have come just now.
   const auto is_new = [](const auto& answer) { return answer.second.is_new; };
   if (missing.empty() && std::ranges::any_of(statuses, is_new)) return;
-  const std::string finding =
-      missing.empty() ? "all ranks, and yet they have not met. Between hosts, name a network that "
-                        "all reach, as with horovodrun --network-interface."
-                      : ranks_text(submitted) + " and not by " + ranks_text(missing) + ".";
+  const bool all_answered = statuses.size() == members_.size();
+  const std::string finding = missing.empty()
+                                  ? kNotMet
+                                  : ranks_text(submitted) + " and not by " + ranks_text(missing) +
+                                        (all_answered ? "." : ", as far as is known.");
+  const char* silence = health_.alarms.tells_stacks ? kSilenceWithStacks : kSilence;
   raise_alarm("Stalled for " + seconds_text(waited) + ": " + label(request) + " was submitted by " +
-                  finding + status_text(statuses, {members_.begin(), members_.end()}),
+                  finding + status_text(statuses, {members_.begin(), members_.end()}) +
+                  (all_answered ? "" : silence),
               waited);
 }
 

@@ -18,8 +18,7 @@ std::string joined(const std::vector<std::string>& labels) {
 
 std::string state(const Statuses& statuses, int rank) {
   const auto found = statuses.find(rank);
-  if (found == statuses.end())
-    return "no answer. Outside hvd, a rank answers only with HVD_STALL_STACKS=1";
+  if (found == statuses.end()) return "no answer";
   const Status& status = found->second;
   return (status.pending.empty() ? "nothing pending" : "waiting for " + joined(status.pending)) +
          "; last finished " + (status.finished.empty() ? "nothing" : joined(status.finished)) +

@@ -12,7 +12,11 @@ from hvd import _core
 def follow() -> None:
     """torch has no hook for a profiler's start and end, so the two functions are wrapped."""
     profiler: Any = torch.autograd.profiler
-    start, stop = profiler._run_on_profiler_start, profiler._run_on_profiler_stop
+    try:
+        start, stop = profiler._run_on_profiler_start, profiler._run_on_profiler_stop
+        is_running = profiler._is_profiler_enabled
+    except AttributeError:  # a later torch costs the spans, and not the collectives
+        return
 
     def on_start() -> None:
         start()
@@ -23,7 +27,7 @@ def follow() -> None:
         stop()
 
     profiler._run_on_profiler_start, profiler._run_on_profiler_stop = on_start, on_stop
-    if profiler._is_profiler_enabled:
+    if is_running:
         _core.begin_spans_with(_begin)
 
 

@@ -47,7 +47,7 @@ class Report:
 
 
 def report(reset: bool = False) -> Report:
-    """The same summary on every rank, of the time since `init` or the last `reset`. Collective."""
+    """The same summary on every rank, since the first call or the last `reset`. Collective."""
     world = require_world("report")
     ledger = np.frombuffer(world.core.ledger(), np.uint8)
     lengths = _collectives.gather(np.array([len(ledger)]), 0, "hvd.report.lengths")

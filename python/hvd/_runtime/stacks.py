@@ -31,10 +31,11 @@ class StackTeller:
 def _stacks() -> str:
     """Without the threads' ids, so that ranks in the same place read alike and share a line."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle, which would keep all threads' variables alive
     return "".join(
         _stack(thread.name, frames[thread.ident])
         for thread in threading.enumerate()
-        if thread.ident in frames and thread.name != threading.current_thread().name
+        if thread.ident in frames
     )
 
 

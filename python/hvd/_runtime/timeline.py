@@ -13,10 +13,10 @@ def start_timeline(
 ) -> None:
     """Have rank 0 record to `file_path`, replacing it. `mark_cycles` also marks each round.
 
-    With `all_ranks` it gets every rank's requests, and this call and `stop_timeline` are collective.
+    With `all_ranks` it records every rank, and this call and `stop_timeline` are collective.
     """
     world = require_world("start_timeline")
-    if world.traces_all_ranks:
+    if world.stops_timeline_together or world.rank != 0:
         stop_timeline()
     failure = None
     try:
@@ -27,7 +27,7 @@ def start_timeline(
         failure = OSError(error.errno, problem, os.fspath(file_path))
     if all_ranks:  # this round also sets the ranks' clocks
         failure = _collectives.broadcast_object(failure, name="hvd.start_timeline")
-        world.traces_all_ranks = failure is None
+        world.stops_timeline_together = failure is None
         if failure and world.rank != 0:
             world.core.close_timeline()
     if failure:
@@ -38,10 +38,11 @@ def stop_timeline() -> None:
     """Stop recording and close the file."""
     world = require_world("stop_timeline")
     world.core.stop_timeline()
-    while world.traces_all_ranks:
-        balance, name = world.core.parcel_balance(), "hvd.stop_timeline"
-        world.traces_all_ranks = _collectives.allreduce(balance, name=name, op=Sum) != 0
-    world.core.close_timeline()
+    if world.stops_timeline_together:
+        world.stops_timeline_together = False
+        while _collectives.allreduce(world.core.parcel_balance(), name="hvd.stop_timeline", op=Sum):
+            pass
+        world.core.close_timeline()
 
 
 def start_timeline_if_set(world: World) -> None:
@@ -52,6 +53,7 @@ def start_timeline_if_set(world: World) -> None:
     try:
         all_ranks = settings.timeline_of_all_ranks
         start_timeline(settings.timeline, settings.timeline_marks_rounds, all_ranks=all_ranks)
+        world.stops_timeline_together = False  # the script does not know that it should
     except OSError as error:
         if world.rank == 0:
             world.core.warn(

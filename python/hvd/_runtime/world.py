@@ -43,7 +43,7 @@ class World:
     """Making one is collective over `bootstrap`. Its first set must be that of all its ranks."""
 
     awaits_meeting = False  # see recovery.py
-    traces_all_ranks = False  # see timeline.py
+    stops_timeline_together = False  # see timeline.py
 
     def __init__(self, bootstrap: Bootstrap, settings: Settings) -> None:
         if bootstrap.size > 1:

@@ -47,7 +47,7 @@ bool Driver::advance(bool may_open, const Interrupt* interrupt) {
   const bool advanced = guarded([&] {
     // A receiver that has given up leaves its announcement behind, which a send would match at
     // once.
-    if (is_pair_ && !protocol_->in_exchange() && queue_.unsent()) check_members();
+    if (is_pair_ && !protocol_->in_exchange() && queue_.has_unsent()) check_members();
     return protocol_->advance(may_open);
   });
   if (interruption_) std::rethrow_exception(std::exchange(interruption_, nullptr));

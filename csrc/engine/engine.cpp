@@ -24,6 +24,9 @@ constexpr auto kLongestLinger = 1s;
 
 constexpr auto kInterruptInterval = 50ms;
 
+// To count a shorter wait would add noticeably to it.
+constexpr auto kShortestWait = 2us;
+
 // A GPU's values are not there yet to be looked at.
 bool may_overflow(const Request& request, int ranks) {
   const Signature& signature = request.signature;
@@ -198,7 +201,7 @@ void Engine::drive(const Request& request, const Interrupt& interrupt, Backoff& 
   const Clock::duration until = backoff.waited() + kInterruptInterval;
   while (!request.done && backoff.waited() < until) {
     if (driver_.advance(true, &interrupt)) {
-      if (backoff.waited().count() > 0) driver_.note_wait(request, backoff.waited());
+      if (backoff.waited() >= kShortestWait) driver_.note_wait(request, backoff.waited());
       backoff = {};
       return;
     }

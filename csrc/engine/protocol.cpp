@@ -38,21 +38,24 @@ Protocol::Protocol(ContextId context_id, const Membership& membership, Services&
 
 bool Protocol::advance(bool may_open) {
   if (!round_.is_open()) {
-    const bool opens = may_open && queue_.unsent();
+    const bool opens = may_open && queue_.has_unsent();
     if (!opens && (queue_.empty() || !group_.butterfly().invited())) return false;
     open_round();
   }
   if (!round_.advance()) return false;
   has_met_.store(true, std::memory_order_relaxed);
-  last_to_arrive_ = round_.last_to_arrive();
+  const Round::Header outcome = round_.outcome();
+  last_to_arrive_ = outcome.last_to_arrive;
 
   const auto joins = [](const RequestPtr& request) {
     return request->signature.kind == Kind::kJoin;
   };
-  if (round_.unanimous() && std::ranges::none_of(news_, joins)) {
+  if (outcome.unanimous && std::ranges::none_of(news_, joins)) {
+    if (outcome.is_traced) call_roll(group_, news_, services_.timeline);
     accept_unanimous();
   } else {
     accept_announcements();
+    if (outcome.is_traced) trace_tasks();
   }
   news_.clear();
   run_tasks();
@@ -66,9 +69,9 @@ void Protocol::attend() {
 }
 
 void Protocol::note_wait(const Request& request, Clock::duration time) {
-  const bool was_another = last_to_arrive_ && *last_to_arrive_ != group_.rank();
+  const bool was_another = last_to_arrive_ >= 0 && last_to_arrive_ != group_.rank();
   services_.meter.waited(metered_, request, time,
-                         was_another ? std::optional(members_[*last_to_arrive_]) : std::nullopt);
+                         was_another ? std::optional(members_[last_to_arrive_]) : std::nullopt);
 }
 
 void Protocol::open_round() {
@@ -96,7 +99,6 @@ std::vector<int> Protocol::global(std::vector<int> ranks) const {
 }
 
 void Protocol::accept_unanimous() {
-  if (round_.is_traced()) call_roll(group_, news_, services_.timeline);
   for (std::size_t i = 0; i < news_.size(); ++i) {
     Request& request = *news_[i];
     if (request.error = check_match(request.name, request.signature, members_); request.error) {
@@ -134,7 +136,6 @@ void Protocol::accept_announcements() {
       finish(*request);
     }
   }
-  if (round_.is_traced()) trace_tasks();
 }
 
 void Protocol::trace_tasks() {
@@ -147,11 +148,12 @@ void Protocol::trace_tasks() {
 void Protocol::run_tasks() {
   for (std::span<const Task> rest = tasks_; !rest.empty();) {
     Communicator& communicator = communicator_for(rest[0]);
-    std::size_t count = 1;
-    for (std::size_t bytes = rest[0].common().bytes(); count < rest.size(); ++count) {
-      bytes += rest[count].common().bytes();
-      if (bytes > services_.settings.fusion_bytes) break;
+    std::size_t count = 1, bytes = rest[0].common().bytes();
+    for (; count < rest.size(); ++count) {
+      const std::size_t more = rest[count].common().bytes();
+      if (bytes + more > services_.settings.fusion_bytes) break;
       if (&communicator_for(rest[count]) != &communicator) break;
+      bytes += more;
     }
     const std::span<const Task> fused = rest.first(count);
     rest = rest.subspan(count);
@@ -160,9 +162,8 @@ void Protocol::run_tasks() {
       if (services_.timeline.recording()) services_.timeline.started(*task.request);
     }
     on_device_.store(uses_device(fused), std::memory_order_relaxed);
-    const Clock::time_point start = Clock::now();
-    communicator.run(fused);
-    services_.meter.transferred(metered_, fused, Clock::now() - start);
+    const Clock::duration time = stopwatch_.time(bytes, [&] { communicator.run(fused); });
+    services_.meter.transferred(metered_, fused, time);
     on_device_.store(false, std::memory_order_relaxed);
     for (const Task& task : fused) finish(*task.request);
   }

@@ -7,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,6 +17,7 @@
 #include "engine/matching/round.h"
 #include "engine/request_queue.h"
 #include "engine/services.h"
+#include "trace/stopwatch.h"
 
 namespace hvd {
 
@@ -77,6 +77,7 @@ class Protocol {
   Services& services_;
   RequestQueue& queue_;
   Meter::Set& metered_;
+  Stopwatch stopwatch_;
   Group group_;
   std::vector<std::unique_ptr<Communicator>> communicators_;  // one for each back end
   Round round_;
@@ -84,7 +85,7 @@ class Protocol {
   mutable std::mutex matcher_mutex_;
   std::vector<RequestPtr> news_;
   std::vector<Task> tasks_;
-  std::optional<int> last_to_arrive_;  // in the last round, if it was another member
+  int last_to_arrive_ = -1;  // in the last round
   std::atomic<bool> on_device_ = false, has_met_ = false;
   std::uint64_t finished_rounds_ = 0, inline_requests_ = 0;
 };

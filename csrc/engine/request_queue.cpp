@@ -27,6 +27,7 @@ void RequestQueue::add(const RequestPtr& request, const RankContext& context, Ti
   unsent_may_linger_ = (unsent_may_linger_ || unsent_.empty()) && request->will_be_awaited &&
                        !request->signature.uses_device();
   unsent_.push_back(request);
+  has_unsent_.store(true, std::memory_order_relaxed);
   unsent_bytes_ += request->signature.bytes();
 }
 
@@ -84,6 +85,7 @@ void RequestQueue::take_unsent(std::vector<RequestPtr>& news) {
   const std::scoped_lock lock(mutex_);
   news.swap(unsent_);
   unsent_bytes_ = 0;
+  has_unsent_.store(false, std::memory_order_relaxed);
 }
 
 std::string RequestQueue::next_message(const std::string& name, const RankContext& context) const {
@@ -136,6 +138,7 @@ std::vector<RequestPtr> RequestQueue::close(const Failure& reason) {
   pending_.clear();
   oldest_ = newest_ = nullptr;
   unsent_.clear();
+  has_unsent_.store(false, std::memory_order_relaxed);
   return requests;
 }
 

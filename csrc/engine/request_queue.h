@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -40,6 +41,8 @@ class RequestQueue {
 
   bool empty() const;
   std::optional<Unsent> unsent() const;
+  // For a poll: it takes no lock.
+  bool has_unsent() const { return has_unsent_.load(std::memory_order_relaxed); }
   // Ends `may_linger` for what is unsent now.
   void hurry();
   // Whether some announced request waits for its match.
@@ -81,6 +84,7 @@ class RequestQueue {
   std::vector<RequestPtr> unsent_;
   std::size_t unsent_bytes_ = 0;
   bool unsent_may_linger_ = false;
+  std::atomic<bool> has_unsent_ = false;
   std::uint64_t unnamed_ = 0, barriers_ = 0;
   std::unordered_map<std::string, std::uint64_t> messages_;  // how many have had each name
   std::array<Trace, kRemembered> finished_{};

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 #include <mutex>
-#include <numeric>
 
 #include "common/text.h"
 
@@ -21,17 +20,21 @@ constexpr std::size_t kMostSets = 4096;
 constexpr std::size_t kTensorsInLedger = 10;
 
 // As nccl-tests reckons it, but from the bytes of one rank's input.
-double bus_factor(Kind kind, int ranks) {
-  const double others = ranks - 1;
+std::size_t bus_bytes(Kind kind, std::size_t bytes, std::size_t ranks) {
   switch (kind == Kind::kGather ? Pattern::kAllgather : pattern_of(kind)) {
-    case Pattern::kAllreduce: return 2 * others / ranks;
-    case Pattern::kAllgather: return others;
-    case Pattern::kBroadcast: return std::min(others, 1.0);
+    case Pattern::kAllreduce: return 2 * (bytes - (bytes / ranks));
+    case Pattern::kAllgather: return bytes * (ranks - 1);
+    case Pattern::kBroadcast: return ranks > 1 ? bytes : 0;
     case Pattern::kReducescatter:
     case Pattern::kAlltoall:
     case Pattern::kNone: break;
   }
-  return others / ranks;
+  return bytes - (bytes / ranks);
+}
+
+Clock::duration scaled(Clock::duration time, std::size_t part, std::size_t whole) {
+  const double share = static_cast<double>(part) / static_cast<double>(whole);
+  return std::chrono::duration_cast<Clock::duration>(time * share);
 }
 
 }  // namespace
@@ -62,19 +65,19 @@ void Meter::travelled_inline(Set& set, const Request& request) {
   count(set, request, request.signature.bytes());
 }
 
+// Fused tensors share the time by their bytes, and the last takes what is left.
 void Meter::transferred(Set& set, std::span<const Task> fused, Clock::duration time) {
-  const auto add = [](double sum, const Task& task) {
-    return sum + static_cast<double>(task.request->signature.bytes()) + 1;  // a barrier has none
-  };
-  const double all_bytes = std::accumulate(fused.begin(), fused.end(), 0.0, add);
+  std::size_t bytes_left = 0;
+  for (const Task& task : fused) bytes_left += task.request->signature.bytes();
   const std::scoped_lock lock(mutex_);
   for (const Task& task : fused) {
     const Request& request = *task.request;
     const std::size_t bytes = request.signature.bytes();
-    count(set, request, bytes).transfer +=
-        std::chrono::duration_cast<Clock::duration>(time * (add(0, task) / all_bytes));
-    bus_bytes_ += static_cast<std::uint64_t>(static_cast<double>(bytes) *
-                                             bus_factor(request.signature.kind, set.size));
+    const Clock::duration share = bytes == bytes_left ? time : scaled(time, bytes, bytes_left);
+    count(set, request, bytes).transfer += share;
+    bus_bytes_ += bus_bytes(request.signature.kind, bytes, set.size);
+    time -= share;
+    bytes_left -= bytes;
   }
 }
 
@@ -89,9 +92,12 @@ Cost& Meter::count(Set& set, const Request& request, std::size_t bytes) {
 
 Cost& Meter::cost_of(const Request& request) {
   const auto entry = [&](std::uint64_t key, std::size_t room, const auto& title) -> Cost* {
-    if (const auto found = tensors_.find(key); found != tensors_.end()) return &found->second.cost;
-    if (tensors_.size() >= room) return nullptr;
-    return &tensors_.try_emplace(key, Tensor{title(), {}}).first->second.cost;
+    if (latest_ != nullptr && latest_->first == key) return &latest_->second.cost;
+    auto found = tensors_.find(key);
+    if (found == tensors_.end() && tensors_.size() >= room) return nullptr;
+    if (found == tensors_.end()) found = tensors_.emplace(key, Tensor{title(), {}}).first;
+    latest_ = &*found;
+    return &found->second.cost;
   };
   Cost* cost = nullptr;
   if (!is_numbered(request)) {
@@ -134,6 +140,7 @@ void Meter::reset() {
   for (auto& [key, set] : sets_) set = {set.size, set.has_ended};
   std::ranges::fill(blame_, Clock::duration());
   tensors_.clear();
+  latest_ = nullptr;
 }
 
 }  // namespace hvd

@@ -60,6 +60,7 @@ class Meter {
   std::map<SetKey, Set> sets_;
   std::vector<Clock::duration> blame_;
   std::unordered_map<std::uint64_t, Tensor> tensors_;  // by a hash
+  decltype(tensors_)::value_type* latest_ = nullptr;   // which a wait or a loop asks for again
 };
 
 }  // namespace hvd

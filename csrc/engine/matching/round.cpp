@@ -12,24 +12,27 @@ namespace {
 // A message is one of
 //   header, count, (name, signature)..., padding, payloads     if it is unanimous
 //   header, count, (name, signature, places)...
-struct Header {
-  std::uint32_t unanimous : 1, traced : 1;
-  std::uint32_t last : 30;  // the last member to bring news, plus 1; or 0 if none has any
+using Header = Round::Header;
+using HeaderWord = std::uint32_t;
+constexpr std::size_t kHeaderBytes = sizeof(HeaderWord);
 
-  static Header of(ByteView message) {
-    Reader::expect(message.size() >= sizeof(Header));
-    Header header{};
-    std::memcpy(&header, message.data(), sizeof header);
-    return header;
-  }
+Header header_of(ByteView message) {
+  HeaderWord word = 0;
+  Reader::expect(message.size() >= kHeaderBytes);
+  std::memcpy(&word, message.data(), kHeaderBytes);
+  return {(word & 1) != 0, (word & 2) != 0, static_cast<int>(word >> 2) - 1};
+}
 
-  void put_in(Bytes& message) const { std::memcpy(message.data(), this, sizeof *this); }
-};
+void set_header(Bytes& message, Header header) {
+  const HeaderWord word = (header.unanimous ? 1 : 0) | (header.is_traced ? 2 : 0) |
+                          (static_cast<HeaderWord>(header.last_to_arrive + 1) << 2);
+  std::memcpy(message.data(), &word, kHeaderBytes);
+}
 
 // `senders` are the places for which the message speaks.
 std::vector<EncodedAnnouncement> read_announcements(ByteView message, Block senders, int size) {
-  const bool unanimous = Header::of(message).unanimous;
-  Reader in(message.subspan(sizeof(Header)));
+  const bool unanimous = header_of(message).unanimous;
+  Reader in(message.subspan(kHeaderBytes));
   std::vector<EncodedAnnouncement> announcements(in.count());
   for (EncodedAnnouncement& encoded : announcements) {
     encoded.name = in.text();
@@ -58,7 +61,7 @@ Bytes merged(std::vector<EncodedAnnouncement> lower,
       lower.push_back(encoded);
     }
   }
-  Bytes message(sizeof(Header));
+  Bytes message(kHeaderBytes);
   Writer out(message);
   out.number(lower.size());
   for (const EncodedAnnouncement& encoded : lower) {
@@ -72,9 +75,8 @@ Bytes merged(std::vector<EncodedAnnouncement> lower,
 }  // namespace
 
 void Round::open(std::span<const RequestPtr> news, bool traces) {
-  message_.resize(sizeof(Header));
-  const std::uint32_t last = news.empty() ? 0 : group_.rank() + 1;
-  Header{true, traces, last}.put_in(message_);
+  message_.resize(kHeaderBytes);
+  set_header(message_, {true, traces, news.empty() ? -1 : group_.rank()});
   Writer out(message_);
   out.number(news.size());
   for (const RequestPtr& request : news) {
@@ -97,18 +99,17 @@ bool Round::advance() {
   open_ = !group_.butterfly().advance(
       message_,
       [this](Bytes&, Block own, ByteView other, Block others) { merge(own, other, others); });
-  Reader::expect(open_ || !unanimous() ||
+  Reader::expect(open_ || !header_of(message_).unanimous ||
                  message_.size() == payloads_at_ + payloads_.length({0, group_.size()}));
   return !open_;
 }
 
 void Round::merge(Block own, ByteView other, Block others) {
-  const Header ours = Header::of(message_), theirs = Header::of(other);
-  const bool unanimous =
-      ours.unanimous && theirs.unanimous &&
-      other.size() == payloads_at_ + payloads_.length(others) &&
-      std::memcmp(other.data() + sizeof(Header), message_.data() + sizeof(Header),
-                  payloads_at_ - sizeof(Header)) == 0;
+  const Header ours = header_of(message_), theirs = header_of(other);
+  const bool unanimous = ours.unanimous && theirs.unanimous &&
+                         other.size() == payloads_at_ + payloads_.length(others) &&
+                         std::memcmp(other.data() + kHeaderBytes, message_.data() + kHeaderBytes,
+                                     payloads_at_ - kHeaderBytes) == 0;
   if (unanimous) {
     merge_payloads({message_.data() + payloads_at_, own}, {other.data() + payloads_at_, others});
   } else {
@@ -118,9 +119,9 @@ void Round::merge(Block own, ByteView other, Block others) {
     message_ = merged(std::move(lower), upper);
   }
   const bool they_were_later =
-      theirs.last != 0 && (ours.last == 0 || group_.butterfly().has_waited());
-  Header{unanimous, ours.traced || theirs.traced, they_were_later ? theirs.last : ours.last}.put_in(
-      message_);
+      theirs.last_to_arrive >= 0 && (ours.last_to_arrive < 0 || group_.butterfly().has_waited());
+  set_header(message_, {unanimous, ours.is_traced || theirs.is_traced,
+                        (they_were_later ? theirs : ours).last_to_arrive});
 }
 
 void Round::merge_payloads(Payloads::Half lower, Payloads::Half upper) {
@@ -131,14 +132,10 @@ void Round::merge_payloads(Payloads::Half lower, Payloads::Half upper) {
   message_.swap(next_message_);
 }
 
-bool Round::unanimous() const { return Header::of(message_).unanimous; }
-
-bool Round::is_traced() const { return Header::of(message_).traced; }
-
-std::optional<int> Round::last_to_arrive() const {
-  const int last = Header::of(message_).last;
-  if (last == 0 || last > group_.size()) return std::nullopt;
-  return last - 1;
+Header Round::outcome() const {
+  const Header header = header_of(message_);
+  Reader::expect(header.last_to_arrive < group_.size());
+  return header;
 }
 
 std::vector<EncodedAnnouncement> Round::announcements() const {

@@ -12,7 +12,6 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -32,6 +31,12 @@ struct EncodedAnnouncement {
 
 class Round {
  public:
+  // What a message says of the members that it speaks for.
+  struct Header {
+    bool unanimous, is_traced;
+    int last_to_arrive;  // of those that had news, as the sender saw it; or -1
+  };
+
   explicit Round(Group& group) : group_(group), payloads_(group) {}
 
   // If any member `traces`, the round is traced on all.
@@ -42,10 +47,7 @@ class Round {
   bool advance();
 
   // These are for a round that is over, until the next opens.
-  bool unanimous() const;
-  bool is_traced() const;
-  // The last of the members that had news, as this one saw it.
-  std::optional<int> last_to_arrive() const;
+  Header outcome() const;
   std::vector<EncodedAnnouncement> announcements() const;
   // In a unanimous round: writes the results of the news' request `index`, if it was inline.
   bool deliver(std::size_t index) const;

@@ -43,8 +43,9 @@ std::vector<int> find_stragglers(std::span<const Ledger> ledgers, Clock::duratio
   for (const auto& [key, members] : sets) {
     const Clock::duration delay = median(members.delays), time = median(members.times);
     for (std::size_t i = 0; i < members.ranks.size(); ++i) {
-      const Clock::duration loss = std::min(delay - members.delays[i], time - members.times[i]);
-      if (loss > std::max(least_loss, Seconds(delay) / 2)) stragglers.insert(members.ranks[i]);
+      const bool hardly_waits = delay > least_loss && members.delays[i] < delay / 4;
+      const bool is_elsewhere = time - members.times[i] > std::max(least_loss, Seconds(delay) / 2);
+      if (hardly_waits && is_elsewhere) stragglers.insert(members.ranks[i]);
     }
   }
   return {stragglers.begin(), stragglers.end()};

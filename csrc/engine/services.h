@@ -39,7 +39,7 @@ struct Services {
   std::atomic<std::size_t> pairs = 0;  // that are running
   std::mutex forwarding{};
 
-  // For the timeline of all ranks: sends rank 0 the events that are due, and there takes them in.
+  // For the timeline of all ranks: posts the events that are due. Rank 0 also takes in the others'.
   void forward_events() {
     const std::scoped_lock lock(forwarding);  // so that the last batch leaves last
     const std::string events = timeline.take_events();

@@ -94,8 +94,7 @@ void World::stop() {
     engines_.erase(engine->context_id());
   }
   stop_timeline();
-  // Nobody waits for the report, so a rank that fails or ends early is treated as it would be
-  // without.
+  // Nobody waits for the report, so it changes nothing for a rank that fails or ends early.
   if (!std::exchange(has_stopped_, true) && services_->settings.reports_at_end) {
     services_->health.control.post(Control::Parcel::kLedger, services_->meter.ledger().write());
   }

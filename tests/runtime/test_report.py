@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hvd
+from hvd import _core, _runtime
 
 STEPS, LATE = 6, 0.1
 
@@ -131,6 +132,18 @@ def test_names_that_never_recur_take_bounded_room(on_ranks):
     assert {tensor.name: tensor.calls for tensor in report.tensors}["allreduce of 4 B"] == 5904
 
 
+def test_the_table_of_a_large_job_stays_short_and_has_the_straggler(on_ranks):
+    def body():
+        train(lambda _: [1])
+        return _runtime.current_world().core.ledger()
+
+    punctual, late = on_ranks(2, body)
+    summary = _core.summarize([punctual] * 99 + [late])
+    assert summary["stragglers"] == [99]
+    assert re.findall(r"^\d+", summary["text"], re.MULTILINE) == [*map(str, range(15)), "99"]
+    assert "and 84 that were waited for less" in summary["text"]
+
+
 def test_a_job_of_one(on_ranks):
     report = on_ranks(1, train, lambda _: [])[0]
     assert (report.stragglers, report.ranks[0].calls, report.ranks[0].waiting) == ([], STEPS, 0)
@@ -156,8 +169,17 @@ def test_the_report_ends_an_unchanged_script(launch, ending):
     assert re.search(rf"^allreduce\.loss +{STEPS} ", result.stderr, re.MULTILINE)
 
 
+def test_the_variable_need_only_reach_rank_0(launch):
+    preamble = """
+    import os
+    from mpi4py import MPI
+    os.environ["HVD_REPORT"] = str(not int(os.environ.get("HOROVOD_RANK", MPI.COMM_WORLD.rank)))"""
+    assert "The others wait for rank 1." in launch(2, preamble + SCRIPT, "").stderr
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_report_does_not_hold_up_a_failure(launch, rank):
     ending = f"sys.exit(3) if hvd.rank() == {rank} else hvd.barrier()"
     result = launch(3, SCRIPT, ending, env={"HVD_REPORT": 1})
     assert result.returncode != 0
+    assert "Stalled" not in result.stderr and "deadlock" not in result.stderr

@@ -15,8 +15,8 @@ struct Status {
   bool blocked = false;  // a caller has been waiting for seconds, and nothing has matched
   // The labels of a few requests in any process set, each list in the order of submission.
   std::vector<std::string> pending, finished;
-  std::string
-      stacks;  // where its threads are, if it was set to tell: lines that start with a newline
+  // Where its threads are, if it is set to tell. Each line starts with a newline.
+  std::string stacks;
 
   void write(Writer& out) const;
   static Status read(Reader& in);

@@ -44,8 +44,9 @@ void call_roll(Group& group, std::span<const RequestPtr> matched, Timeline& time
       if (age > 0) of_request.push_back({rank, 1 - age});
     }
   }
-  for (std::size_t i = 0; i < matched.size(); ++i)
+  for (std::size_t i = 0; i < matched.size(); ++i) {
     timeline.matched(*matched[i], arrivals[i], meeting);
+  }
 }
 
 }  // namespace hvd

@@ -93,6 +93,13 @@ def test_flags_become_variables():
     assert job("--timeline-mark-cycles --autotune-log-file x").variables == {}
 
 
+def test_the_flags_for_a_slow_job_become_hvds_own_variables():
+    variables = {"HVD_REPORT": "1", "HVD_TIMELINE_ALL_RANKS": "1", "HVD_STALL_STACKS": "1"}
+    assert job("--report --timeline-all-ranks --stall-stacks").variables == variables
+    text = "logging: {report: true}\ntimeline: {all_ranks: true}\nstall_check: {stacks: true}"
+    assert configured(text).variables == variables
+
+
 @pytest.mark.parametrize(
     "data",
     [

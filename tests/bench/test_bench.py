@@ -1,4 +1,6 @@
 import contextlib
+import errno
+import importlib.util
 import io
 import json
 import statistics
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import hvd
-from hvd.bench import _measure, cli
+from hvd.bench import _measure, _table, cli
 from tests.harness import mpi
 
 
@@ -103,6 +105,7 @@ def test_the_newer_collectives_are_checked(on_ranks, tmp_path, name):
         ("-r 2", "-r 2 is no rank"),
         ("-J missing/r", "cannot write to 'missing/r'"),
         ("--plot r.txt", "cannot draw 'r.txt'"),
+        ("-J r.svg --plot ./r.svg", "both name"),
         ("-g 8", "-g/--ngpus must be 1, not 8"),
         ("-o band", "bitwise ops need integers"),
         ("--compare missing.json", "--compare cannot read 'missing.json': No such file"),
@@ -238,8 +241,17 @@ def test_a_result_is_compared_with_the_one_that_it_replaces(on_ranks, tmp_path):
     assert content["time_over_old"] == pytest.approx((first * last) ** 0.5)
     mean = f"{content['time_over_old']:.2f}x"
     assert f"# Time, new/old: {mean}, the geometric mean of 2 of 3 rows" in table
-    assert f"# Old: {old}, hvd 0.0.9, 4 ranks on 2 host(s), no MPI, avx2" in table
-    assert "old: hvd auto, float32 sum" in (tmp_path / "r.svg").read_text()
+    assert f"# Old: {old}, hvd 0.0.9, 4 ranks on 2 host(s), no MPI, avx2, algorithm ring" in table
+    assert "old: hvd ring, float32 sum" in (tmp_path / "r.svg").read_text()
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["r.json", "r.svg"]
+
+
+def test_a_row_that_an_old_sweep_lacks_is_not_taken_from_another_algorithm(on_ranks, tmp_path):
+    old = json.loads(first_releases_json([4, 16, 4]))
+    old["results"][-1]["algorithm"] = "auto"
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    on_ranks(2, lambda: sweep(f"-b 4 -e 16 --compare {tmp_path / 'old.json'}", tmp_path))
+    assert [row["old_time_us"] for row in saved(tmp_path)["results"]] == [100, None]
 
 
 @pytest.mark.parametrize(
@@ -259,6 +271,39 @@ def test_what_cannot_be_compared_is_refused_and_kept(on_ranks, tmp_path, text, m
     status, table, errors = on_ranks(2, lambda: sweep(f"--compare {old}", tmp_path))[0]
     assert (status, table, old.read_text()) == (2, [], text)
     assert message in errors
+
+
+def test_a_private_result_stays_private(on_ranks, tmp_path):
+    (tmp_path / "r.json").touch(0o600)
+    on_ranks(2, lambda: sweep("-b 4 -e 4", tmp_path))
+    assert saved(tmp_path)["complete"]
+    assert (tmp_path / "r.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_package_that_only_one_rank_lacks(on_ranks, tmp_path):
+    def body(flags):
+        with pytest.MonkeyPatch.context() as patch:
+            if hvd.rank() == 1:
+                patch.setattr(importlib.util, "find_spec", lambda _: None)
+            return sweep(f"-b 4 -e 4 {flags}", tmp_path)
+
+    assert [each[0] for each in on_ranks(2, body, f"--plot {tmp_path / 'r.svg'}")] == [0, 0]
+    (status, _, errors), other = on_ranks(2, body, "-d bfloat16")
+    assert (status, other) == (2, (2, [], ""))
+    assert "-d bfloat16 on rank 1 needs torch" in errors
+
+
+def test_the_plot_is_finished_after_the_terminal_has_gone(on_ranks, tmp_path):
+    def body():
+        def hung_up(*_):
+            raise OSError(errno.EIO, "Input/output error")
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_table, "ending", hung_up)
+            return sweep(f"-b 4 -e 4 --plot {tmp_path / 'r.svg'}", tmp_path)[0]
+
+    assert on_ranks(2, body) == [0, 0]
+    assert "incomplete" not in (tmp_path / "r.svg").read_text()
 
 
 def test_a_link_is_written_through(on_ranks, tmp_path):

@@ -64,7 +64,7 @@ def test_a_finding_can_fail_the_job_once_all_is_written(launch, tmp_path):
         (["--plot", "r.txt"], "cannot draw"),
         (["--rounds", "1001"], "from 3 to 1000"),
         (["--slow-below", "0.7"], "percentage"),
-        (["-b", "8"], "unrecognized arguments: -b 8"),
+        (["-b", "8"], "no flag -b; see `hvd-bench links --help`"),
     ],
 )
 def test_mistakes_are_refused_once_and_before_measuring(on_ranks, flags, words):

@@ -102,6 +102,17 @@ def test_a_kill_leaves_the_last_save(tmp_path):
     assert [row["size"] for row in incomplete_result(tmp_path)["results"]] == [1024]
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_the_result_that_is_compared_with_outlasts_a_stop(tmp_path, name):
+    flags = "-b 1K -e 4K -J r.json"
+    run_with(0, "pass", flags, tmp_path)
+    old = (tmp_path / "r.json").read_text()
+    run_with(0, f"signal.raise_signal(signal.{name})", f"{flags} --compare ./r.json", tmp_path)
+    assert (tmp_path / "r.json").read_text() == old
+    new = json.loads((tmp_path / "r.json.incomplete").read_text())
+    assert (new["complete"], [row["size"] for row in new["results"]]) == (False, [1024])
+
+
 def test_a_row_that_hangs_meets_the_timeout(tmp_path):
     result = run_with(1, mpi.FOREVER, f"{ENDLESS} -T 3", tmp_path)
     content = incomplete_result(tmp_path)

@@ -1,8 +1,11 @@
 """hvd-bench's flags, and its wording of hosts and sizes."""
 
+import os
+
 import pytest
 
 from hvd.bench import _hosts, _options, _results
+from hvd.bench._arguments import output_problem
 from hvd.bench._parser import UsageError
 
 # Each of nccl-tests' flags, with a value that is accepted.
@@ -56,6 +59,9 @@ def test_the_names_of_nccl_tests():
     ("flags", "message"),
     [
         ("-b 1X", "'1X' is no size"),
+        ("-b 0.5", "'0.5' is no size"),
+        ("-T 9999999999", "from 0 to 2147483647"),
+        ("-J r.json links", "`links` comes first"),
         ("-b 2K -e 1K", "-b 2048 is above -e 1024"),
         ("-i 1", "over 10,000 sizes"),
         ("-i 0", "over 10,000 sizes"),
@@ -67,7 +73,7 @@ def test_the_names_of_nccl_tests():
         ("--cudagraph 10", "-G/--cudagraph must be 0, not 10: .* CUDA graph"),
         ("-d f8e4m3", "-d/--datatype: no f8e4m3: hvd does not reduce 8-bit floats"),
         ("hypercube_perf", "no hypercube: hvd has no such collective"),
-        ("-Q 1", "^there is no flag -Q; see --help$"),
+        ("-Q 1", "^there is no flag -Q; see `hvd-bench --help`$"),
         ("--gpus=8 reduce", "^there is no flag --gpus;"),
         ("-np 4", "^there is no flag -np;"),
         ("-op sum", "^there is no flag -op; see --op$"),
@@ -77,6 +83,20 @@ def test_the_names_of_nccl_tests():
 def test_bad_flags(flags, message):
     with pytest.raises(UsageError, match=message):
         parse(flags)
+
+
+def test_the_first_releases_short_form_of_device():
+    assert (parse("--dev cuda").device, parse("").device) == ("cuda", "cpu")
+
+
+def test_outputs_are_judged_by_the_rights_that_they_need(tmp_path, monkeypatch):
+    kept = tmp_path / "kept.json"
+    kept.touch()
+    monkeypatch.setattr(os, "access", lambda path, _: path not in ("/dev", str(kept)))
+    assert output_problem("/dev/null", None) is None
+    assert "read-only" in output_problem("/dev/r.json", None)
+    assert "read-only" in output_problem(str(kept), None)
+    assert "a folder that exists" in output_problem(f"{kept}/r.json", None)
 
 
 def test_hundreds_of_hosts_take_a_few_lines():

@@ -25,25 +25,27 @@ class Baseline:
     def __init__(self, path: str) -> None:
         """Raises UsageError."""
         self.path = path
-        self._timings: dict[Case, dict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
+        self._timings: dict[tuple[Case, str], list[Timing]] = defaultdict(list)
         try:
             saved = json.loads(Path(path).read_bytes())  # which, unlike text, may have a BOM
             self.title = title(saved) + ", incomplete" * (saved.get("complete") is False)
             for row in saved["results"]:
                 case = Case(*(row[field] for field in Case._fields))
                 timing = _timing(row["in_place"] or row["out_of_place"])
-                self._timings[case][method(row["algorithm"], row.get("gpu"))].append(timing)
+                self._timings[case, method(row["algorithm"], row.get("gpu"))].append(timing)
         except OSError as error:
             raise UsageError(f"--compare cannot read {path!r}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise UsageError(f"--compare: {path!r} is no result of `hvd-bench --json`") from None
+        methods = {name for _, name in self._timings}
+        # It stands in for any other method, as when two runs differ in HVD_ALGORITHM.
+        self.only_method = methods.pop() if len(methods) == 1 else None
+        if self.only_method:
+            self.title += f", algorithm {self.only_method}"
 
     def find(self, case: Case, wanted_method: str) -> Timing | None:
-        """By that method, or by the only one that was saved. Of several cycles, the median."""
-        by_method = self._timings.get(case, {})
-        timings = (
-            next(iter(by_method.values())) if len(by_method) == 1 else by_method.get(wanted_method)
-        )
+        """Of several cycles, the median."""
+        timings = self._timings.get((case, self.only_method or wanted_method))
         return median(timings) if timings else None
 
     def counterpart(self, row: Row) -> Timing | None:

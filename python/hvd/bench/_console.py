@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 from hvd import _collectives, _runtime
+from hvd._common import launchers
 from hvd.exceptions import HorovodInternalError
 
 
@@ -20,3 +21,10 @@ def refuse(problem: str, rank: int) -> int:
         with contextlib.suppress(HorovodInternalError):
             _collectives.barrier()  # the first rank to exit ends the job
     return 2
+
+
+def refuse_command_line(problem: str) -> int:
+    """The same, before `init`."""
+    if launchers.announced_job():  # so that one rank speaks, and the others let it finish
+        _runtime.init()
+    return refuse(problem, _runtime.rank() if _runtime.is_initialized() else 0)

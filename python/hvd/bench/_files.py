@@ -17,12 +17,15 @@ from hvd._storage import replace_file
 _WORK_PER_SAVE = 10
 
 
+def is_replaceable(path: Path) -> bool:
+    """Replacing /dev/stdout, a pipe or a link would destroy it."""
+    return not os.path.islink(path) and (os.path.isfile(path) or not os.path.exists(path))
+
+
 class OutputFile:
     def __init__(self, path: str, content: Callable[[], bytes]) -> None:
         self.path, self._content = Path(path), content
-        # Replacing /dev/stdout, a pipe or a link would destroy it.
-        is_special = self.path.is_symlink() or (self.path.exists() and not self.path.is_file())
-        self._is_replaceable = not is_special
+        self._is_replaceable = is_replaceable(self.path)
         self._due = 0.0
 
     def refresh(self) -> None:
@@ -51,6 +54,7 @@ class OutputFile:
 
     def save(self) -> None:
         if self._is_replaceable:
-            replace_file(self.path, self._content())
+            mode = self.path.stat().st_mode & 0o777 if self.path.exists() else 0o666
+            replace_file(self.path, self._content(), mode)
         else:
             self.path.write_bytes(self._content())

@@ -1,19 +1,19 @@
 """The command line, which follows that of nccl-tests."""
 
 import argparse
-import importlib.util
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from hvd._common import ALGORITHMS, GPU_SETTINGS
 from hvd.bench import _nccl_tests
-from hvd.bench._arguments import at_least, size
+from hvd.bench._arguments import whole_number
 from hvd.bench._arrays import DEVICES, DTYPES
 from hvd.bench._parser import Parser, UsageError
 from hvd.bench._workloads import COLLECTIVES, OPS
 
 _STATISTICS = {"0": "rank0", "1": "mean", "2": "min", "3": "max"}
+_LONGEST_ALARM = 2**31 - 1
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -29,12 +29,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--gpu needs --device cuda")
     if options.percentiles and options.per_iter_skip >= options.iters:
         parser.error(f"-K {options.per_iter_skip} leaves none of -n {options.iters} iterations")
-    for needed, what, module, extra in [
-        (options.plot, "--plot", "matplotlib", "plot"),
-        ("bfloat16" in options.datatype, "-d bfloat16", "torch", "torch"),
-    ]:
-        if needed and importlib.util.find_spec(module) is None:
-            parser.error(f"{what} needs {module}, which hvd's `{extra}` extra installs")
     return options
 
 
@@ -82,7 +76,7 @@ def _parser() -> Parser:
 
 def _add_workloads(group: argparse._ArgumentGroup) -> None:
     def add_size(*flags: str, default: int | None = None, text: str) -> None:
-        group.add_argument(*flags, type=_size_or_zero, default=default, metavar="SIZE", help=text)
+        group.add_argument(*flags, type=_size, default=default, metavar="SIZE", help=text)
 
     def add_list(*flags: str, choices: Collection[str], default: str | None, note: str) -> None:
         text = f"of {', '.join(choices)} (default: {note})"
@@ -104,6 +98,8 @@ def _add_workloads(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)"
     )
+    # The first release took this for short, and nccl-tests' --device_* would make it ambiguous.
+    group.add_argument("--dev", dest="device", choices=DEVICES, help=argparse.SUPPRESS)
     add_list("--gpu", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
     group.add_argument("--mpi", action="store_true", help="also the MPI library's own collective")
 
@@ -114,7 +110,13 @@ def _add_timing(group: argparse._ArgumentGroup) -> None:
     _add_number(group, "-m --agg_iters", 1, "calls in an iteration, in flight together", least=1)
     _add_number(group, "-N --run_cycles", 1, "whole sweeps; 0 goes on until it is interrupted")
     _add_number(group, "-c --check", 1, "rounds of counting wrong elements")
-    _add_number(group, "-T --timeout", 0, "seconds after which a row ends the sweep; 0 for never")
+    _add_number(
+        group,
+        "-T --timeout",
+        0,
+        "seconds after which a row ends the sweep; 0 for never",
+        most=_LONGEST_ALARM,
+    )
     _add_number(
         group,
         "-z --blocking",
@@ -155,22 +157,27 @@ def _add_number(
     default: int | None,
     text: str,
     least: int = 0,
+    most: int | None = None,
     **more: Any,
 ) -> None:
     text += "" if default is None else f" (default: {default})"
-    convert = at_least(least)
+    convert = whole_number(least, most)
     group.add_argument(
         *flags.split(), type=convert, default=default, metavar="N", help=text, **more
     )
 
 
-def _size_or_zero(text: str) -> int:
-    return 0 if re.fullmatch(r"0+[kmg]?(i?b)?", text.lower()) else size(text)
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]?)(?:i?b)?", text.strip().lower())
+    count = float(match[1]) * 1024 ** " kmg".index(match[2] or " ") if match else None
+    if count is None or 0 < count < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size; write one like 4096, 64K or 1.5G")
+    return int(count)
 
 
 def _root(text: str) -> int | None:
     """None for each rank in turn."""
-    return None if text.lower() in ("all", "-1") else at_least(0)(text)
+    return None if text.lower() in ("all", "-1") else whole_number(0)(text)
 
 
 def _list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -178,6 +185,8 @@ def _list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
         items = [_nccl_tests.own_name(item) for item in text.lower().replace(" ", "").split(",")]
         if items == ["all"]:
             return list(choices)
+        if items == ["links"]:
+            raise argparse.ArgumentTypeError("`links` comes first, as in: hvd-bench links -J FILE")
         for item in items:
             if item in _nccl_tests.ABSENT:
                 raise argparse.ArgumentTypeError(f"no {item}: {_nccl_tests.ABSENT[item]}")

@@ -20,7 +20,11 @@ class Parser(argparse.ArgumentParser):
         for word in itertools.takewhile(lambda word: word != "--", argv):
             if re.match(r"--?[a-zA-Z]", word) and not self._knows(word):
                 flag = word.partition("=")[0]
-                meant = f"-{flag}" if f"-{flag}" in self._option_string_actions else "--help"
+                meant = (
+                    f"-{flag}"
+                    if f"-{flag}" in self._option_string_actions
+                    else f"`{self.prog} --help`"
+                )
                 self.error(f"there is no flag {flag}; see {meant}")
         return self.parse_args(argv)
 

@@ -4,6 +4,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,8 +13,15 @@ from matplotlib.ticker import FixedLocator, FuncFormatter
 from hvd.bench._baseline import Baseline
 from hvd.bench._results import Row, Timing, median, size_text
 
-# By label and line style, and then by size. A size has a timing for each cycle and root.
-Curves = dict[tuple[str, str], dict[int, list[Timing]]]
+
+class _Curve(NamedTuple):
+    label: str
+    line: str
+    pair: str  # shared by a new curve and the old one, which get one color
+
+
+# A size has a timing for each cycle and root.
+Curves = dict[_Curve, dict[int, list[Timing]]]
 
 _OWN, _MPI, _OLD = "-", ":", "--"
 _MOST_TICKS = 7  # more labels like `512 KiB` would touch
@@ -27,11 +35,12 @@ def draw(rows: Sequence[Row], title: str, baseline: Baseline | None, suffix: str
         curves = sections[f"{row.collective}, {row.form}"]
         case = " ".join(filter(None, [row.dtype, row.op]))
         label = f"hvd {row.method}, {case}"
-        curves[label, _OWN][row.size].append(row.best)
+        curves[_Curve(label, _OWN, label)][row.size].append(row.best)
         if baseline and (old := baseline.counterpart(row)):
-            curves[label, _OLD][row.size].append(old)
+            old_label = f"old: hvd {baseline.only_method or row.method}, {case}"
+            curves[_Curve(old_label, _OLD, label)][row.size].append(old)
         if row.mpi is not None:
-            curves[f"MPI, {case}", _MPI][row.size].append(row.mpi)
+            curves[_Curve(f"MPI, {case}", _MPI, case)][row.size].append(row.mpi)
 
     figure = Figure(figsize=(11, 4 * len(sections) or 1), layout="constrained")
     figure.suptitle(title, parse_math=False, wrap=True)
@@ -51,9 +60,8 @@ def draw(rows: Sequence[Row], title: str, baseline: Baseline | None, suffix: str
 
 def _draw_curves(times: Axes, rates: Axes, curves: Curves) -> None:
     colors: dict[str, str] = {}
-    for (label, line), by_size in curves.items():
-        color = colors.setdefault(label, f"C{len(colors)}")
-        label = f"old: {label}" if line == _OLD else label
+    for (label, line, pair), by_size in curves.items():
+        color = colors.setdefault(pair, f"C{len(colors)}")
         points = {size: median(timings) for size, timings in by_size.items() if size}
         if not points:  # a barrier, or no bytes, has no place on a logarithmic axis
             times.axhline(median(by_size[0]).time_us, linestyle=line, color=color, label=label)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -24,6 +25,10 @@ class Report:
         self._has_ended = False
         self._stopped_by: str | None = None
         self._json = [OutputFile(options.json, self._as_json)] if options.json else []
+        self._replaced: list[OutputFile] = []
+        if baseline and options.json and _is_same_file(options.json, baseline.path):
+            draft = OutputFile(f"{options.json}.incomplete", self._as_json)
+            self._replaced, self._json = self._json, [draft]
         self._plot = []
         if options.plot:
             from hvd.bench._plot import draw  # now, as that takes longer than a signal leaves
@@ -37,6 +42,8 @@ class Report:
         lines = [_results.title(self._setup), *_hosts.lines(self._setup["ranks_by_host"])]
         if self._baseline:
             lines.append(f"Old: {self._baseline.path}, {self._baseline.title}")
+        if self._replaced:
+            lines.append(f"Only a complete sweep replaces it. Any other is in {self._json[0].path}")
         print("\n".join(f"# {line}" for line in lines + self._options.notes), flush=True)
 
     def begin_section(self, collective: str, method: str) -> None:
@@ -53,9 +60,11 @@ class Report:
         if self._has_ended:
             return True
         self._has_ended, self._stopped_by = True, stopped_by
-        # The quickest first, in case of a kill. Ctrl-C may have ended the reader of the table.
+        # The quickest first, in case of a kill. The table's reader or terminal may be gone.
         is_saved = _save(self._json)
-        with contextlib.suppress(BrokenPipeError):
+        if self._replaced and self._is_complete and (is_saved := _save(self._replaced)):
+            self._json[0].path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
             print(_table.ending(self._rows, stopped_by, self._options), flush=True)
         return _save(self._plot, may_be_killed=stopped_by is not None) and is_saved
 
@@ -77,6 +86,10 @@ class Report:
             "avg_busbw": _results.average_busbw(self._rows),
         }
         return f"{json.dumps(content, indent=2)}\n".encode()
+
+
+def _is_same_file(path: str, existing: str) -> bool:
+    return os.path.exists(path) and os.path.samefile(path, existing)
 
 
 def _save(files: list[OutputFile], may_be_killed: bool = False) -> bool:

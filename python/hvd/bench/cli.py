@@ -1,6 +1,7 @@
 """hvd-bench's entry point: runs the sweep on every rank, and reports from rank 0."""
 
 import argparse
+import importlib.util
 import itertools
 import os
 import sys
@@ -11,12 +12,11 @@ from typing import Any
 from hvd import _collectives, _core, _runtime
 from hvd._arrays import gpu
 from hvd._bootstrap import MpiBootstrap
-from hvd._common import launchers
 from hvd._core import __version__
 from hvd.bench import _arrays, _options, _results, _sweep
 from hvd.bench._arguments import output_problem
 from hvd.bench._baseline import Baseline, Case
-from hvd.bench._console import refuse
+from hvd.bench._console import refuse, refuse_command_line
 from hvd.bench._parser import UsageError
 from hvd.bench._report import Report
 from hvd.bench._stopping import Stopped, Stopper
@@ -35,9 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = _options.parse(argv)
     except UsageError as error:
-        if launchers.announced_job():  # so that one rank speaks, and the others let it finish
-            _runtime.init()
-        return refuse(str(error), _runtime.rank() if _runtime.is_initialized() else 0)
+        return refuse_command_line(str(error))
 
     _runtime.init()
     rank, settings = _runtime.rank(), _runtime.require_world("hvd-bench").settings
@@ -46,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = own_problem = None
     try:
         _choose_device(options)
+        if "bfloat16" in options.datatype and importlib.util.find_spec("torch") is None:
+            raise UsageError(
+                f"-d bfloat16 on rank {rank} needs torch, which hvd's `torch` extra installs"
+            )
         if rank == 0:
             _check(options)
             report = Report(options, _setup(options), _baseline(options))

@@ -1,7 +1,6 @@
 """The entry point: all ranks measure and judge alike, and rank 0 reports."""
 
 import argparse
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,15 @@ from hvd import _collectives, _runtime
 from hvd._bootstrap import MpiBootstrap
 from hvd._core import __version__
 from hvd.bench._arguments import output_problem
-from hvd.bench._console import refuse, say
+from hvd.bench._console import refuse, refuse_command_line, say
 from hvd.bench._links import text
 from hvd.bench._links.document import write_json
 from hvd.bench._links.heat_map import plot
 from hvd.bench._links.measuring import Meter
-from hvd.bench._links.options import UsageError, parse
+from hvd.bench._links.options import parse
 from hvd.bench._links.schedule import rounds_for_all_pairs, tournament
 from hvd.bench._links.survey import Survey, survey
+from hvd.bench._parser import UsageError
 
 _TITLE = "hvd {version}, {ranks} ranks on {count} hosts, {transport}"
 
@@ -26,8 +26,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         options = parse(argv)
     except UsageError as error:
-        _runtime.init()
-        return refuse(str(error), _runtime.rank())
+        return refuse_command_line(str(error))
     _runtime.init()
     world = _runtime.require_world("hvd-bench links")
     is_first = world.rank == 0
@@ -53,8 +52,6 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _problem(options: argparse.Namespace, world: _runtime.World) -> str | None:
-    if options.plot and importlib.util.find_spec("matplotlib") is None:
-        return "--plot needs matplotlib, which hvd's `plot` extra installs"
     if problem := output_problem(options.json, options.plot):
         return problem
     if len(world.host_names) == 1:

@@ -2,26 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
 
-from hvd.bench._arguments import at_least
+from hvd.bench._arguments import whole_number
+from hvd.bench._parser import Parser
 
 _ROUNDS = 31  # all pairs of 32 hosts
 # Fewer leave a host one peer, which tells no host from a link. More near a rank's limit of peers.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 
 
-class UsageError(Exception):
-    """For rank 0 to report, where argparse would have every rank do so."""
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `hvd-bench links --help`")
-
-
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(
+    """Raises UsageError."""
+    parser = Parser(
         prog="hvd-bench links",
         description="Measure bandwidth and latency between each pair of hosts, and name the slow "
         "hosts and links. Start it like a training script: horovodrun -np 3 -H a:1,b:1,c:1 "
@@ -41,14 +33,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add(
         "--rounds",
-        type=_rounds,
+        type=whole_number(_FEWEST_ROUNDS, _MOST_ROUNDS),
         default=_ROUNDS,
         metavar="N",
         help="the most rounds, in each of which a host meets one peer. More hosts than that "
         f"covers are sampled (default: {_ROUNDS}, for all pairs of {_ROUNDS + 1} hosts)",
     )
-    add("--seed", type=at_least(0), default=0, metavar="N", help="picks the sample (default: 0)")
-    return parser.parse_args(argv)
+    add(
+        "--seed", type=whole_number(0), default=0, metavar="N", help="picks the sample (default: 0)"
+    )
+    return parser.read(argv)
 
 
 def _file(text: str) -> str:
@@ -62,11 +56,3 @@ def _percentage(text: str) -> float:
     if not number.isdecimal() or not 1 <= int(number) <= 99:
         raise argparse.ArgumentTypeError(f"{text!r} is no whole percentage from 1 to 99")
     return int(number) / 100
-
-
-def _rounds(text: str) -> int:
-    if not text.isdecimal() or not _FEWEST_ROUNDS <= int(text) <= _MOST_ROUNDS:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is no whole number from {_FEWEST_ROUNDS} to {_MOST_ROUNDS}"
-        )
-    return int(text)

@@ -1,7 +1,7 @@
 #include "trace/ledger.h"
 
 #include <algorithm>
-#include <functional>
+#include <string_view>
 
 namespace hvd {
 namespace {
@@ -27,8 +27,9 @@ void Cost::operator+=(const Cost& more) {
 }
 
 void keep_costliest(NamedCosts& costs, std::size_t count) {
-  std::ranges::stable_sort(costs, std::greater(),
-                           [](const auto& named) { return named.second.time(); });
+  std::ranges::sort(costs, {}, [](const auto& named) {
+    return std::pair(-named.second.time(), std::string_view(named.first));
+  });
   costs.resize(std::min(count, costs.size()));
 }
 
@@ -69,7 +70,8 @@ Ledger Ledger::read(ByteView bytes, int ranks) {
     ledger.blame.insert({in.index(ranks - 1), read_time(in)});
   }
   for (std::size_t left = in.count(); left > 0; --left) {
-    ledger.tensors.push_back({std::string(in.text()), read_cost(in)});
+    const std::string_view name = in.text();
+    ledger.tensors.emplace_back(name, read_cost(in));
   }
   return ledger;
 }

@@ -91,26 +91,28 @@ Cost& Meter::count(Set& set, const Request& request, std::size_t bytes) {
 }
 
 Cost& Meter::cost_of(const Request& request) {
-  const auto entry = [&](std::uint64_t key, std::size_t room, const auto& title) -> Cost* {
-    if (latest_ != nullptr && latest_->first == key) return &latest_->second.cost;
-    auto found = tensors_.find(key);
-    if (found == tensors_.end() && tensors_.size() >= room) return nullptr;
-    if (found == tensors_.end()) found = tensors_.emplace(key, Tensor{title(), {}}).first;
-    latest_ = &*found;
-    return &found->second.cost;
+  const auto has_room = [&](std::uint64_t key, std::size_t most) {
+    return tensors_.size() < most || tensors_.contains(key);
   };
-  Cost* cost = nullptr;
+  const auto entry = [&](std::uint64_t key, const auto& title) -> Cost& {
+    if (latest_ == nullptr || latest_->first != key) {
+      const auto [found, is_new] = tensors_.try_emplace(key);
+      if (is_new) found->second.title = title();
+      latest_ = &*found;
+    }
+    return latest_->second.cost;
+  };
   if (!is_numbered(request)) {
-    cost =
-        entry(std::hash<std::string>()(request.name), kMostNames, [&] { return label(request); });
+    const std::uint64_t key = std::hash<std::string>()(request.name);
+    if (has_room(key, kMostNames)) return entry(key, [&] { return label(request); });
   }
-  if (cost != nullptr) return *cost;
-  const auto kind = static_cast<std::uint64_t>(request.signature.kind);
-  const std::size_t bytes = request.signature.bytes();
-  const auto kind_name = [&] { return std::string(name_of(request.signature.kind)); };
-  cost = entry((bytes << 8) | kind, 2 * kMostNames,
-               [&] { return kind_name() + (bytes > 0 ? " of " + bytes_text(bytes) : ""); });
-  return cost != nullptr ? *cost : *entry(kind, SIZE_MAX, kind_name);
+  const Kind kind = request.signature.kind;
+  const auto key_of = [&](std::size_t bytes) { return (bytes << 8) | static_cast<unsigned>(kind); };
+  std::size_t bytes = request.signature.bytes();
+  if (!has_room(key_of(bytes), 2 * kMostNames)) bytes = 0;
+  return entry(key_of(bytes), [&] {
+    return std::string(name_of(kind)) + (bytes > 0 ? " of " + bytes_text(bytes) : "");
+  });
 }
 
 Ledger Meter::ledger() const {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "common/text.h"
 #include "trace/report.h"
@@ -35,9 +36,9 @@ std::string table_text(const Table& table) {
 std::string ranks_table(const Report& report) {
   std::vector<int> shown(report.ranks.size());
   std::iota(shown.begin(), shown.end(), 0);
-  std::ranges::stable_sort(shown, std::greater(), [&](int rank) {
-    return std::pair(std::ranges::binary_search(report.stragglers, rank),
-                     report.ranks[rank].waited_for);
+  std::ranges::sort(shown, {}, [&](int rank) {
+    const bool is_straggler = std::ranges::binary_search(report.stragglers, rank);
+    return std::tuple(!is_straggler, -report.ranks[rank].waited_for, rank);
   });
   shown.resize(std::min(shown.size(), kMostRanks));
   std::ranges::sort(shown);

@@ -17,15 +17,15 @@ class Span {
  public:
   // `begin(name)` starts a span and returns what ends it. None turns them off.
   static void begin_with(pybind11::object begin) {
-    std::exchange(begin_, begin.is_none() ? pybind11::handle() : begin.release()).dec_ref();
+    std::exchange(opener, begin.is_none() ? pybind11::handle() : begin.release()).dec_ref();
   }
 
   Span(std::string_view verb, const Request& request) {
-    if (!begin_) return;
+    if (!opener) return;
     // A profiler sums up its spans by name, so running numbers are left out.
     const std::string title =
         is_numbered(request) ? std::string(name_of(request.signature.kind)) : label(request);
-    const auto begin = pybind11::reinterpret_borrow<pybind11::object>(begin_);
+    const auto begin = pybind11::reinterpret_borrow<pybind11::object>(opener);
     end_ = begin(decoded("hvd::" + std::string(verb) + title));
   }
   Span(const Span&) = delete;
@@ -35,7 +35,7 @@ class Span {
   }
 
  private:
-  static inline pybind11::handle begin_;
+  static inline pybind11::handle opener;
   pybind11::object end_;
 };
 

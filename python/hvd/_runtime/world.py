@@ -75,7 +75,7 @@ class World:
         found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(problems) if problem)
         self.gpu_problem = next(found, None)
         with_nccl = nccl.places(settings) if settings.gpu == "nccl" else None
-        name = self.host_names[self.hosts[self.rank]]
+        name = self.host_name(self.rank)
         self.core = _core.World(bootstrap.transport(), settings, spare, self.hosts, name, with_nccl)
         self._teller = StackTeller(self.core) if settings.tells_stacks else None
         self.sets: dict[int, RegisteredSet] = {}  # by id
@@ -85,6 +85,9 @@ class World:
         # Unlike ids these are never reused, so stale messages match nothing.
         self._next_context_id = 0
         self._memory = HostMemory(self.core, settings, self.rank, self.hosts)
+
+    def host_name(self, rank: int) -> str:
+        return self.host_names[self.hosts[rank]]
 
     @cached_property
     def host_sizes(self) -> Counter[int]:

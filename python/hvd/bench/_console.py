@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 from hvd import _collectives, _runtime
+from hvd._bootstrap import MpiBootstrap
 from hvd._common import launchers
 from hvd.exceptions import HorovodInternalError
 
@@ -13,10 +14,20 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def complain(problem: str) -> None:
+    print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
+
+
+def transport_name(world: _runtime.World) -> str:
+    if isinstance(world.bootstrap, MpiBootstrap):
+        return world.bootstrap.library()
+    return "TCP" if _runtime.gloo_enabled() else "no MPI"
+
+
 def refuse(problem: str, rank: int) -> int:
     """For all ranks together. Returns their exit status."""
     if rank == 0:
-        print(f"hvd-bench: error: {problem}", file=sys.stderr, flush=True)
+        complain(problem)
     if _runtime.is_initialized():
         with contextlib.suppress(HorovodInternalError):
             _collectives.barrier()  # the first rank to exit ends the job

@@ -143,6 +143,6 @@ def _spread(each: list[float]) -> Spread:
         float(np.median(longest)),
         float(longest[math.ceil(len(longest) * 99 / 100) - 1]),  # a time that occurred
         rank,
-        world.host_names[world.hosts[rank]],
+        world.host_name(rank),
         float(means[rank]),
     )

@@ -4,12 +4,12 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 from dataclasses import asdict
 from typing import Any
 
 from hvd.bench import _hosts, _results, _table
 from hvd.bench._baseline import Baseline
+from hvd.bench._console import complain
 from hvd.bench._files import OutputFile
 from hvd.bench._results import Row
 
@@ -97,6 +97,6 @@ def _save(files: list[OutputFile], may_be_killed: bool = False) -> bool:
         try:
             (file.save_despite_a_kill if may_be_killed else file.save)()
         except OSError as error:
-            print(f"hvd-bench: error: cannot write {file.path}: {error.strerror}", file=sys.stderr)
+            complain(f"cannot write {file.path}: {error.strerror}")
             return False
     return True

@@ -11,12 +11,11 @@ from typing import Any
 
 from hvd import _collectives, _core, _runtime
 from hvd._arrays import gpu
-from hvd._bootstrap import MpiBootstrap
 from hvd._core import __version__
-from hvd.bench import _arrays, _options, _results, _sweep
+from hvd.bench import _arrays, _links, _options, _results, _sweep
 from hvd.bench._arguments import output_problem
 from hvd.bench._baseline import Baseline, Case
-from hvd.bench._console import refuse, refuse_command_line
+from hvd.bench._console import complain, refuse, refuse_command_line, transport_name
 from hvd.bench._parser import UsageError
 from hvd.bench._report import Report
 from hvd.bench._stopping import Stopped, Stopper
@@ -29,8 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "links":
-        from hvd.bench import _links
-
         return _links.main(argv[1:])
     try:
         options = _options.parse(argv)
@@ -81,7 +78,7 @@ def _run(options: argparse.Namespace, report: Report | None, stopper: Stopper) -
         end(f"{type(error).__name__}: {str(error).partition(os.linesep)[0]}")
         if isinstance(error, PeerLostError):  # the lost rank has said why, if it could
             if report and not stopper.status:
-                print(f"hvd-bench: error: {error}", file=sys.stderr, flush=True)
+                complain(str(error))
             return stopper.status or 1
         if isinstance(error, HorovodInternalError) and options.device != "cpu":
             return refuse(str(error), rank)  # such as why NCCL cannot serve these ranks
@@ -138,22 +135,19 @@ def _baseline(options: argparse.Namespace) -> Baseline | None:
 
 def _setup(options: argparse.Namespace) -> dict[str, Any]:
     world = _runtime.require_world("hvd-bench")
-    mpi = "TCP" if _runtime.gloo_enabled() else "no MPI"
-    if isinstance(world.bootstrap, MpiBootstrap):
-        mpi = world.bootstrap.library()
     path = world.settings.vector_path
     device = options.device
     staged = device != "cpu" and (options.gpu == ["off"] or not gpu.is_built())
     ranks_by_host = defaultdict(list)
-    for rank, host in enumerate(world.hosts):
-        ranks_by_host[world.host_names[host]].append(rank)
+    for rank in range(world.size):
+        ranks_by_host[world.host_name(rank)].append(rank)
     return {
         "version": __version__,
         "ranks": _runtime.size(),
         "hosts": len(world.host_sizes),
         "host_names": list(ranks_by_host),
         "ranks_by_host": ranks_by_host,
-        "mpi": mpi,
+        "mpi": transport_name(world),
         "vector_path": _core.vector_paths()[0] if path == "auto" else path,
         "device": "cuda through host memory" if staged else device.partition(":")[0],
     }

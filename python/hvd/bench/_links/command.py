@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvd import _collectives, _runtime
-from hvd._bootstrap import MpiBootstrap
 from hvd._core import __version__
 from hvd.bench._arguments import output_problem
-from hvd.bench._console import refuse, refuse_command_line, say
+from hvd.bench._console import refuse, refuse_command_line, say, transport_name
 from hvd.bench._links import text
 from hvd.bench._links.document import write_json
 from hvd.bench._links.heat_map import plot
@@ -34,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
         return refuse(problem, world.rank)
 
     ranks = sorted(world.host_names)
-    setup = _setup(world)
+    setup = {"version": __version__, "ranks": world.size, "transport": transport_name(world)}
     title = _TITLE.format(count=len(ranks), **setup)
     say(f"# {title}")
     steps = tournament(len(ranks), options.rounds, options.seed)
@@ -60,12 +59,6 @@ def _problem(options: argparse.Namespace, world: _runtime.World) -> str | None:
             "on each host, as in: horovodrun -np 3 -H a:1,b:1,c:1 hvd-bench links"
         )
     return None
-
-
-def _setup(world: _runtime.World) -> dict[str, Any]:
-    bootstrap = world.bootstrap
-    transport = bootstrap.library() if isinstance(bootstrap, MpiBootstrap) else "TCP"
-    return {"version": __version__, "ranks": world.size, "transport": transport}
 
 
 def _plan(hosts: int, links: int, options: argparse.Namespace) -> str:

@@ -40,7 +40,7 @@ def port():
 @BOTH
 def test_the_launchers_ranks_form_groups_beside_init(launch, transport):
     source = """
-        import psutil, hvd
+        import time, psutil, hvd
         from hvd._bootstrap import innermost
         from hvd._c10d import start
 
@@ -80,6 +80,7 @@ def test_the_launchers_ranks_form_groups_beside_init(launch, transport):
         ours = dist.new_group([1, 2], backend="hvd")
         assert total() == 6 and (rank == 0 or (ours.name(), total(ours)) == ("hvd", 5))
         dist.destroy_process_group()
+        time.sleep(0.5)  # Gloo's thread aborts the process if it asks for the GIL as Python ends
         print("done")
         """
     result = launch(3, script(source), transport, env=ON_LOOPBACK)

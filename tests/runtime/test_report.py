@@ -124,6 +124,9 @@ def test_names_that_never_recur_take_bounded_room(on_ranks):
     def body():
         hvd.report(reset=True)
         for step in range(10_000):
+            # Only the costliest are listed, and a call that hardly waits costs nothing.
+            if hvd.rank() == 1 and step >= 10_000 - STEPS:
+                time.sleep(LATE)
             hvd.allreduce(np.ones(1, np.float32), name=f"loss.{step}")
         return hvd.report()
 

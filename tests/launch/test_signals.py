@@ -149,6 +149,9 @@ def test_a_killed_horovodrun_leaves_no_rank_and_no_folder(horovodrun, two_ranks)
     Path("tmp").mkdir()
     process = horovodrun.start(*two_ranks, script=LISTEN, env={"TMPDIR": os.path.abspath("tmp")})
     read_until(process, "ready", 2)
+    # It goes at the launcher's next turn after the last start, which the output can overtake.
+    await_true(lambda: not any(Path("tmp").glob("horovodrun*")))
+    assert process.poll() is None
     process.kill()
     assert horovodrun.leftovers() == []
     assert list(Path("tmp").glob("horovodrun*")) == []

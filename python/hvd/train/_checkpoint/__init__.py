@@ -25,6 +25,7 @@ from hvd.train._checkpoint import (
     undo,
 )
 from hvd.train._checkpoint.errors import CheckpointError, step
+from hvd.train._checkpoint.kept import keep
 from hvd.train._checkpoint.model_state import ModelState
 from hvd.train._checkpoint.names import Names
 from hvd.train._checkpoint.pieces import Reader, Writer
@@ -34,6 +35,7 @@ __all__ = [
     "Copies",
     "Names",
     "PathLike",
+    "keep",
     "load",
     "load_checkpoint",
     "prepare",
@@ -93,7 +95,9 @@ def save(
     state: Any,
     copies: Copies | None = None,
     generators: Sequence[torch.Generator] = (),
+    position: Any = None,
 ) -> None:
+    """`position` is this rank's own, as its random state is, and is loaded only with that."""
     path, entries = _begin(operation, path, model, optimizer)
     writer = Writer()
     with step(operation, path):
@@ -108,7 +112,10 @@ def save(
             "state": plain.encode(state, "state", shares.store_whole(writer)),
         }
         own, statistics = shares.store_whole(writer, None), entries.statistics()
-        random = plain.encode(randomness.capture(generators), f"random/{_runtime.rank()}", own)
+        private = {
+            name: plain.encode(value, f"{name}/{_runtime.rank()}", own)
+            for name, value in (("random", randomness.capture(generators)), ("position", position))
+        }
     everyones = _collectives.allgather_object((optimizer is None, writer.checksums), operation)
     with step(operation, path):
         if everyones[0][0] != (optimizer is None):
@@ -117,13 +124,14 @@ def save(
             )
         writer.keep_differing(checksums for _, checksums in everyones)
     steps_alone = getattr(optimizer, "op", None) == ops.Adasum
-    notes = differences.notes_on(operation, content, statistics, steps_alone) | {"random": random}
+    notes = differences.notes_on(operation, content, statistics, steps_alone) | private
     folder.replace(operation, path, lambda file: writer.write(file, notes))
 
 
 class Loaded(NamedTuple):
     state: Any
     copies: Copies
+    position: Any
 
 
 def load(
@@ -169,10 +177,12 @@ def load(
             name: entries.decode(reader, nodes)
             for name, nodes in (content["copies"] if resumes else {}).items()
         }
+        position = None
         if optimizer is not None and reader.ranks == _runtime.size():
-            random = plain.decode(reader.notes(_runtime.rank())["random"], reader.read)
-            randomness.restore(random, generators)
-    return Loaded(state, copies)
+            notes = reader.notes(_runtime.rank())
+            randomness.restore(plain.decode(notes["random"], reader.read), generators)
+            position = plain.decode(notes.get("position"), reader.read)
+    return Loaded(state, copies, position)
 
 
 def _with_plain_names(content: differences.Content, entries: ModelState) -> differences.Content:

@@ -1,7 +1,8 @@
 """The state of a rank's random number generators."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,13 @@ def restore(state: dict[str, Any], generators: Sequence[torch.Generator]) -> Non
             torch.cuda.set_rng_state(state["cuda"][state["gpu"]], torch.cuda.current_device())
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved)
+
+
+@contextmanager
+def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    """What is drawn within this leaves no trace."""
+    state = capture(generators)
+    try:
+        yield
+    finally:
+        restore(state, generators)

@@ -54,8 +54,8 @@ class Accumulator:
         for tables in micro_batches.join_context.tables:
             tables.zero_grad()
 
-    def add(self, micro_batch: MicroBatch) -> None:
-        """Backpropagate the micro-batch, and step if it is the last of the accumulation steps."""
+    def add(self, micro_batch: MicroBatch) -> bool:
+        """Backpropagate the micro-batch. Step, and say so, after the last accumulation step."""
         if not self._filled:
             self._total, self._divisor = 0.0, micro_batch.total * self._steps
         self._filled += 1
@@ -67,6 +67,7 @@ class Accumulator:
             self._store.collect_gradients()
         if self._filled == self._steps:
             self.flush()
+        return not self._filled
 
     def flush(self) -> None:
         """Step on what there is, if anything."""

@@ -3,8 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from hvd.torch import _join_context, broadcast_parameters
 from hvd.train._loop import accumulation, alignment
 from hvd.train._loop.micro_batches import MicroBatches
 from hvd.train._loop.replicas import LossFunction, Replicas
+from hvd.train._loop.termination import Terminated
+from hvd.train._loop.triggers import Triggers
 from hvd.train._store import Device
 
 Callback = Callable[[int, float], object]
@@ -54,8 +56,10 @@ def one_epoch(
         check_reporting(operation, callback, logger)
     start = time.perf_counter()
     arguments = learning_rate_factor, accumulate, devices
-    micro_batches = train(operation, model, optimizer, batches, loss_fn, *arguments, aligned=False)
-    return report("training", micro_batches, epoch, start, callback, logger)
+    with training(operation, model, optimizer, batches, loss_fn, *arguments, aligned=False) as run:
+        for _ in run.steps:
+            pass
+    return report("training", run.micro_batches, epoch, start, callback, logger)
 
 
 def validation_one_epoch(
@@ -92,7 +96,14 @@ def check_reporting(operation: str, callback: Any, logger: Any) -> None:
         )
 
 
-def train(
+class TrainingPass(NamedTuple):
+    micro_batches: MicroBatches
+    steps: Iterator[None]  # trains, and pauses after each step but a short one that ends the epoch
+    without_factor: Callable[[], AbstractContextManager[None]]  # the optimizer has its own rates
+
+
+@contextmanager
+def training(
     operation: str,
     model: nn.Module,
     optimizer: Optimizer,
@@ -102,9 +113,10 @@ def train(
     accumulate: int,
     devices: Iterable[Device] | None,
     after_step: Callable[[], object] = lambda: None,
+    triggers: Triggers | None = None,
     *,
     aligned: bool = True,
-) -> MicroBatches:
+) -> Iterator[TrainingPass]:
     """`aligned` says that the caller has given all ranks the same model."""
     with ExitStack() as stack:
         with all_or_none(operation) as same:
@@ -113,26 +125,38 @@ def train(
             check_rate(operation, "learning_rate_factor", factor)
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=True))
-            micro_batches = MicroBatches(operation, replicas, batches)
+            micro_batches = MicroBatches(operation, replicas, batches, triggers or Triggers())
             same |= {"accumulate": accumulate, "learning_rate_factor": factor}
         if not aligned:
             alignment.require_alike(operation, alignment.untrained(model, optimizer))
             alignment.align(operation, model, optimizer)
-        lazy = {name: param for name, param in model.named_parameters() if is_lazy(param)}
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(_rates_times(factor, optimizer))
+        groups = [] if factor == 1 else list(optimizer.param_groups)
+        rates = [group["lr"] for group in groups]
+        stack.enter_context(_at_rates(groups, [rate * factor for rate in rates]))
         stack.enter_context(accumulation.adapted(optimizer, accumulate, replicas))
         accumulator = accumulation.Accumulator(
             optimizer, replicas, micro_batches, accumulate, factor, after_step
         )
-        for micro_batch in micro_batches:
-            if lazy:  # each rank has just drawn their values
-                alignment.require_alike(operation, lazy)
-                lazy = {}
-            accumulator.add(micro_batch)
-        accumulator.flush()
-    _unite_buffers(operation, model, micro_batches)
-    return micro_batches
+        steps = _steps(operation, model, micro_batches, accumulator)
+        yield TrainingPass(micro_batches, steps, lambda: _at_rates(groups, rates))
+    unite_buffers(operation, model, micro_batches.own_count)
+
+
+def _steps(
+    operation: str,
+    model: nn.Module,
+    micro_batches: MicroBatches,
+    accumulator: accumulation.Accumulator,
+) -> Iterator[None]:
+    lazy = {name: param for name, param in model.named_parameters() if is_lazy(param)}
+    for micro_batch in micro_batches:
+        if lazy:  # each rank has just drawn their values
+            alignment.require_alike(operation, lazy)
+            lazy = {}
+        if accumulator.add(micro_batch):
+            yield
+    accumulator.flush()
 
 
 def evaluate(
@@ -142,22 +166,25 @@ def evaluate(
     loss_fn: LossFunction,
     devices: Iterable[Device] | None,
     training: bool = False,
+    triggers: Triggers | None = None,
     *,
     aligned: bool = True,
 ) -> MicroBatches:
     """Run every batch forward. With `training`, that updates the model's statistics."""
+    triggers = triggers or Triggers()
     with ExitStack() as stack:
         with all_or_none(operation):
             replicas = stack.enter_context(closing(Replicas(operation, model, loss_fn, devices)))
             stack.enter_context(_in_mode(model, training=training))
-            micro_batches = MicroBatches(operation, replicas, batches)
+            micro_batches = MicroBatches(operation, replicas, batches, triggers)
         if not aligned:
             alignment.require_alike(operation, dict(model.named_parameters()))
         stack.enter_context(torch.no_grad())
         for _ in micro_batches:
-            pass
+            if triggers.ends:
+                raise Terminated
     if training:
-        _unite_buffers(operation, model, micro_batches)
+        unite_buffers(operation, model, micro_batches.own_count)
     return micro_batches
 
 
@@ -171,7 +198,8 @@ def report(
 ) -> float:
     loss = micro_batches.mean_loss()
     if logger is not None and _runtime.rank() == 0:
-        rate = micro_batches.examples / (time.perf_counter() - start)
+        examples = micro_batches.examples - micro_batches.earlier_examples
+        rate = examples / (time.perf_counter() - start)
         logger.info(
             f"epoch {epoch}: {kind} loss {loss:.6g} on {micro_batches.examples:.15g} examples, "
             f"{rate:.0f} a second"
@@ -195,21 +223,20 @@ def _in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _rates_times(factor: float, optimizer: Optimizer) -> Iterator[None]:
-    groups = [] if factor == 1 else optimizer.param_groups
-    rates = [(group, group["lr"]) for group in groups]
-    for group, rate in rates:
-        group["lr"] = rate * factor
+def _at_rates(groups: list[dict[str, Any]], rates: list[Any]) -> Iterator[None]:
+    before = [group["lr"] for group in groups]
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
     try:
         yield
     finally:
-        for group, rate in rates:
+        for group, rate in zip(groups, before, strict=True):
             group["lr"] = rate
 
 
-def _unite_buffers(operation: str, model: nn.Module, micro_batches: MicroBatches) -> None:
+def unite_buffers(operation: str, model: nn.Module, own_count: float) -> None:
     """Give all ranks the statistics of the one that saw the most examples."""
     buffers = {f"{operation}.{k}": v for k, v in alignment.saved_buffers(model).items()}
     if buffers:
-        counts = _collectives.allgather(np.array([micro_batches.own_count]), f"{operation}.counts")
+        counts = _collectives.allgather(np.array([own_count]), f"{operation}.counts")
         broadcast_parameters(buffers, int(counts.argmax()))

@@ -1,7 +1,7 @@
 """A pass over the data in *micro-batches*, to each of which a replica brings at most one batch.
 
 All ranks go through the same micro-batches until none has a batch left. Each costs one allreduce of
-three numbers, and one allgather of two more if the model runs collectives.
+four numbers, and one allgather of two more if the model runs collectives.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from hvd.torch._sharding import broadcast_onto, first_gpu
 from hvd.train._loop.batches import copy_batch, iterate_batches
 from hvd.train._loop.join_context import JoinContext
 from hvd.train._loop.replicas import Replicas, checked_result
+from hvd.train._loop.triggers import Triggers
 
 
 class ReplicaLoss(NamedTuple):
@@ -40,15 +41,21 @@ class MicroBatch(NamedTuple):
 class MicroBatches:
     """Iterating runs the forward passes. Micro-batches without an example are left out."""
 
-    def __init__(self, operation: str, replicas: Replicas, batches: Iterable[Any]) -> None:
+    def __init__(
+        self, operation: str, replicas: Replicas, batches: Iterable[Any], triggers: Triggers
+    ) -> None:
         self._operation = operation
         self._replicas = replicas
         self._batches = itertools.chain(iterate_batches(operation, batches))  # stays exhausted
+        self._triggers = triggers
+        self._taken = 0  # of this rank's batches
+        self._has_run_out = False
         self.join_context = JoinContext(operation, replicas.model)
         self._dummy: list[Any] = []  # the dummy batch, once there is one
         self._loss_sums: list[Any] = [0.0] * len(replicas)  # each stays on its device
         self._total = 0.0
         self.own_count = 0.0
+        self.earlier_examples = 0.0  # those of the run that this one resumes
 
     @property
     def examples(self) -> float:
@@ -57,7 +64,7 @@ class MicroBatches:
 
     def __iter__(self) -> Iterator[MicroBatch]:
         while True:
-            batches = list(itertools.islice(self._batches, len(self._replicas)))
+            batches = self._take(len(self._replicas))
             results = [self._forward(slot, batches) for slot in range(self._slots(batches))]
             losses, tally = self._tally(results, len(batches))
             if not tally.batches:
@@ -86,6 +93,51 @@ class MicroBatches:
         own = np.array(sum(map(float, self._loss_sums)), np.float64)
         total = _collectives.allreduce(own, name=f"{self._operation}.loss", op=ops.Sum)
         return float(total) / self._total if self._total else math.nan
+
+    def state(self) -> dict[str, Any]:
+        """This rank's, between two steps."""
+        return {
+            "taken": self._taken,
+            "has_run_out": self._has_run_out,
+            "loss_sums": list(map(float, self._loss_sums)),
+            "total": self._total,
+            "own_count": self.own_count,
+            "buffers": self._replicas.mirrored_buffers(),
+        }
+
+    def skip_to(self, state: dict[str, Any]) -> None:
+        """Read the batches that had been taken by then, and go on with its sums."""
+        taken, termination = state["taken"], self._triggers.termination
+        self._slots(self._take(min(len(self._replicas), taken)))  # which sets the dummy batch
+        while self._taken < taken and not self._has_run_out and not termination.is_pending:
+            self._take(1)
+        self._triggers.end_if_signalled()
+        if state["has_run_out"]:
+            self._take(1)  # a sampler may draw numbers as it ends
+        with all_or_none(self._operation):
+            if self._taken != taken:
+                problem = (
+                    f"the checkpoint is from after batch {taken} of an epoch that now has "
+                    f"{'more' if self._taken > taken else self._taken}. Pass the same batches, or "
+                    "use load_checkpoint and give fit another folder."
+                )
+                raise ValueError(explain(self._operation, problem))
+        for slot, loss_sum in enumerate(state["loss_sums"]):
+            self._loss_sums[slot % len(self._replicas)] += loss_sum
+        self._total, self.own_count = state["total"], state["own_count"]
+        self.earlier_examples = self.examples
+        self._replicas.restore_buffers(state["buffers"])
+
+    def any_left(self) -> bool:
+        """Whether some rank has another batch. If so, that is lost to this pass."""
+        own, name = len(self._take(1)), f"{self._operation}.left"
+        return bool(_collectives.allreduce(own, name=name, op=ops.Max))
+
+    def _take(self, count: int) -> list[Any]:
+        batches = list(itertools.islice(self._batches, count))
+        self._taken += len(batches)
+        self._has_run_out |= len(batches) < count
+        return batches
 
     def _slots(self, batches: list[Any]) -> int:
         """How many replicas run in this micro-batch, those with a dummy batch included."""
@@ -136,11 +188,13 @@ class MicroBatches:
             for slot, result in enumerate(results):
                 loss, count = checked_result(self._operation, result)
                 losses.append(ReplicaLoss(slot, loss, count if slot < batches else 0.0))
-        own = np.array(_Tally(batches, sum(each.examples for each in losses)), float)
+        examples = sum(each.examples for each in losses)
+        own = np.array(_Tally(batches, examples, *self._triggers.votes()), float)
         try:
             tally = _Tally(*_collectives.allreduce_(own, name=name, op=ops.Sum).tolist())
         except RankError as error:
             raise _collectives.as_raised(self._operation, error) from None
+        self._triggers.count(tally.saves, tally.ends)
         for slot, loss, count in losses:
             if count:
                 self._loss_sums[slot] += loss.detach().double() * count
@@ -151,3 +205,5 @@ class MicroBatches:
 class _Tally(NamedTuple):
     batches: float
     examples: float
+    saves: float
+    ends: float

@@ -1,26 +1,25 @@
 """A progress bar for one epoch."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 from hvd.train._history import EpochResult
+from hvd.train._loop.data import length
 
 
 class Progress:
     """Counts this rank's training batches on standard error, and ends with the epoch's losses."""
 
-    def __init__(self, epoch: int, batches: Any, shown: bool) -> None:
-        total = None
-        with contextlib.suppress(TypeError):  # a stream has no length
-            total = len(batches)
-        self._batches = batches
-        self._bar = tqdm(desc=f"epoch {epoch}", total=total, unit="batch", disable=not shown)
+    def __init__(self, epoch: int, shown: bool) -> None:
+        self._new_bar = partial(tqdm, desc=f"epoch {epoch}", unit="batch", disable=not shown)
+        self._bar = tqdm(disable=True)  # until there are batches
 
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self._batches:
+    def counting(self, batches: Iterable[Any]) -> Iterator[Any]:
+        self._bar = self._new_bar(total=length(batches))
+        for batch in batches:
             yield batch
             self._bar.update()
 

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from hvd._common import explain
+from hvd.torch._sharding import placement_of
+from hvd.train._checkpoint import Names
+from hvd.train._loop.alignment import saved_buffers
 from hvd.train._loop.batches import move_batch
 from hvd.train._store import (
     Device,
@@ -76,6 +79,30 @@ class Replicas:
                     accumulator = view.grad_fn.next_functions[0][0]
                     hooks.enter_context(accumulator.register_prehook(lambda _: (None,)))
             yield
+
+    def mirrored_buffers(self) -> list[dict[str, Tensor]]:
+        """For each device, the buffers that it has apart from the model's, by their plain names."""
+        names, buffers = Names(self.model), saved_buffers(self.model)
+        return [
+            {
+                names.plain(name): mirror
+                for name, buffer in buffers.items()
+                if (mirror := self._on(slot, buffer)) is not buffer
+            }
+            for slot in range(len(self.devices))
+        ]
+
+    @torch.no_grad()
+    def restore_buffers(self, saved: list[dict[str, Tensor]]) -> None:
+        """Take back `mirrored_buffers`, so that `close` too does what it would have done."""
+        if not self.devices:
+            return
+        for mirrors, values in zip(self.mirrored_buffers(), saved, strict=False):
+            for name in mirrors.keys() & values.keys():
+                mirrors[name].copy_(values[name])
+        for buffer in saved_buffers(self.model).values():
+            if placement_of(buffer) is None and self._on(0, buffer) is buffer:
+                self.store._note_use(buffer, buffer, training=True)
 
     def close(self) -> None:
         """Bring the buffers' latest values back to the model, and free the mirrors."""

@@ -3,8 +3,11 @@
 import logging
 import math
 import time
+import warnings
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,45 +16,27 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
-from hvd._common import explain
+from hvd._common import explain, ops
 from hvd._storage import Unfit
-from hvd.parallel._base import check_rate, whole_number
 from hvd.torch import broadcast_parameters
 from hvd.torch._sharding import parameters_of
 from hvd.train import _checkpoint
+from hvd.train._checkpoint import randomness
 from hvd.train._history import EpochResult, History
 from hvd.train._loop import alignment, snapshots
-from hvd.train._loop.data import Data
-from hvd.train._loop.epoch import evaluate, report, train
+from hvd.train._loop.data import Data, length
+from hvd.train._loop.epoch import TrainingPass, evaluate, report, training, unite_buffers
+from hvd.train._loop.options import FitOptions
+from hvd.train._loop.position import Opening, Position, Unfinished, open_epoch, reopen_epoch
 from hvd.train._loop.progress import Progress
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._loop.schedule import Schedule
 from hvd.train._loop.switches import Switches
+from hvd.train._loop.termination import Terminated
+from hvd.train._loop.triggers import Triggers
 from hvd.train._store import Device
 
-
-@dataclass(frozen=True)
-class FitOptions:
-    epochs: int
-    validate_every: int
-    smoothing: float
-    patience: int | None
-    keep_best: bool
-    average_from: int | None
-    accumulate: int
-
-    def __post_init__(self) -> None:
-        for name in "validate_every", "accumulate":
-            whole_number("fit", name, getattr(self, name))
-        whole_number("fit", "epochs", self.epochs, least=0)
-        if self.patience is not None:
-            whole_number("fit", "patience", self.patience)
-        if self.average_from is not None:
-            whole_number("fit", "average_from", self.average_from, least=0)
-        check_rate("fit", "smoothing", self.smoothing)
-        if not 0 < self.smoothing <= 1:
-            problem = f"smoothing is {self.smoothing}. Pass the newest loss's weight, in (0, 1]."
-            raise ValueError(explain("fit", problem))
+_NEWER_KEYS = {"switches", "steps", "unfinished"}  # of the state, which older checkpoints lack
 
 
 @dataclass
@@ -63,17 +48,25 @@ class Run:
     validation: Data | None
     schedule: Schedule
     plan: FitOptions
+    triggers: Triggers
     devices: list[Device] | None
     path: str | None
     logger: logging.Logger | None
     history: History = field(default_factory=History)
     copies: _checkpoint.Copies = field(default_factory=dict)  # "best" and "average"
     samples: int = 0  # in the average
+    steps: int = 0  # of the optimizer, in all calls that have led here
+    unfinished: Unfinished | None = None  # the epoch within which the loaded checkpoint was saved
+    position: Position | None = None  # this rank's within it
+    is_cut_short: bool = False  # this call ends within an epoch, and has saved for the last time
     switches: Switches = field(init=False)
+    switched: dict[str, bool] = field(default_factory=dict)  # before the epoch set its own modes
 
     def __post_init__(self) -> None:
         Replicas("fit", self.model, self.loss_fn, self.devices)  # raises if it cannot be made
         self.switches = Switches(self.model)
+        if self.path is None:
+            self.plan.require_no_saving()
         needs = {
             "patience": self.plan.patience,
             "keep_best": self.plan.keep_best,
@@ -95,10 +88,77 @@ class Run:
     def start(self) -> None:
         if self.path is None or not _checkpoint.prepare("fit", self.path, self._state()):
             self._broadcast()
+        else:
+            self._resume(self.path)
+        self.triggers.restart_clock()
+
+    def next_factor(self) -> float:
+        """The next epoch's learning-rate factor; 0 or less if there is to be none."""
+        epoch, plan = len(self.history.curve), self.plan
+        if plan.epochs is not None and epoch >= plan.epochs:
+            return 0.0
+        if self.history.stale >= (plan.patience or math.inf):
+            return 0.0
+        if self.unfinished:
+            return self.unfinished.factor
+        return 0.0 if self._is_at_limit() else self.schedule.factor(epoch, self.history.smoothed)
+
+    def epoch(self, factor: float, shows_progress: bool) -> EpochResult:
+        """One that is cut short is saved first, so that a later call knows nothing of the rest."""
+        epoch, plan = len(self.history.curve), self.plan
+        self.switched = self.switches.changes()
+        with closing(Progress(epoch, shows_progress)) as progress:
+            if self.unfinished and (self.unfinished.is_trained or self._is_at_limit()):
+                self._unite_saved_buffers()
+                done = self.unfinished
+            else:
+                done = self._train(epoch, factor, progress)
+            self.is_cut_short = not done.is_trained
+            loss = self._validate_or_save(epoch, done) if epoch % plan.validate_every == 0 else None
+            smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
+            result = EpochResult(epoch, done.training_loss, loss, smoothed, done.learning_rate)
+            progress.show(result)
+        self.unfinished = self.position = None
+        self.history.add(result)
+        if not self.is_cut_short:
+            self.schedule.after_epoch(smoothed)
+        if plan.keep_best and self.history.best is result:
+            self.copies["best"] = snapshots.take(self.model)
+        if plan.average_from is not None and epoch >= plan.average_from:
+            mean = self.copies.get("average", {})
+            self.copies["average"] = snapshots.averaged(mean, self.samples, self.model)
+            self.samples += 1
+        return result
+
+    def save(self, unfinished: Unfinished | None = None, position: Position | None = None) -> None:
+        if self.path is None or self.is_cut_short:
             return
-        state, self.copies = _checkpoint.load(
+        state = None if _runtime.rank() else self._state(unfinished)  # rank 0's stands for all
+        arguments = state, self.copies, self._generators(), position
+        _checkpoint.save("fit", self.path, self.model, self.optimizer, *arguments)
+        if self.plan.keep_last is not None:
+            _checkpoint.keep("fit", Path(self.path), self.steps, self.plan.keep_last)
+        self.triggers.restart_clock()
+
+    def finish(self) -> None:
+        """Leave the model with the weights that were asked for. The checkpoint keeps the last."""
+        if self.unfinished:  # this call has not gone on with it
+            self.is_cut_short = True
+            self._unite_saved_buffers()
+        best = self.copies.get("best") if self.plan.keep_best else None
+        if self.plan.average_from is not None and self.samples:
+            epoch = len(self.history.curve)
+            self._measure_average(epoch)
+            snapshots.restore(self.model, self.copies["average"])
+            if best is None or self._beats_best(epoch):
+                return
+        if best is not None:
+            snapshots.restore(self.model, best)
+
+    def _resume(self, path: str) -> None:
+        state, self.copies, self.position = _checkpoint.load(
             "fit",
-            self.path,
+            path,
             self.model,
             self.optimizer,
             generators=self._generators(),
@@ -112,57 +172,110 @@ class Run:
         self.schedule.restore(state["scheduler"])
         self.samples = state["averaged"]
         self.switches.restore(state.get("switches", {}))
-        if self.logger is not None and _runtime.rank() == 0:
-            self.logger.info(f"resuming from {self.path} at epoch {len(self.history.curve)}")
-
-    def next_factor(self) -> float:
-        """The next epoch's learning-rate factor; 0 or less if there is to be none."""
+        self.steps = state.get("steps", 0)
+        if "steps" not in state and self.plan.max_steps is not None:
+            _warn(f"{path} is from a release that counted no steps, so max_steps counts from here.")
+        if state.get("unfinished"):
+            self.unfinished = Unfinished(**state["unfinished"])
         epoch = len(self.history.curve)
-        if epoch >= self.plan.epochs or self.history.stale >= (self.plan.patience or math.inf):
-            return 0.0
-        return self.schedule.factor(epoch, self.history.smoothed)
+        for data in filter(None, (self.training, self.validation)):
+            data.resume(epoch)
+        if self.logger is not None and _runtime.rank() == 0:
+            self.logger.info(f"resuming from {path} at epoch {epoch}, after {self.steps} steps")
 
-    def epoch(self, factor: float, shows_progress: bool) -> EpochResult:
-        epoch, plan, start = len(self.history.curve), self.plan, time.perf_counter()
+    def _train(self, epoch: int, factor: float, progress: Progress) -> Unfinished:
+        """Up to the epoch's end, or to max_steps."""
+        start, random = time.perf_counter(), randomness.capture(self._generators())
         rate = self.optimizer.param_groups[0].get("lr")
         rate = None if rate is None else float(rate) * factor
-        with closing(Progress(epoch, self.training.of_epoch(epoch), shows_progress)) as batches:
-            arguments = factor, plan.accumulate, self.devices, self.schedule.after_step
-            micro_batches = train(
-                "fit", self.model, self.optimizer, batches, self.loss_fn, *arguments
+        batches, opening, saved = self._open(epoch)
+        if saved and self.unfinished:
+            rate = self.unfinished.learning_rate
+        done = Unfinished(factor, rate, math.nan, is_trained=True)
+        with training(
+            "fit",
+            self.model,
+            self.optimizer,
+            progress.counting(batches),
+            self.loss_fn,
+            factor,
+            self.plan.accumulate,
+            self.devices,
+            self._after_step,
+            self.triggers,
+        ) as run:
+            if saved:
+                run.micro_batches.skip_to(saved)
+                randomness.restore(random, self._generators())
+            for _ in run.steps:
+                if not self._goes_on(run, done, opening):
+                    done = done._replace(is_trained=False)
+                    break
+        if self.plan.epochs is None and not run.micro_batches.examples:
+            problem = (
+                f"epoch {epoch} has no examples, so max_steps={self.plan.max_steps} might never "
+                "be reached. Pass batches that can be read once an epoch, or epochs too."
             )
-            training = report("training", micro_batches, epoch, start, None, self.logger)
-            loss = self._validate(epoch) if epoch % plan.validate_every == 0 else None
-            smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
-            result = EpochResult(epoch, training, loss, smoothed, rate)
-            batches.show(result)
-        self.history.add(result)
-        self.schedule.after_epoch(smoothed)
-        if plan.keep_best and self.history.best is result:
-            self.copies["best"] = snapshots.take(self.model)
-        if plan.average_from is not None and epoch >= plan.average_from:
-            mean = self.copies.get("average", {})
-            self.copies["average"] = snapshots.averaged(mean, self.samples, self.model)
-            self.samples += 1
-        return result
+            raise ValueError(explain("fit", problem))
+        loss = report("training", run.micro_batches, epoch, start, None, self.logger)
+        return done._replace(training_loss=loss)
 
-    def save(self) -> None:
-        if self.path is not None:
-            state = None if _runtime.rank() else self._state()  # rank 0's stands for all
-            arguments = state, self.copies, self._generators()
-            _checkpoint.save("fit", self.path, self.model, self.optimizer, *arguments)
+    def _open(self, epoch: int) -> tuple[Iterable[Any], Opening, dict[str, Any] | None]:
+        """The epoch's batches, and the state of the pass through them if that is to go on."""
+        if self.position:
+            opening = self.position["opening"]
+            batches = reopen_epoch(self.training, epoch, opening)
+            differs = int(length(batches) != opening["length"])
+            if not _collectives.allreduce(differs, name="fit.lengths", op=ops.Max):
+                return batches, opening, self.position["pass"]
+        if self.unfinished:
+            _warn(
+                f"{self.path} was saved within epoch {epoch} with another number of "
+                f"{'batches' if self.position else 'ranks'}, so its place in the data is lost. The "
+                f"epoch starts again, with the weights after {self.steps} steps."
+            )
+        return *open_epoch(self.training, epoch), None
 
-    def finish(self) -> None:
-        """Leave the model with the weights that were asked for. The checkpoint keeps the last."""
-        best = self.copies.get("best") if self.plan.keep_best else None
-        if self.plan.average_from is not None and self.samples:
-            epoch = len(self.history.curve)
-            self._measure_average(epoch)
-            snapshots.restore(self.model, self.copies["average"])
-            if best is None or self._beats_best(epoch):
-                return
-        if best is not None:
-            snapshots.restore(self.model, best)
+    def _after_step(self) -> None:
+        self.steps += 1
+        self.schedule.after_step()
+
+    def _goes_on(self, run: TrainingPass, done: Unfinished, opening: Opening) -> bool:
+        """Between two steps: save if that is due, and say whether the pass is to go on."""
+        is_last = self._is_at_limit()
+        if not is_last and not self.triggers.is_due(self.steps):
+            return True
+        position = {"opening": opening, "pass": run.micro_batches.state()}
+        if is_last:
+            random = randomness.capture(self._generators())
+            if not run.micro_batches.any_left():
+                return True  # to the epoch's proper end, which takes no step
+            randomness.restore(random, self._generators())
+        done = done._replace(training_loss=run.micro_batches.mean_loss(), is_trained=False)
+        with run.without_factor():
+            self.save(done, position)
+        if self.triggers.ends:
+            raise Terminated
+        return not is_last
+
+    def _is_at_limit(self) -> bool:
+        return self.plan.max_steps is not None and self.steps >= self.plan.max_steps
+
+    def _unite_saved_buffers(self) -> None:
+        """Within an epoch each rank has its own, and so has a checkpoint from there."""
+        unite_buffers(
+            "fit", self.model, self.position["pass"]["own_count"] if self.position else 0.0
+        )
+
+    def _validate_or_save(self, epoch: int, done: Unfinished) -> float | None:
+        """A validation may outlast the time that SIGTERM leaves, so it is dropped and repeated."""
+        random = randomness.capture(self._generators())
+        try:
+            return self._validate(epoch)
+        except Terminated:
+            randomness.restore(random, self._generators())
+            self.save(done)
+            raise
 
     def _broadcast(self) -> None:
         """Rank 0's whole model. A lazy one has no values yet, and is compared when it gets them."""
@@ -176,14 +289,12 @@ class Run:
         if not norms or self.copies["average"].keys() >= snapshots.buffers(self.model).keys():
             return  # or an earlier call has
         last = snapshots.take(self.model)
-        random = _checkpoint.randomness.capture(self._generators())
         snapshots.restore(self.model, self.copies["average"])
-        with snapshots.measuring_afresh(norms):
+        with snapshots.measuring_afresh(norms), randomness.preserved(self._generators()):
             batches = self.training.of_epoch(epoch)
-            evaluate("fit", self.model, batches, self.loss_fn, self.devices, True)
+            evaluate("fit", self.model, batches, self.loss_fn, self.devices, True, self.triggers)
         self.copies["average"] = self.copies["average"] | snapshots.buffers(self.model)
         snapshots.restore(self.model, last)
-        _checkpoint.randomness.restore(random, self._generators())
         self.save()
 
     def _beats_best(self, epoch: int) -> bool:
@@ -195,20 +306,24 @@ class Run:
         if self.validation is None:
             return None
         start, batches = time.perf_counter(), self.validation.of_epoch(epoch)
-        micro_batches = evaluate("fit", self.model, batches, self.loss_fn, self.devices)
+        micro_batches = evaluate(
+            "fit", self.model, batches, self.loss_fn, self.devices, triggers=self.triggers
+        )
         return report("validation", micro_batches, epoch, start, None, self.logger)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, unfinished: Unfinished | None = None) -> dict[str, Any]:
         return {
             "curve": [result._asdict() for result in self.history.curve],
             "scheduler_class": self.schedule.kind,
             "scheduler": self.schedule.state(),
             "averaged": self.samples,
-            "switches": self.switches.changes(),
+            "switches": self.switched if unfinished else self.switches.changes(),
+            "steps": self.steps,
+            "unfinished": unfinished and unfinished._asdict(),
         }
 
     def _check_resumable(self, state: Any) -> None:
-        if not isinstance(state, dict) or self._state().keys() - state - {"switches"}:
+        if not isinstance(state, dict) or self._state().keys() - state - _NEWER_KEYS:
             raise Unfit("fit did not write it. Use load_checkpoint, and give fit another folder.")
         if (saved := state["scheduler_class"]) != self.schedule.kind:
             raise Unfit(
@@ -219,3 +334,8 @@ class Run:
     def _generators(self) -> list[torch.Generator]:
         sources = filter(None, (self.training, self.validation))
         return [generator for data in sources for generator in data.generators()]
+
+
+def _warn(problem: str) -> None:
+    if _runtime.rank() == 0:
+        warnings.warn(explain("fit", problem), stacklevel=1)

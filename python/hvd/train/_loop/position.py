@@ -1,0 +1,49 @@
+"""How far an unfinished epoch has come, and the way back there.
+
+A loader's state cannot be saved: it lies in generators, and in its workers. But it follows from the
+random state in which the epoch was *opened*. So a resumed run opens the epoch in that state again,
+reads the batches that were done, and only then takes on the random state of the checkpoint.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from hvd.train._checkpoint import randomness
+from hvd.train._loop import data
+
+
+class Unfinished(NamedTuple):
+    """What all ranks know of the epoch. The fields' names are keys in checkpoints."""
+
+    factor: float
+    learning_rate: float | None
+    training_loss: float  # so far
+    is_trained: bool  # only its validation is left
+
+
+Opening = dict[str, Any]
+Position = dict[str, Any]  # a rank's own: the "opening", and the state of the "pass" since
+
+
+def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
+    random = randomness.capture(source.generators())
+    batches = source.of_epoch(epoch)
+    return batches, {
+        "random": random,
+        # A function may give a loader that lasts from epoch to epoch, with both of these.
+        "generators": [generator.get_state() for generator in data.generators_in(batches)],
+        "workers": [loader._iterator is not None for loader in data.persistent_loaders(batches)],
+        "length": data.length(batches),
+    }
+
+
+def reopen_epoch(source: data.Data, epoch: int, opening: Opening) -> Iterable[Any]:
+    randomness.restore(opening["random"], source.generators())
+    batches = source.of_epoch(epoch)
+    for loader, were_running in zip(
+        data.persistent_loaders(batches), opening["workers"], strict=False
+    ):
+        data.set_workers(loader, were_running)
+    for generator, state in zip(data.generators_in(batches), opening["generators"], strict=False):
+        generator.set_state(state)
+    return batches

@@ -2,8 +2,8 @@
 
     mpiexec -n 2 python examples/fit_digits.py --checkpoint /tmp/digits
 
-Press Ctrl-C at any moment, and run the same command again. It goes on from the last finished epoch,
-and ends with the same weights as a run that was never stopped.
+Stop it at any moment, and run the same command again. It goes on from the last checkpoint, and ends
+with the same weights as a run that was never stopped. At SIGTERM it first saves the step it is on.
 """
 
 import argparse
@@ -57,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--checkpoint", help="a folder to save in, and to resume from")
     parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--max-steps", type=int, help="stop after so many steps in all")
     args = parser.parse_args()
 
     hvd.init()
@@ -74,6 +75,7 @@ def main():
         DataLoader(training, 32, shuffle=True),
         cross_entropy,
         epochs=args.epochs,
+        max_steps=args.max_steps,
         validation_batches=DataLoader(validation, 256),
         schedule=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs),
         patience=10,

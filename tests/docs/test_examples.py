@@ -3,20 +3,19 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
-import horovod.torch
 import hvd
 from tests.harness.docs import PAGES, examples
 
 PROGRAMS = {
     "api": 3,
     "torch-distributed": 2,
+    "training": 2,
     "launching": None,
 }  # by the number of ranks that mpiexec starts
 ON_A_GPU = "gpu"  # run by tests/gpu/test_programs.py
@@ -95,33 +94,9 @@ def pytorch(sources):
     assert alike_on_all_ranks(names["model"])
 
 
-def training(sources):
-    names = a_model()
-    names["loader"] = DataLoader(names["dataset"], 4)
-    exec(sources.pop(0), names)
-    assert alike_on_all_ranks(names["model"])
-    assert Path("runs/first/checkpoint.json").exists()
-
-    exec(sources.pop(0), names)
-    names["model"](torch.full((4,), 100.0)).sum().backward()
-    names["optimizer"].step()
-    assert names["model"].weight.grad.norm() <= 1
-
-    names = a_model()
-    exec(sources.pop(0), names | {"hvd": horovod.torch})
-
-    names = a_model()
-    names["batches"] = torch.randn(2, 2, 8, 4, dtype=torch.bfloat16)
-    hvd.broadcast_global_variables(0, names["model"])
-    before = names["model"].weight.clone()
-    exec(sources.pop(0).replace("cuda:", "cpu:"), names)
-    assert not names["model"].weight.equal(before)
-    assert alike_on_all_ranks(names["model"])
-
-
 FRAGMENTS = {
     run.__name__.replace("_", "-"): run
-    for run in (checkpoints, elastic, model_parallelism, pytorch, training)
+    for run in (checkpoints, elastic, model_parallelism, pytorch)
 }
 
 

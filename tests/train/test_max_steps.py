@@ -194,7 +194,8 @@ def test_a_checkpoint_without_a_count_of_steps(on_ranks, tmp_path):
         model = oracle.network()
         state = {"curve": [], "scheduler_class": None, "scheduler": None, "averaged": 0}
         save_checkpoint(tmp_path, model, oracle.adam(model), state=state)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             assert plain_fit(max_steps=2, checkpoint=tmp_path)[0] == plain_fit(max_steps=2)[0]
         return ["max_steps counts from here" in str(each.message) for each in caught]
 

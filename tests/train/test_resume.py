@@ -76,6 +76,7 @@ def test_stopping_after_every_epoch(on_ranks, tmp_path, kind, options):
 
 def test_the_example_learns_and_resumes(on_ranks, tmp_path):
     command = "fit_digits.py", "--epochs", 2, "--checkpoint", tmp_path
+    on_ranks(2, run_example, *command, "--max-steps", 5)
     first, second = (on_ranks(2, run_example, *command)[0] for _ in range(2))
     assert float(re.search(r"accuracy (.*)%", first)[1]) > 90
     assert second == first

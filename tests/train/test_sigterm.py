@@ -4,11 +4,14 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import hvd
+from hvd.exceptions import PeerLostError
 from hvd.train import load_checkpoint
+from hvd.train._loop import termination
 from tests.train import long_runs
 from tests.train.long_runs import shuffled, sigterm_at, surviving, train
 
@@ -151,6 +154,16 @@ def test_an_error_does_not_swallow_the_signal(on_ranks, tmp_path):
             train(tmp_path, during=during)
 
     on_ranks(1, run)
+
+
+def test_in_an_elastic_job_the_other_ranks_stay(on_ranks, tmp_path):
+    def run():
+        lost = pytest.raises(PeerLostError, match="another rank is ending at SIGTERM")
+        with mock.patch.object(termination, "this_worker"), surviving() if hvd.rank() else lost:
+            train(tmp_path, during=sigterm_at(2, 1))
+        return saved(tmp_path)
+
+    assert on_ranks(2, run) == [(2, 0)] * 2
 
 
 def train_until_terminated(path):

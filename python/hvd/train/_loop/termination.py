@@ -17,8 +17,9 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import DataLoader
 
 from hvd import _collectives
-from hvd._common import ops
-from hvd.exceptions import HorovodInternalError
+from hvd._bootstrap import this_worker
+from hvd._common import explain, ops
+from hvd.exceptions import HorovodInternalError, PeerLostError
 
 
 class Terminated(BaseException):
@@ -47,6 +48,11 @@ class Termination:
                 raise
             traceback.print_exc()  # a script that caught it would outlive the signal
             _end(together=False)
+        if this_worker() and not self.is_pending:
+            # An elastic job outlives a rank, and would exclude this host if this one died too.
+            _collectives.barrier()
+            problem = "another rank is ending at SIGTERM. Call fit again to resume without it."
+            raise PeerLostError(explain("fit", problem))
         _end(together=True)
 
     def spare(self, loaders: Iterable[DataLoader[Any]]) -> None:

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 from hvd import _runtime
-from hvd._storage import ShardFolder, Unfit, files
+from hvd._storage import ShardFolder, Unfit, replace_file
 from hvd.train._checkpoint.errors import step
 from hvd.train._checkpoint.folder import FORMAT
 
@@ -37,11 +37,12 @@ def _link(source: ShardFolder, target: ShardFolder) -> None:
                 os.link(source.path / shard, target.path / shard)
             except OSError:  # CIFS and S3 mounts may have no links
                 shutil.copyfile(source.path / shard, target.path / shard)
-                files.flush(target.path / shard)
+                _flush(target.path / shard)
         for folder in target.path / subfolder, target.path, source.path:
-            files.flush(folder)
+            with contextlib.suppress(OSError):  # some network file systems refuse for folders
+                _flush(folder)
         text = json.dumps(manifest.fields | {"kept": True}, indent=1) + "\n"
-        files.replace_file(target.manifest_file, text.encode())
+        replace_file(target.manifest_file, text.encode())
 
 
 def _prune(path: Path, steps: int, count: int) -> None:
@@ -74,3 +75,11 @@ def _is_kept(folder: ShardFolder) -> bool:
 def _is_remnant(folder: ShardFolder) -> bool:
     """What a kill has left, or a removal while the shards were being read."""
     return not folder.manifest_file.exists() and any(folder.path.glob(f"{FORMAT.prefix}-*"))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -61,6 +61,12 @@ def distributed(seed):
     return DataLoader(data, 3, sampler=DistributedSampler(data, hvd.size(), hvd.rank()))
 
 
+def whole_batches(seed):
+    """Its sampler draws once more when it is asked for a batch after the last."""
+    data, generator = Augmented(6 + 9 * hvd.rank(), 0), torch.Generator().manual_seed(seed)
+    return DataLoader(data, 3, shuffle=True, generator=generator)
+
+
 def persistent(seed):
     data = torch.utils.data.TensorDataset(*oracle.examples(9, hvd.rank()))
     return DataLoader(data, 3, shuffle=True, num_workers=1, persistent_workers=True)
@@ -88,7 +94,7 @@ def unsynchronised():
 
 CASES = {
     "global generator": (10, {"keep_best": True, "average_from": 0}),
-    "own generator": (10, {"loader": shuffled, "kind": "distributed"}),
+    "own generator": (10, {"loader": whole_batches, "kind": "distributed"}),
     "DistributedSampler": (8, {"loader": distributed, "kind": "sharded server"}),
     "workers": (4, {"loader": lambda _: shuffled(num_workers=2), "accumulate": 3}),
     "persistent workers": (6, {"loader": persistent}),

@@ -91,12 +91,13 @@ def table_step(tables: parallel.ShardedEmbeddingTables, rows: int) -> None:
     tables.step()
 
 
+def resident(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
 def memory() -> Rows:
     """MiB that building and one step add to a rank's peak, beside its share of the whole."""
-
-    def resident(field: str) -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
     def layer(kind: type[nn.Module], width: int) -> None:
         kind((width, width), hvd.size())(torch.ones(8, width)).sum().backward()

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import hvd
 from tests.harness.docs import PAGES, examples
+from tests.parallel import pretrained
 
 PROGRAMS = {
     "api": 3,
@@ -66,6 +67,24 @@ def elastic(sources):
     assert names["optimizer"].param_groups[0]["lr"] == 0.025
 
 
+def hugging_face(sources):
+    from peft import PeftModel
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # here, a folder with a tiny model
+    plain = pretrained.saved(name, dtype=torch.float32)
+    names = {"batches": [pretrained.tokens()] * 2}
+    exec(sources.pop(0), names)
+    tuned = type(plain).from_pretrained("tuned")
+    pretrained.same_logits(names["model"], tuned)
+    assert not torch.equal(tuned.lm_head.weight, plain.lm_head.weight)
+
+    exec(sources.pop(0), names)
+    assert hvd.parallel.placement_of(names["model"].lm_head.weight) is None
+
+    exec(sources.pop(0), names)
+    pretrained.same_logits(names["model"], PeftModel.from_pretrained(tuned, "adapter"))
+
+
 def model_parallelism(sources):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -96,7 +115,7 @@ def pytorch(sources):
 
 FRAGMENTS = {
     run.__name__.replace("_", "-"): run
-    for run in (checkpoints, elastic, model_parallelism, pytorch)
+    for run in (checkpoints, elastic, hugging_face, model_parallelism, pytorch)
 }
 
 

@@ -287,11 +287,7 @@ def test_what_to_empty_leaves_unfilled_is_refused(on_ranks):
 
 def test_what_would_rewrite_a_whole_weight_is_refused_a_split_layer(on_ranks):
     def run():
-        adapter = type("Linear", (nn.Module,), {"__module__": "peft.tuners.lora.layer"})()
-        model, plain = both()
-        adapter.base_layer = plain[0]
-        with pytest.raises(TypeError, match="PEFT would adapt this RowParallelLinear"):
-            adapter.base_layer = model[2]
+        model, _ = both()
         for rewrite in nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm:
             with pytest.raises(ValueError, match="weight of this RowParallelLinear is a shard"):
                 rewrite(model[2])
@@ -313,7 +309,7 @@ def test_save_pretrained_takes_the_full_state_and_spares_an_earlier_save(on_rank
         if hvd.rank() == 0:
             model.save_pretrained(tmp_path, state_dict=state, max_shard_size=1000)
             with pytest.raises(ValueError, match=r"lm_head\.weight is only shard 0 of 2"):
-                model.save_pretrained(tmp_path)
+                model.save_pretrained(tmp_path, state_dict=model.state_dict())
             close(LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())
 
     on_ranks(2, run)

@@ -2,7 +2,7 @@
 
 from hvd._storage.collective import open_shards, save_shards
 from hvd._storage.errors import Busy, Missing, Unfit
-from hvd._storage.files import remove_drafts, replace_file
+from hvd._storage.files import flush, remove_drafts, replace_file
 from hvd._storage.folder import Format, Manifest, ShardFolder
 from hvd._storage.locks import lock
 
@@ -13,6 +13,7 @@ __all__ = [
     "Missing",
     "ShardFolder",
     "Unfit",
+    "flush",
     "lock",
     "open_shards",
     "remove_drafts",

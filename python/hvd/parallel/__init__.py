@@ -6,6 +6,7 @@ from hvd.parallel._embedding import ParallelEmbedding
 from hvd.parallel._full_state import full_state_dict, load_full_state_dict
 from hvd.parallel._linear import ColumnParallelLinear, RowParallelLinear
 from hvd.parallel._plan import parallelize
+from hvd.parallel._pretrained import from_pretrained, save_pretrained
 from hvd.parallel._styles import ColumnSplit, HeadSplit, RowSplit, VocabSplit
 from hvd.parallel._tables import (
     SGD,
@@ -41,9 +42,11 @@ __all__ = [
     "Table",
     "VocabSplit",
     "clip_grad_norm_",
+    "from_pretrained",
     "full_state_dict",
     "load_full_state_dict",
     "parallelize",
     "placement_of",
+    "save_pretrained",
     "vocab_parallel_cross_entropy",
 ]

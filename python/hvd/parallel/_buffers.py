@@ -1,10 +1,12 @@
 """Buffers that no state dict holds, in a model that is built on the meta device.
 
 `to_empty` would leave whatever lay in memory there, and no load would replace it. So one that has
-values keeps them, and one that has none is refused if nothing has filled it by its first use.
+values keeps them, and one that has none is refused if nothing has filled it by its first use. A
+Hugging Face model knows its buffers' values, and is asked for them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -21,6 +23,7 @@ _BLANK: Final = 0xA5  # each byte of an unfilled buffer that cannot be NaN
 def watch_unsaved_buffers(model: nn.Module) -> None:
     if not any(param.is_meta for param in model.parameters()):
         return
+    _compute_buffers(model, None)
     for prefix, module in model.named_modules():
         names = {
             key: f"{prefix}.{key}".lstrip(".")
@@ -31,6 +34,24 @@ def watch_unsaved_buffers(model: nn.Module) -> None:
             module.get_buffer(key).__class__ = _Unsaved
         if names:
             module.register_forward_pre_hook(_FirstUse(names))
+
+
+@torch.no_grad()
+def _compute_buffers(module: nn.Module, initialise: Callable[[nn.Module], object] | None) -> None:
+    """By the `_init_weights` of the nearest model around them, which cannot harm a meta weight."""
+    if hasattr(module, "base_model_prefix"):
+        initialise = getattr(module, "_init_weights", None)
+    unsaved = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
+    blank = {
+        key: buffer for key, buffer in unsaved.items() if buffer is not None and buffer.is_meta
+    }
+    if initialise and blank and all(param.is_meta for param in module.parameters()):
+        with torch.device("cpu"):
+            for key, buffer in blank.items():
+                module._buffers[key] = _blanked(torch.empty(buffer.shape, dtype=buffer.dtype))
+            initialise(module)
+    for child in module.children():
+        _compute_buffers(child, initialise)
 
 
 class _Unsaved(Tensor):

@@ -21,7 +21,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All members of a group call it, and each gets all of it. Tied weights stay tied.
     """
-    _check_new_shards(model)
+    check_new_shards(model)
     state = model.state_dict(keep_vars=True)
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for key, value in state.items():
@@ -45,7 +45,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: boo
     operation = "load_full_state_dict"
     current = model.state_dict(keep_vars=True)
     with ExitStack() as agreements:
-        for group in _groups(current.values()):
+        for group in groups_of(current.values()):
             agreements.enter_context(all_or_none(operation, group.process_set))
         if not isinstance(state, Mapping):
             problem = f"state is a {type(state).__qualname__}. Pass a state dict on every rank."
@@ -65,18 +65,18 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: boo
     return model.load_state_dict(own, strict)
 
 
-def _check_new_shards(model: nn.Module) -> None:
+def check_new_shards(model: nn.Module) -> None:
     """As a forward pass would, so that no shard is joined with those of another model."""
     layers = [module for module in model.modules() if isinstance(module, ParallelLayer)]
     for layer in layers:
         layer._note()
-    for group in _groups(layer.weight for layer in layers):
+    for group in groups_of(layer.weight for layer in layers):
         agreement.meet(group, torch.device("cpu"), training=False)
 
 
-def _groups(values: Iterable[object]) -> Iterable[Group]:
+def groups_of(values: Iterable[object]) -> list[Group]:
     placements = (placement_of(value) for value in values if isinstance(value, torch.Tensor))
-    return dict.fromkeys(placement.group for placement in placements if placement)
+    return list(dict.fromkeys(placement.group for placement in placements if placement))
 
 
 def _own_part(operation: str, key: str, full: Any, current: object) -> Any:

@@ -5,10 +5,9 @@ import math
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvd._common import explain
+from hvd.parallel._adapters import guard_adapters
 from hvd.parallel._base import (
     Origin,
     ShardedModule,
@@ -17,7 +16,7 @@ from hvd.parallel._base import (
     guard_activations,
     primitives,
 )
-from hvd.torch._sharding import Placement
+from hvd.torch._sharding import MARK, Placement, mark
 
 L = TypeVar("L", bound="ParallelLayer")
 
@@ -57,10 +56,20 @@ class ParallelLayer(ShardedModule):
         return agreement.exchange(*args, training=self.training, **kwargs)
 
     def _place_all(self) -> None:
-        _guard_adapters()
+        guard_adapters()
         if self._placements:
             guard_activations()
         super()._place_all()
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """A full tensor is cut, such as an embedding that PEFT has saved with an adapter."""
+        for name, placement in self._placements.items():
+            value = state_dict.get(prefix + name)
+            if getattr(value, "shape", None) == placement.shape and not hasattr(value, MARK):
+                state_dict[prefix + name] = mark(placement.take(value.detach()), placement)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _loaded(self, name: str, is_own: bool) -> None:
         if name == "weight":
@@ -76,18 +85,3 @@ class ParallelLayer(ShardedModule):
             if self.weight is not before:  # torch would leave tied weights untied
                 self.weight = _materialised.setdefault(before, self.weight)
         return self
-
-
-@functools.cache
-def _guard_adapters() -> None:
-    nn.modules.module.register_module_module_registration_hook(_refuse_adapter)
-
-
-def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    is_adapter = name == "base_layer" and type(parent).__module__.startswith("peft.")
-    if is_adapter and isinstance(child, ParallelLayer):
-        problem = (
-            f"PEFT would adapt this {type(child).__name__} as if its weight were whole. Leave the "
-            "layer out of target_modules, or out of the plan."
-        )
-        raise TypeError(explain(child._label(), problem))

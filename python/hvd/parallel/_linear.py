@@ -1,5 +1,6 @@
 """Linear layers whose weight is split by output or by input features."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,14 +10,15 @@ from torch.nn import functional
 from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
+    agreement,
     as_plain,
     as_split,
     building,
     checking,
     div_shares,
     initial,
-    mark_shared,
     primitives,
+    shared_copy,
     summing_parts,
     whole_number,
 )
@@ -96,6 +98,10 @@ class ParallelLinear(ParallelLayer, nn.Linear):
     def _matrix(self) -> torch.Tensor:
         return self.weight.t() if self._transposed else self.weight
 
+    def _own_part(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
+        """Of a tensor with all of the split features along `dim`, those of a split activation."""
+        return replace(self.placement, dim=dim).take(whole)
+
     def _check(self, input: torch.Tensor, width: int) -> None:
         if input.shape[-1:] != (width,):
             problem = f"the input has shape {tuple(input.shape)}. Its last size must be {width}."
@@ -142,9 +148,17 @@ class ColumnParallelLinear(ParallelLinear):
     def _own_features(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input, self.in_features)
         self._note(input)
-        shared = primitives.copy(input, self.placement.group)
-        mark_shared(shared)
+        shared = shared_copy(input, self.placement.group)
         return functional.linear(shared, self._matrix(), self.bias)
+
+    def _up_projection(self, factor: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+        """What an adapter's whole second `factor` adds to this layer's output."""
+        group = self.placement.group
+        agreement.note_input(group, f"{self._label()}'s adapter", hidden)
+        if self.gather_out:
+            return functional.linear(hidden, factor.weight)
+        own = self._own_part(primitives.copy(factor.weight, group), 0)
+        return functional.linear(primitives.copy(hidden, group), own)
 
     def _bias_placement(self) -> Placement:
         return bias_placement(self.placement)
@@ -193,6 +207,15 @@ class RowParallelLinear(ParallelLinear):
         output = self._reduce(partial)
         # In place, which under autocast also keeps the output's dtype.
         return output if bias is None else output.add_(bias)
+
+    def _down_projection(self, factor: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+        """What an adapter's whole first `factor` makes of this layer's input."""
+        group, label = self.placement.group, f"{self._label()}'s adapter"
+        agreement.note_input(group, label, factor.weight)
+        if not self.input_is_parallel:
+            return functional.linear(input, factor.weight)
+        own = self._own_part(primitives.copy(factor.weight, group), 1)
+        return self._reduce(functional.linear(summing_parts(as_plain(input), group, label), own))
 
 
 def bias_placement(weight: Placement) -> Placement:

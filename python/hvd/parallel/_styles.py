@@ -106,6 +106,13 @@ def bad_argument(problem: str) -> ValueError:
     return ValueError(explain("parallelize", problem))
 
 
+def is_linear(module: nn.Module) -> bool:
+    """A plain nn.Linear, or GPT-2's Conv1D, whose weight is [in_features, out_features]."""
+    kind = type(module)
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return is_conv1d or kind.forward is nn.Linear.forward
+
+
 def _matrix_placement(
     name: str,
     module: nn.Module,
@@ -115,11 +122,11 @@ def _matrix_placement(
     group: Group,
 ) -> Placement:
     """`dim` counts in torch's layout, [out_features, in_features]."""
-    kind = type(module)
-    if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
-        dim = 1 - dim  # GPT-2's linear layer, whose weight is [in_features, out_features]
-    elif kind.forward is not nn.Linear.forward:
-        raise bad_argument(f"{name} is a {kind.__qualname__}. Name a plain nn.Linear or Conv1D.")
+    if not is_linear(module):
+        kind = type(module).__qualname__
+        raise bad_argument(f"{name} is a {kind}. Name a plain nn.Linear or Conv1D.")
+    if not isinstance(module, nn.Linear):
+        dim = 1 - dim
     shape = tuple(module.get_parameter("weight").shape)
     if isinstance(fused, Sequence):
         parts = [whole_number("parallelize", "a fused width", width) for width in fused]

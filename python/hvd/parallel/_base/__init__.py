@@ -12,8 +12,14 @@ from hvd.parallel._base.checks import (
 )
 from hvd.parallel._base.groups import building, chosen_group, named_group
 from hvd.parallel._base.module import ShardedModule, unmarked_metadata
-from hvd.parallel._base.partials import mark_shared, summing_parts
-from hvd.parallel._base.randomness import as_plain, as_split, giving_back, guard_activations
+from hvd.parallel._base.partials import shared_copy, summing_parts
+from hvd.parallel._base.randomness import (
+    as_plain,
+    as_split,
+    generators_for,
+    giving_back,
+    guard_activations,
+)
 from hvd.parallel._base.shares import copy_common, div_shares, locate, may_meet, mod_shares
 
 __all__ = [
@@ -32,15 +38,16 @@ __all__ = [
     "collective",
     "copy_common",
     "div_shares",
+    "generators_for",
     "giving_back",
     "guard_activations",
     "initial",
     "locate",
-    "mark_shared",
     "may_meet",
     "mod_shares",
     "named_group",
     "primitives",
+    "shared_copy",
     "summing_parts",
     "unmarked_metadata",
     "whole_number",

@@ -51,9 +51,15 @@ class _Notes:
         self.inputs: dict[tuple[str, int | None], _Input] = {}  # and by a parameter's number
         self.weights: dict[str, _Weight] = {}
         self.on_agreement: dict[str, Callable[[], None]] = {}
+        self.copies: dict[object, tuple[Tensor, Tensor]] = {}
 
 
 _notes: defaultdict[tuple[int, ...], _Notes] = defaultdict(_Notes)  # by the group's ranks
+
+
+def copies(group: Group) -> dict[object, tuple[Tensor, Tensor]]:
+    """Where to keep an input and its copy, for no longer than until the next `exchange`."""
+    return _notes[group.ranks].copies
 
 
 def note_input(group: Group, label: str, shared: Tensor) -> None:

@@ -38,7 +38,22 @@ class _Role(enum.Enum):
     PART = enum.auto()  # only that it is this member's own
 
 
-def mark_shared(copy: Tensor) -> None:
+def shared_copy(shared: Tensor, group: Group) -> Tensor:
+    """`primitives.copy`, once for the column layers that take the same input, as Q, K and V do.
+
+    Their gradients then meet before the allreduce, so that one serves them all.
+    """
+    if group.size == 1 or not (shared.requires_grad and torch.is_grad_enabled()):
+        return shared
+    copies, key = agreement.copies(group), (id(shared), shared._version)
+    if key not in copies:
+        copies.clear()
+        copies[key] = shared, primitives.copy(shared, group)
+        _mark_shared(copies[key][1])
+    return copies[key][1]
+
+
+def _mark_shared(copy: Tensor) -> None:
     """Note that all members have what led to this result of `primitives.copy`."""
     start: Any = copy.grad_fn
     stack = list(start.next_functions) if primitives.takes_parts(start) else []

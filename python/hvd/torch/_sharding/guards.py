@@ -98,8 +98,8 @@ def _refusing_shards(write: Callable[..., Any]) -> Callable[..., Any]:
             if count > 1:
                 problem = (
                     f"{name} is only shard {index} of {count}, and the file would pass it off as "
-                    "the whole. Call hvd.parallel.full_state_dict(model) on every rank, and save "
-                    "that; save_pretrained takes it as state_dict."
+                    "the whole. On every rank, call hvd.parallel.save_pretrained, or "
+                    "hvd.parallel.full_state_dict(model) and save that."
                 )
                 raise ValueError(explain("save", problem))
         return write(*args, **kwargs)

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 from hvd import _runtime
-from hvd._storage import ShardFolder, Unfit, replace_file
+from hvd._storage import ShardFolder, Unfit, flush, replace_file
 from hvd.train._checkpoint.errors import step
 from hvd.train._checkpoint.folder import FORMAT
 
@@ -37,10 +37,10 @@ def _link(source: ShardFolder, target: ShardFolder) -> None:
                 os.link(source.path / shard, target.path / shard)
             except OSError:  # CIFS and S3 mounts may have no links
                 shutil.copyfile(source.path / shard, target.path / shard)
-                _flush(target.path / shard)
+                flush(target.path / shard)
         for folder in target.path / subfolder, target.path, source.path:
             with contextlib.suppress(OSError):  # some network file systems refuse for folders
-                _flush(folder)
+                flush(folder)
         text = json.dumps(manifest.fields | {"kept": True}, indent=1) + "\n"
         replace_file(target.manifest_file, text.encode())
 
@@ -75,11 +75,3 @@ def _is_kept(folder: ShardFolder) -> bool:
 def _is_remnant(folder: ShardFolder) -> bool:
     """What a kill has left, or a removal while the shards were being read."""
     return not folder.manifest_file.exists() and any(folder.path.glob(f"{FORMAT.prefix}-*"))
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,0 +1,158 @@
+"""What from_pretrained reads and save_pretrained writes, and the memory that they take."""
+
+import json
+import random
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import horovod.torch as hvd
+from hvd import parallel
+from hvd.parallel._pretrained import files
+from hvd.parallel._pretrained.deferred import Deferred
+from tests.parallel.pretrained import close, load, same_logits, saved, train
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("max_shard_size", ["1GB", "20KB"])
+def test_a_rank_reads_each_of_its_elements_once_and_no_other(on_ranks, tmp_path, max_shard_size):
+    def run():
+        plain = saved(tmp_path, "fused", dtype=torch.bfloat16, max_shard_size=max_shard_size)
+        read, sizes = files._read, []
+
+        def counting(*args):
+            sizes.append((part := read(*args)).numel())
+            return part
+
+        with mock.patch.object(files, "_read", counting):
+            model = load(tmp_path, dtype=torch.float32)
+        assert sum(sizes) == model.num_parameters() < 0.6 * plain.num_parameters()
+        close(parallel.full_state_dict(model), plain.float().state_dict(), atol=0, rtol=0)
+        assert load(tmp_path).dtype == torch.bfloat16
+
+    on_ranks(2, run)
+
+
+def peaks_beside_the_share(folder):
+    def resident(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    hvd.init()
+    saved(folder / "small")
+    parallel.save_pretrained(load(folder / "small"), folder / "small")  # which loads the code
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    model = load(folder / "large", dtype=torch.float32)
+    parallel.save_pretrained(model, folder / "out")
+    share = sum(param.nbytes for param in model.parameters())
+    assert share < resident("VmHWM") - before + (16 << 20) < 1.3 * share
+
+
+def test_loading_and_saving_take_little_more_than_the_share(on_ranks, launch, tmp_path):
+    sizes = {"vocab_size": 8000, "hidden_size": 1024, "intermediate_size": 2048, "head_dim": 256}
+
+    def write():
+        saved(tmp_path / "large", dtype=torch.bfloat16, num_hidden_layers=6, **sizes)
+
+    on_ranks(2, write)
+    program = f"from {__name__} import *; peaks_beside_the_share(Path({str(tmp_path)!r}))"
+    assert launch(2, program).returncode == 0
+
+
+def test_files_as_people_have_them(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path, "bert")
+        state, weights = plain.state_dict(), tmp_path / "model.safetensors"
+        if hvd.rank() == 0:  # with old names, and with both ends of each tie
+            old = {k.replace("Norm.weight", "Norm.gamma"): v.clone() for k, v in state.items()}
+            save_file(old, weights, {"format": "pt"})
+        hvd.barrier()
+        model = load(tmp_path)
+        assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        same_logits(model, plain)
+        if hvd.rank() == 0:
+            weights.write_bytes(weights.read_bytes()[:-9])
+        hvd.barrier()
+        with pytest.raises(Exception, match="incomplete metadata"):
+            load(tmp_path)
+        if hvd.rank() == 0:
+            weights.unlink()
+            torch.save(state, tmp_path / "pytorch_model.bin")
+        hvd.barrier()
+        same_logits(load(tmp_path), plain)
+
+    on_ranks(2, run)
+
+
+def test_a_save_replaces_the_last_one_and_spares_other_files(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path, "gpt2")
+        others = {"notes.txt", "model.fp16.safetensors", "README.md"}
+        for name in others:
+            (tmp_path / name).write_text("mine")
+        model = load(tmp_path)
+        for size in "20KB", "50KB", "1GB":
+            close(train(model, 2, 1), train(plain, None, 1))
+            with mock.patch.object(files, "_BLOCK_BYTES", 1500):
+                model.save_pretrained(tmp_path, max_shard_size=size)
+            close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
+            weights = {"model.safetensors"}
+            if size != "1GB":
+                index = tmp_path / "model.safetensors.index.json"
+                weights = {index.name, *json.loads(index.read_text())["weight_map"].values()}
+            configs = {"config.json", "generation_config.json"}
+            assert names_in(tmp_path) == sorted(others | configs | weights)
+            assert {(tmp_path / name).read_text() for name in others} == {"mine"}
+
+    on_ranks(2, run)
+
+
+def test_a_failed_save_raises_on_all_ranks_and_keeps_the_last_one(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path)
+        model, before = load(tmp_path, 2), names_in(tmp_path)
+        train(model, 2, 1)
+        with (
+            mock.patch.object(files.os, "fsync", side_effect=[None, OSError("the disk is full")]),
+            pytest.raises(OSError, match="the disk is full"),
+        ):
+            parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
+        with pytest.raises(OSError, match=r"config\.json"):
+            parallel.save_pretrained(model, tmp_path / "config.json")
+        with pytest.raises(ValueError, match="model is a Linear"):
+            parallel.save_pretrained(torch.nn.Linear(1, 1), tmp_path)
+        assert names_in(tmp_path) == before
+        same_logits(load(tmp_path), plain)
+
+    on_ranks(4, run)
+
+
+def test_the_writer_agrees_with_safetensors(tmp_path):
+    rng = random.Random(0)
+    dtypes = torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64
+    shapes = [[rng.randint(0, 9) for _ in range(rng.randint(0, 3))] for _ in range(100)]
+    tensors = {f"é{i}": (9 * torch.rand(s)).to(rng.choice(dtypes)) for i, s in enumerate(shapes)}
+    tensors["transposed"] = torch.rand(5, 3).T
+    with mock.patch.object(files, "_BLOCK_BYTES", 20):
+        files.save_file(tensors, tmp_path / "file", {"format": "pt"})
+    close(load_file(tmp_path / "file"), tensors, atol=0, rtol=0)
+
+
+def test_a_deferred_tensor_reads_only_when_it_must_and_keeps_what_is_written():
+    values, reads = torch.arange(6.0).view(2, 3), []
+    tensor = Deferred(
+        lambda index: reads.append(index) or values.clone()[index], (2, 3), values.dtype
+    )
+    param = torch.nn.Parameter(tensor.double())
+    assert not reads
+    param.data[0].zero_()
+    param.detach().add_(1)
+    assert param.read().tolist() == [[1, 1, 1], [4, 5, 6]]
+    assert len(reads) == 1

@@ -1,14 +1,18 @@
 """Handling a batch, which is any nest of tensors and other objects."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import dataclasses
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from hvd._common import explain
+from hvd.torch._checksum import checksums
 
 
 def is_iterable(batches: object) -> bool:
@@ -40,3 +44,19 @@ def copy_batch(batch: Any, gpu: torch.device | None = None) -> Any:
         return clone.requires_grad_(leaf.requires_grad)
 
     return tree_map(copy_of, batch)
+
+
+def batch_checksum(batch: Any) -> int:
+    """Of its dense tensors, arrays, numbers and strings. Other objects may hold anything."""
+    if dataclasses.is_dataclass(batch):
+        batch = {each.name: getattr(batch, each.name, None) for each in dataclasses.fields(batch)}
+    if isinstance(batch, Mapping):  # whose order may come from a set's
+        return batch_checksum(sorted(map(batch_checksum, batch.items())))
+    if isinstance(batch, list | tuple):
+        return zlib.crc32(repr(list(map(batch_checksum, batch))).encode())
+    if type(batch) is Tensor and batch.layout is torch.strided:
+        is_odd = batch.is_nested or batch.is_quantized or batch.is_meta
+        return 0 if is_odd else checksums([batch])[0]
+    if isinstance(batch, np.ndarray | np.generic) and not batch.dtype.hasobject:
+        return zlib.crc32(batch.tobytes())
+    return zlib.crc32(ascii(batch).encode()) if type(batch) in (int, float, str, bytes) else 0

@@ -1,5 +1,6 @@
 """Batches that `fit` can go through once an epoch."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -29,29 +30,44 @@ class Data:
             raise TypeError(explain("fit", problem))
         self._source: Any = source
         self._termination = termination
+        self._epoch: int | None = None  # the latest to be given, with what may outlast it
+        self._generators: list[torch.Generator] = []
+        self._loaders: list[weakref.ref[DataLoader[Any]]] = []
 
     def of_epoch(self, epoch: int) -> Iterable[Any]:
-        batches: Iterable[Any] = self._source if is_iterable(self._source) else self._source(epoch)
-        parts = _parts(batches)
-        for part in reversed(parts):  # a wrapper has the last word on what it wraps
+        batches = self._give(epoch)
+        for part in reversed(_parts(batches)):  # a wrapper has the last word on what it wraps
             if hasattr(part, "set_epoch"):  # as DistributedSampler has
                 part.set_epoch(epoch)
-        loaders = [part for part in parts if isinstance(part, DataLoader)]
-        self._termination.spare(loaders)
-        for loader in loaders:
-            if loader.persistent_workers:
-                _restart_stale_workers(loader)
+        for loader in persistent_loaders(batches):
+            _restart_stale_workers(loader)
         return batches
 
     def generators(self) -> list[torch.Generator]:
         return generators_in(self._source)
 
-    def resume(self, epoch: int) -> None:
-        """Persistent workers have been running since epoch 0."""
-        loaders = persistent_loaders(self._source)
-        self._termination.spare(loaders)
-        for loader in loaders:
-            set_workers(loader, running=epoch > 0)
+    def lasting(self) -> dict[str, Any] | None:
+        """The state of generators and workers that the latest pass may hand on to the next."""
+        state = state_of(self._generators, [loader() for loader in self._loaders])
+        return state | {"epoch": self._epoch} if self._generators or any(state["workers"]) else None
+
+    def restore(self, lasting: dict[str, Any] | None) -> None:
+        """A function is asked for that epoch again. What it makes anew is set to no effect."""
+        if lasting:
+            set_state(self._give(lasting["epoch"]), lasting)
+
+    def assume_workers(self, running: bool) -> None:
+        """For a checkpoint that does not say."""
+        if is_iterable(self._source):
+            for loader in persistent_loaders(self._give(0)):
+                _set_workers(loader, running)
+
+    def _give(self, epoch: int) -> Iterable[Any]:
+        batches: Iterable[Any] = self._source if is_iterable(self._source) else self._source(epoch)
+        self._termination.spare(part for part in _parts(batches) if isinstance(part, DataLoader))
+        self._epoch, self._generators = epoch, generators_in(batches)
+        self._loaders = [weakref.ref(loader) for loader in persistent_loaders(batches)]
+        return batches
 
 
 def length(batches: Any) -> int | None:
@@ -71,7 +87,23 @@ def persistent_loaders(source: object) -> list[DataLoader[Any]]:
     return [p for p in _parts(source) if isinstance(p, DataLoader) and p.persistent_workers]
 
 
-def set_workers(loader: DataLoader[Any], running: bool) -> None:
+def state_of(
+    generators: Iterable[torch.Generator], loaders: Iterable[DataLoader[Any] | None]
+) -> dict[str, Any]:
+    return {
+        "generators": [generator.get_state() for generator in generators],
+        "workers": [loader is not None and loader._iterator is not None for loader in loaders],
+    }
+
+
+def set_state(batches: object, state: dict[str, Any]) -> None:
+    for loader, running in zip(persistent_loaders(batches), state["workers"], strict=False):
+        _set_workers(loader, running)
+    for generator, saved in zip(generators_in(batches), state["generators"], strict=False):
+        generator.set_state(saved)
+
+
+def _set_workers(loader: DataLoader[Any], running: bool) -> None:
     """A pass that has to start them draws their seed first, and so shuffles otherwise."""
     if not running:
         loader._iterator = None

@@ -128,11 +128,6 @@ class MicroBatches:
         self.earlier_examples = self.examples
         self._replicas.restore_buffers(state["buffers"])
 
-    def any_left(self) -> bool:
-        """Whether some rank has another batch. If so, that is lost to this pass."""
-        own, name = len(self._take(1)), f"{self._operation}.left"
-        return bool(_collectives.allreduce(own, name=name, op=ops.Max))
-
     def _take(self, count: int) -> list[Any]:
         batches = list(itertools.islice(self._batches, count))
         self._taken += len(batches)

@@ -22,7 +22,9 @@ class Unfinished(NamedTuple):
 
 
 Opening = dict[str, Any]
-Position = dict[str, Any]  # a rank's own: the "opening", and the state of the "pass" since
+# A rank's own: the "opening", the state of the "pass" since, the data's "draws" from the global
+# generators, and the checksum of the "next" batch.
+Position = dict[str, Any]
 
 
 def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
@@ -31,8 +33,7 @@ def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
     return batches, {
         "random": random,
         # A function may give a loader that lasts from epoch to epoch, with both of these.
-        "generators": [generator.get_state() for generator in data.generators_in(batches)],
-        "workers": [loader._iterator is not None for loader in data.persistent_loaders(batches)],
+        **data.state_of(data.generators_in(batches), data.persistent_loaders(batches)),
         "length": data.length(batches),
     }
 
@@ -40,10 +41,5 @@ def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
 def reopen_epoch(source: data.Data, epoch: int, opening: Opening) -> Iterable[Any]:
     randomness.restore(opening["random"], source.generators())
     batches = source.of_epoch(epoch)
-    for loader, were_running in zip(
-        data.persistent_loaders(batches), opening["workers"], strict=False
-    ):
-        data.set_workers(loader, were_running)
-    for generator, state in zip(data.generators_in(batches), opening["generators"], strict=False):
-        generator.set_state(state)
+    data.set_state(batches, opening)
     return batches

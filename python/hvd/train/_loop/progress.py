@@ -7,7 +7,6 @@ from typing import Any
 from tqdm import tqdm
 
 from hvd.train._history import EpochResult
-from hvd.train._loop.data import length
 
 
 class Progress:
@@ -17,8 +16,8 @@ class Progress:
         self._new_bar = partial(tqdm, desc=f"epoch {epoch}", unit="batch", disable=not shown)
         self._bar = tqdm(disable=True)  # until there are batches
 
-    def counting(self, batches: Iterable[Any]) -> Iterator[Any]:
-        self._bar = self._new_bar(total=length(batches))
+    def counting(self, batches: Iterable[Any], total: int | None) -> Iterator[Any]:
+        self._bar = self._new_bar(total=total)
         for batch in batches:
             yield batch
             self._bar.update()

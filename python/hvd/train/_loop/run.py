@@ -29,6 +29,7 @@ from hvd.train._loop.epoch import TrainingPass, evaluate, report, training, unit
 from hvd.train._loop.options import FitOptions
 from hvd.train._loop.position import Opening, Position, Unfinished, open_epoch, reopen_epoch
 from hvd.train._loop.progress import Progress
+from hvd.train._loop.reading import Reading
 from hvd.train._loop.replicas import LossFunction, Replicas
 from hvd.train._loop.schedule import Schedule
 from hvd.train._loop.switches import Switches
@@ -58,6 +59,7 @@ class Run:
     steps: int = 0  # of the optimizer, in all calls that have led here
     unfinished: Unfinished | None = None  # the epoch within which the loaded checkpoint was saved
     position: Position | None = None  # this rank's within it
+    lasting: list[Any] = field(default_factory=list)  # of each source, after the last whole pass
     is_cut_short: bool = False  # this call ends within an epoch, and has saved for the last time
     switches: Switches = field(init=False)
     switched: dict[str, bool] = field(default_factory=dict)  # before the epoch set its own modes
@@ -114,10 +116,12 @@ class Run:
             else:
                 done = self._train(epoch, factor, progress)
             self.is_cut_short = not done.is_trained
+            self._note_lasting()
             loss = self._validate_or_save(epoch, done) if epoch % plan.validate_every == 0 else None
             smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
             result = EpochResult(epoch, done.training_loss, loss, smoothed, done.learning_rate)
             progress.show(result)
+        self._note_lasting()
         self.unfinished = self.position = None
         self.history.add(result)
         if not self.is_cut_short:
@@ -134,7 +138,8 @@ class Run:
         if self.path is None or self.is_cut_short:
             return
         state = None if _runtime.rank() else self._state(unfinished)  # rank 0's stands for all
-        arguments = state, self.copies, self._generators(), position
+        own = {"lasting": self.lasting} | (position or {})
+        arguments = state, self.copies, self._generators(), own
         _checkpoint.save("fit", self.path, self.model, self.optimizer, *arguments)
         if self.plan.keep_last is not None:
             _checkpoint.keep("fit", Path(self.path), self.steps, self.plan.keep_last)
@@ -178,10 +183,22 @@ class Run:
         if state.get("unfinished"):
             self.unfinished = Unfinished(**state["unfinished"])
         epoch = len(self.history.curve)
-        for data in filter(None, (self.training, self.validation)):
-            data.resume(epoch)
+        self._restore_lasting(epoch)
         if self.logger is not None and _runtime.rank() == 0:
             self.logger.info(f"resuming from {path} at epoch {epoch}, after {self.steps} steps")
+
+    def _note_lasting(self) -> None:
+        self.lasting = [data.lasting() for data in self._sources()]
+
+    def _restore_lasting(self, epoch: int) -> None:
+        """This leaves `position` empty, unless it is within an epoch."""
+        saved = self.position.pop("lasting", None) if self.position else None
+        with randomness.preserved(self._generators()):
+            for data, lasting in zip(self._sources(), saved or [], strict=False):
+                data.restore(lasting)
+            for data in self._sources() if saved is None else []:
+                data.assume_workers(running=epoch > 0)
+        self._note_lasting()
 
     def _train(self, epoch: int, factor: float, progress: Progress) -> Unfinished:
         """Up to the epoch's end, or to max_steps."""
@@ -192,11 +209,12 @@ class Run:
         if saved and self.unfinished:
             rate = self.unfinished.learning_rate
         done = Unfinished(factor, rate, math.nan, is_trained=True)
+        reading = Reading(batches, self.path is not None, saved.get("draws", {}))
         with training(
             "fit",
             self.model,
             self.optimizer,
-            progress.counting(batches),
+            progress.counting(reading, opening["length"]),
             self.loss_fn,
             factor,
             self.plan.accumulate,
@@ -205,10 +223,11 @@ class Run:
             self.triggers,
         ) as run:
             if saved:
-                run.micro_batches.skip_to(saved)
+                run.micro_batches.skip_to(saved["pass"])
                 randomness.restore(random, self._generators())
+                self._compare_next(reading, saved, epoch)
             for _ in run.steps:
-                if not self._goes_on(run, done, opening):
+                if not self._goes_on(run, reading, done, opening):
                     done = done._replace(is_trained=False)
                     break
         if self.plan.epochs is None and not run.micro_batches.examples:
@@ -220,42 +239,65 @@ class Run:
         loss = report("training", run.micro_batches, epoch, start, None, self.logger)
         return done._replace(training_loss=loss)
 
-    def _open(self, epoch: int) -> tuple[Iterable[Any], Opening, dict[str, Any] | None]:
-        """The epoch's batches, and the state of the pass through them if that is to go on."""
+    def _open(self, epoch: int) -> tuple[Iterable[Any], Opening, Position]:
+        """The epoch's batches, and the place within them to go on from, which may be empty."""
         if self.position:
             opening = self.position["opening"]
             batches = reopen_epoch(self.training, epoch, opening)
             differs = int(length(batches) != opening["length"])
             if not _collectives.allreduce(differs, name="fit.lengths", op=ops.Max):
-                return batches, opening, self.position["pass"]
+                return batches, opening, self.position
         if self.unfinished:
             _warn(
                 f"{self.path} was saved within epoch {epoch} with another number of "
                 f"{'batches' if self.position else 'ranks'}, so its place in the data is lost. The "
                 f"epoch starts again, with the weights after {self.steps} steps."
             )
-        return *open_epoch(self.training, epoch), None
+        return *open_epoch(self.training, epoch), {}
+
+    def _compare_next(self, reading: Reading, saved: Position, epoch: int) -> None:
+        """Not the skipped batches, whose augmentation may differ and does not matter."""
+        own = reading.peek()
+        differs = _collectives.allgather_object(saved.get("next", own) != own, "fit.next")
+        if any(differs):
+            _warn(
+                f"{self.path} was saved within epoch {epoch}, but rank {differs.index(True)}'s "
+                "next batch is not what it was then. The run goes on, but differs from an "
+                "uninterrupted one, and this epoch may repeat or miss examples. Keep the data as "
+                "it was, and give it a generator of its own that set_epoch seeds."
+            )
 
     def _after_step(self) -> None:
         self.steps += 1
         self.schedule.after_step()
 
-    def _goes_on(self, run: TrainingPass, done: Unfinished, opening: Opening) -> bool:
+    def _goes_on(
+        self, run: TrainingPass, reading: Reading, done: Unfinished, opening: Opening
+    ) -> bool:
         """Between two steps: save if that is due, and say whether the pass is to go on."""
         is_last = self._is_at_limit()
         if not is_last and not self.triggers.is_due(self.steps):
             return True
-        position = {"opening": opening, "pass": run.micro_batches.state()}
-        if is_last:
-            random = randomness.capture(self._generators())
-            if not run.micro_batches.any_left():
-                return True  # to the epoch's proper end, which takes no step
-            randomness.restore(random, self._generators())
+        position: Position = {
+            "opening": opening,
+            "pass": run.micro_batches.state(),
+            "draws": reading.draws(),
+        }
+        # The next batch is read now, in the state that it would be read in after the save.
+        before = randomness.capture(self._generators())
+        position["next"] = reading.peek()
+        has_next = int(position["next"] is not None)
+        if is_last and not _collectives.allreduce(has_next, name="fit.left", op=ops.Max):
+            return True  # to the epoch's proper end, which takes no step
+        after = randomness.capture(self._generators())
+        randomness.restore(before, self._generators())
         done = done._replace(training_loss=run.micro_batches.mean_loss(), is_trained=False)
         with run.without_factor():
             self.save(done, position)
         if self.triggers.ends:
             raise Terminated
+        if not is_last:
+            randomness.restore(after, self._generators())
         return not is_last
 
     def _is_at_limit(self) -> bool:
@@ -332,8 +374,10 @@ class Run:
             )
 
     def _generators(self) -> list[torch.Generator]:
-        sources = filter(None, (self.training, self.validation))
-        return [generator for data in sources for generator in data.generators()]
+        return [generator for data in self._sources() for generator in data.generators()]
+
+    def _sources(self) -> list[Data]:
+        return list(filter(None, (self.training, self.validation)))
 
 
 def _warn(problem: str) -> None:

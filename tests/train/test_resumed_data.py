@@ -1,0 +1,176 @@
+"""A resumed run reads the batches of an uninterrupted one, or says that it does not."""
+
+import dataclasses
+import random
+import warnings
+from collections import UserDict
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import hvd
+from hvd.train import _checkpoint, load_checkpoint
+from hvd.train._loop import reading
+from hvd.train._loop.batches import batch_checksum
+from tests.train import long_runs, oracle
+from tests.train.long_runs import Augmented, shuffled, sigterm_at, surviving, train
+from tests.train.test_max_steps import persistent
+
+DRAWS = {  # a bound method would reach the ranks with a copy of its generator
+    "torch": lambda count: int(torch.randint(count, ())),
+    "python": lambda count: random.randrange(count),
+    "numpy": lambda count: np.random.randint(count),
+}
+
+
+class Buffered(IterableDataset):
+    """Shuffles through a buffer, in which the examples wait with their augmentation."""
+
+    def __init__(self, draw, count=24, size=8):
+        self.draw, self.size, self.data = draw, size, Augmented(count - 3 * hvd.rank(), hvd.rank())
+
+    def __iter__(self):
+        held = []
+        for index in range(len(self.data)):
+            held.append(self.data[index])
+            if len(held) == self.size:
+                yield held.pop(self.draw(len(held)))
+        yield from held
+
+
+class Rounds:
+    """A sampler that draws again and again."""
+
+    def __iter__(self):
+        for _ in range(3):
+            yield from torch.randperm(8).tolist()
+
+
+def drawing(model):
+    random.gauss(0, 1), np.random.normal()  # as dropout does from torch's
+
+
+def warnings_of(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function()
+    return result, [str(each.message) for each in caught if "fit" in str(each.message)]
+
+
+@pytest.mark.parametrize("case", [*DRAWS, "sampler"])
+def test_data_that_shares_a_generator_with_the_model(on_ranks, tmp_path, case):
+    def loader(seed):
+        if case == "sampler":
+            return DataLoader(Augmented(8, hvd.rank()), 3, sampler=Rounds())
+        return DataLoader(Buffered(DRAWS[case]), 3)
+
+    def run():
+        options = {"loader": loader, "during": drawing}
+        expected = train(None, **options)
+        for seed, steps in enumerate([3, 5, 7, 12]):
+            train(tmp_path / "resumed", seed, max_steps=steps, **options)
+        assert warnings_of(lambda: train(tmp_path / "resumed", 9, **options)) == (expected, [])
+        assert train(tmp_path / "saved", save_every_steps=3, **options) == expected
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize(("size", "is_exact"), [(2, True), (60, False)])
+def test_only_the_latest_states_are_kept(on_ranks, tmp_path, size, is_exact):
+    def run():
+        options = {"loader": lambda _: DataLoader(Buffered(DRAWS["torch"], 120, size), 3)}
+        options |= {"epochs": 1}
+        with mock.patch.object(reading, "_MOST_STATES", 4):
+            train(tmp_path, max_steps=15, **options)
+            got, said = warnings_of(lambda: train(tmp_path, **options))
+        assert (got == train(None, **options)) == is_exact == (not said)
+
+    on_ranks(1, run)
+
+
+def test_another_order_is_reported(on_ranks, tmp_path):
+    def loader(seed):
+        own = np.random.default_rng(seed * hvd.rank())
+        return DataLoader(Buffered(own.integers), 3)
+
+    def run():
+        train(tmp_path, max_steps=3, loader=loader)
+        return warnings_of(lambda: train(tmp_path, 1, loader=loader))[1]
+
+    (said,), nothing = on_ranks(2, run)
+    assert "within epoch 0, but rank 1's next batch is not what it was" in said
+    assert not nothing
+
+
+def test_augmentation_alone_is_neither_noted_nor_reported(on_ranks, tmp_path):
+    def run():
+        with mock.patch.object(reading, "_Trail", side_effect=AssertionError):
+            train(tmp_path, max_steps=3)
+            assert warnings_of(lambda: train(tmp_path, 1)) == (train(None), [])
+
+    on_ranks(2, run)
+
+
+def test_an_error_in_the_next_batch_stops_no_save(on_ranks, tmp_path):
+    def batches(epoch):
+        yield from [oracle.examples(3)] * 2
+        raise ZeroDivisionError
+
+    def run():
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, loader=lambda _: batches, save_every_steps=2)
+        return load_checkpoint(tmp_path, long_runs.network())["steps"]
+
+    assert on_ranks(1, run) == [2]
+
+
+def test_persistent_workers_after_a_signal_in_the_first_validation(on_ranks, tmp_path):
+    def run():
+        with surviving():
+            train(tmp_path, loader=persistent, during=sigterm_at(1, 0, training=False))
+        assert train(tmp_path, 1, loader=persistent) == train(None, loader=persistent)
+
+    on_ranks(1, run)
+
+
+def test_persistent_workers_and_a_checkpoint_without_a_position(on_ranks, tmp_path):
+    def run():
+        save = _checkpoint.save
+        with mock.patch.object(_checkpoint, "save", lambda *arguments: save(*arguments[:-1])):
+            train(tmp_path, loader=persistent, epochs=1)
+        assert train(tmp_path, 1, loader=persistent) == train(None, loader=persistent)
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 4])
+@pytest.mark.parametrize("lasting", [shuffled, persistent])
+def test_lasting_loaders_that_functions_give(on_ranks, tmp_path, lasting, steps):
+    def go(path, seed, **options):
+        training, validation = lasting(0), lasting(0)
+        options |= {"loader": lambda _: lambda epoch: training, "epochs": 3}
+        return train(path, seed, validation_batches=lambda epoch: validation, **options)
+
+    def run():
+        go(tmp_path, 0, max_steps=steps)
+        assert go(tmp_path, 1) == go(None, 0)
+
+    on_ranks(1, run)
+
+
+def test_what_a_checksum_sees():
+    @dataclasses.dataclass
+    class Fields:
+        value: object
+
+    def batches(value):
+        tensor = torch.full((2, 3), value, dtype=torch.bfloat16).T
+        return [tensor, np.full(2, value), str(value), Fields([value]), UserDict(ids=tensor)]
+
+    assert len(set(map(batch_checksum, batches(1) + batches(2)))) == 10
+    assert batch_checksum(batches(1)) == batch_checksum(batches(1))
+    assert batch_checksum({"a": 1, "b": object()}) == batch_checksum({"b": object(), "a": 1})
+    batch_checksum([torch.eye(2).to_sparse(), torch.empty(0), np.array([None]), "\ud800"])

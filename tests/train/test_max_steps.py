@@ -237,3 +237,38 @@ def test_one_ranks_bad_input_raises_on_all(on_ranks, tmp_path, fault, problem):
             plain_fit(**given)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["plain", "distributed"])
+@pytest.mark.parametrize("stop", ["max_steps", "SIGTERM in the validation"])
+def test_what_was_switched_within_the_epoch(on_ranks, tmp_path, kind, stop):
+    def go(path, **options):
+        torch.manual_seed(0)
+        model = unsynchronised()
+        optimizer = oracle.optimizer_for(kind, model)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        during = options.pop("during", lambda model: None)
+
+        def loss_fn(model, batch):
+            during(model)
+            if scheduler.last_epoch == 1:
+                model[0].requires_grad_(False)
+                model[1].eval()
+            return squared_error(model, batch)
+
+        batches = [oracle.examples(3, 4 * hvd.rank() + index) for index in range(4)]
+        options |= {"schedule": scheduler, "schedule_every": "step", "validation_batches": batches}
+        fit(
+            model, optimizer, batches, loss_fn, epochs=2, checkpoint=path, progress=False, **options
+        )
+        return {name: value.tolist() for name, value in model.state_dict().items()}
+
+    def run():
+        if stop == "max_steps":
+            go(tmp_path, max_steps=3)
+        else:
+            with long_runs.surviving():
+                go(tmp_path, during=long_runs.sigterm_at(1, 0, training=False))
+        assert go(tmp_path) == go(None)
+
+    on_ranks(2, run)

@@ -23,7 +23,7 @@ class Unfinished(NamedTuple):
 
 Opening = dict[str, Any]
 # A rank's own: the "opening", the state of the "pass" since, the data's "draws" from the global
-# generators, and the checksum of the "next" batch.
+# generators, the "switches" that were set since, and the checksum of the "next" batch.
 Position = dict[str, Any]
 
 

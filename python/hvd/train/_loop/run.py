@@ -116,6 +116,7 @@ class Run:
             else:
                 done = self._train(epoch, factor, progress)
             self.is_cut_short = not done.is_trained
+            self.switched = self.switches.changes()
             self._note_lasting()
             loss = self._validate_or_save(epoch, done) if epoch % plan.validate_every == 0 else None
             smoothed = None if loss is None else self.history.smooth(loss, float(plan.smoothing))
@@ -222,12 +223,14 @@ class Run:
             self._after_step,
             self.triggers,
         ) as run:
+            switches = Switches(self.model)  # a step hook or the loss function may set them too
             if saved:
+                switches.restore(saved.get("switches", {}))
                 run.micro_batches.skip_to(saved["pass"])
                 randomness.restore(random, self._generators())
                 self._compare_next(reading, saved, epoch)
             for _ in run.steps:
-                if not self._goes_on(run, reading, done, opening):
+                if not self._goes_on(run, reading, switches, done, opening):
                     done = done._replace(is_trained=False)
                     break
         if self.plan.epochs is None and not run.micro_batches.examples:
@@ -272,7 +275,12 @@ class Run:
         self.schedule.after_step()
 
     def _goes_on(
-        self, run: TrainingPass, reading: Reading, done: Unfinished, opening: Opening
+        self,
+        run: TrainingPass,
+        reading: Reading,
+        switches: Switches,
+        done: Unfinished,
+        opening: Opening,
     ) -> bool:
         """Between two steps: save if that is due, and say whether the pass is to go on."""
         is_last = self._is_at_limit()
@@ -282,6 +290,7 @@ class Run:
             "opening": opening,
             "pass": run.micro_batches.state(),
             "draws": reading.draws(),
+            "switches": switches.changes(),
         }
         # The next batch is read now, in the state that it would be read in after the save.
         before = randomness.capture(self._generators())

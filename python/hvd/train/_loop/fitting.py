@@ -20,6 +20,7 @@ from hvd.train._loop.epoch import check_reporting
 from hvd.train._loop.options import FitOptions
 from hvd.train._loop.replicas import LossFunction
 from hvd.train._loop.run import Run
+from hvd.train._loop.run_epoch import run_epoch
 from hvd.train._loop.schedule import Given, Schedule
 from hvd.train._loop.triggers import Triggers
 from hvd.train._store import Device, device_list
@@ -108,7 +109,7 @@ def fit(
 def _run_epochs(run: Run, callback: Callable[[EpochResult], object] | None, shown: bool) -> None:
     calls_back = _collectives.allreduce(int(callback is not None), name="fit.callback", op=ops.Max)
     while (factor := run.next_factor()) > 0:
-        result = run.epoch(factor, shown)
+        result = run_epoch(run, factor, shown)
         if run.is_cut_short:
             return  # the callback has its turn when a later call finishes the epoch
         stops = callback is not None and _is_true(callback(result))

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_, get_total_norm  # noqa: F401  (before any shard)
 
 import horovod.torch as hvd
 from hvd import parallel

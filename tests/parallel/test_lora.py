@@ -71,6 +71,46 @@ def test_an_adapter_that_holds_shards_is_saved_whole(on_ranks, tmp_path, options
     on_ranks(2, run)
 
 
+def test_a_tied_vocabulary_that_is_trained_stays_tied_and_split(on_ranks, tmp_path):
+    def run():
+        from peft import PeftModel
+
+        base = saved(tmp_path / "base", "9 heads, 3 keys, tied")
+        options = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+        plain = adapted(copy.deepcopy(base), **options)
+        model = adapted(load(tmp_path / "base"), **options)
+        parallel.load_full_state_dict(model, plain.state_dict())
+        close(train(model, 2), train(plain))
+        parallel.save_pretrained(model, tmp_path / "adapter")
+        for each in base, load(tmp_path / "base"):
+            same_logits(PeftModel.from_pretrained(each, tmp_path / "adapter"), plain)
+        with pytest.raises(ValueError, match=r"holds an adapter.*PeftModel"):
+            load(tmp_path / "adapter")
+
+    on_ranks(2, run)
+
+
+def test_adapters_combine_as_plain_ones(on_ranks, tmp_path):
+    def run():
+        plain, model = adapted(saved(tmp_path)), adapted(load(tmp_path))
+        for each in plain, model:
+            each.add_adapter("two", copy.deepcopy(each.peft_config["default"]))
+        parallel.load_full_state_dict(model, plain.state_dict())
+        some = {"input_ids": tokens(), "adapter_names": ["two", "__base__"]}
+        close(model.eval()(**some).logits, plain.eval()(**some).logits)
+        for each in plain, model:
+            each.add_weighted_adapter(["default", "two"], [0.3, 0.7], "both", "svd")
+            each.set_adapter("both")
+        same_logits(model, plain)
+        model.merge_adapter()
+        model.unmerge_adapter()
+        same_logits(model, plain)
+        with pytest.raises(ValueError, match=r"uses the adapters \['default', 'two'\]"):
+            model(input_ids=tokens(), adapter_names=["two", "default"])
+
+    on_ranks(2, run)
+
+
 def test_members_with_other_seeds_keep_one_adapter_under_dropout(on_ranks, tmp_path):
     def run():
         saved(tmp_path)

@@ -124,6 +124,17 @@ def test_gradient_checkpointing_and_clipping(on_ranks, tmp_path, reentrant):
     on_ranks(2, run)
 
 
+def test_a_compiled_model_has_the_plain_ones_gradients(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path, num_hidden_layers=1)
+        model = load(tmp_path)
+        close(train(torch.compile(model, backend="aot_eager"), 2, 1), train(plain, None, 1))
+        close(parallel.full_state_dict(model), plain.state_dict())
+        torch.compiler.reset()
+
+    on_ranks(2, run)
+
+
 def test_fit_resumes_a_model_at_another_split(on_ranks, tmp_path):
     def loss_fn(model, ids):
         return model(ids, labels=ids).loss, len(ids)
@@ -264,6 +275,18 @@ def test_an_unseen_family_is_right_even_if_its_plan_is_wrong(on_ranks, tmp_path,
         assert layer.mlp.down_proj.input_is_parallel == can_split
         assert layer.self_attn.o_proj.input_is_parallel
         close(train(model, 2), train(plain))
+
+    on_ranks(2, run)
+
+
+def test_blocks_that_hand_their_heads_on_are_right(on_ranks, tmp_path):
+    def run():
+        options = {"d_kv": 8, "d_ff": 20, "decoder_start_token_id": 0}
+        plain = saved(tmp_path, "T5ForConditionalGeneration", **options)
+        plan = {"*.block.*.layer.*.*.[qkv]": "colwise", "*.block.*.layer.*.*.o": "rowwise"}
+        with pytest.warns(match="gather") if hvd.rank() == 0 else nullcontext():
+            model = parallel.from_pretrained(tmp_path, plan=plan)
+        close(model(tokens(), labels=tokens()).logits, plain(tokens(), labels=tokens()).logits)
 
     on_ranks(2, run)
 

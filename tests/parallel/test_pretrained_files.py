@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import horovod.torch as hvd
 from hvd import parallel
-from hvd.parallel._pretrained import files
+from hvd.parallel._pretrained import deferred, files
 from hvd.parallel._pretrained.deferred import Deferred
 from tests.parallel.pretrained import close, load, same_logits, saved, train
 
@@ -74,7 +74,13 @@ def test_files_as_people_have_them(on_ranks, tmp_path):
             old = {k.replace("Norm.weight", "Norm.gamma"): v.clone() for k, v in state.items()}
             save_file(old, weights, {"format": "pt"})
         hvd.barrier()
-        model = load(tmp_path)
+        with (
+            mock.patch.object(deferred, "_BLOCK_BYTES", 1000),
+            mock.patch.object(files, "_read", wraps=files._read) as read,
+        ):
+            model = load(tmp_path)
+        ends = "word_embeddings.weight", "decoder.weight"
+        assert all(index for (_, key, index), _ in read.call_args_list if key.endswith(ends))
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
         same_logits(model, plain)
         if hvd.rank() == 0:
@@ -100,7 +106,7 @@ def test_a_save_replaces_the_last_one_and_spares_other_files(on_ranks, tmp_path)
         model = load(tmp_path)
         for size in "20KB", "50KB", "1GB":
             close(train(model, 2, 1), train(plain, None, 1))
-            with mock.patch.object(files, "_BLOCK_BYTES", 1500):
+            with mock.patch.object(deferred, "_BLOCK_BYTES", 1500):
                 model.save_pretrained(tmp_path, max_shard_size=size)
             close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
             weights = {"model.safetensors"}
@@ -112,6 +118,32 @@ def test_a_save_replaces_the_last_one_and_spares_other_files(on_ranks, tmp_path)
             assert {(tmp_path / name).read_text() for name in others} == {"mine"}
 
     on_ranks(2, run)
+
+
+def test_a_variant_of_a_compiled_model_replaces_only_its_own_files(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path)
+        model, before = torch.compile(load(tmp_path)), names_in(tmp_path)
+        for size in "20KB", "1GB":
+            parallel.save_pretrained(model, tmp_path, variant="v", max_shard_size=size)
+        assert names_in(tmp_path) == sorted([*before, "model.v.safetensors"])
+        close(type(plain).from_pretrained(tmp_path, variant="v").state_dict(), plain.state_dict())
+
+    on_ranks(2, run)
+
+
+def test_a_save_on_rank_0_alone_is_named_in_the_error(launch, tmp_path):
+    program = f"""
+from tests.parallel.pretrained import *
+hvd.init()
+saved({str(tmp_path)!r})
+model = load({str(tmp_path)!r})
+if hvd.rank() == 0:
+    model.save_pretrained({str(tmp_path)!r})
+"""
+    result = launch(2, program)
+    assert result.returncode
+    assert "save_pretrained, which all ranks must call" in result.stderr
 
 
 def test_a_failed_save_raises_on_all_ranks_and_keeps_the_last_one(on_ranks, tmp_path):
@@ -140,7 +172,7 @@ def test_the_writer_agrees_with_safetensors(tmp_path):
     shapes = [[rng.randint(0, 9) for _ in range(rng.randint(0, 3))] for _ in range(100)]
     tensors = {f"é{i}": (9 * torch.rand(s)).to(rng.choice(dtypes)) for i, s in enumerate(shapes)}
     tensors["transposed"] = torch.rand(5, 3).T
-    with mock.patch.object(files, "_BLOCK_BYTES", 20):
+    with mock.patch.object(deferred, "_BLOCK_BYTES", 20):
         files.save_file(tensors, tmp_path / "file", {"format": "pt"})
     close(load_file(tmp_path / "file"), tensors, atol=0, rtol=0)
 

@@ -9,7 +9,6 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, get_total_norm  # before there is any shard
 
 import horovod.torch as hvd
 from hvd import parallel
@@ -231,6 +230,8 @@ def test_a_programs_own_initialisation_gives_the_plain_models_weights(on_ranks, 
 @pytest.mark.parametrize(("size", "k"), [(3, 3), (4, 2)])
 def test_torchs_own_norms_are_the_plain_models(on_ranks, size, k):
     def measured(model, order):
+        from tests.parallel.support import clip_grad_norm_, get_total_norm
+
         backward(model)
         grads = [param.grad for param in model.parameters()]
         return [
@@ -313,3 +314,34 @@ def test_save_pretrained_takes_the_full_state_and_spares_an_earlier_save(on_rank
             close(LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())
 
     on_ranks(2, run)
+
+
+def test_torchs_data_parallel_wrappers_take_only_replicas(launch, tmp_path):
+    program = f"""
+import pytest, torch, torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+import horovod.torch as hvd
+from tests.parallel.support import *
+
+hvd.init()
+store = "file://" + {str(tmp_path / "store")!r}
+dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=4)
+model = parallel_model(2)
+hvd.broadcast_parameters(model.state_dict(), 0)
+plain = plain_copy(model)
+for wrap in DistributedDataParallel, FullyShardedDataParallel, fully_shard:
+    with pytest.raises(ValueError, match=r"ranks ...... hold different shards of 0.weight"):
+        wrap(model)
+replicas = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][hvd.rank() % 2]
+wrapped = DistributedDataParallel(model, process_group=replicas)
+loss(wrapped, 0, hvd.rank() // 2).backward()
+((loss(plain, 0, 0) + loss(plain, 0, 1)) / 2).backward()
+for each in model, plain:
+    torch.optim.SGD(each.parameters(), 1).step()
+assert_same_weights(model, plain)
+dist.barrier()
+dist.destroy_process_group()
+"""
+    result = launch(4, program)
+    assert result.returncode == 0, result.stderr

@@ -5,18 +5,19 @@ Beside a split activation, a member computes with its own features of one factor
 column layer two small allreduces in backward, and a row layer one each way.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-from torch import Tensor, nn
+from torch import nn
 
 from hvd import _collectives
 from hvd._common import explain
 from hvd.parallel._base import ShardedModule, collective
 from hvd.torch._patches import wrap
-from hvd.torch._sharding import placement_of
 
 _LORA_LAYERS = "peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding"
 
@@ -29,16 +30,26 @@ def guard_adapters() -> None:
 
 def _notice_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     kind: Any = type(parent)
-    if name == "base_layer" and kind.__module__.startswith("peft.") and _is_split(child):
-        if f"{kind.__module__}.{kind.__name__}" not in _LORA_LAYERS:
-            raise _refusal(child, f"{kind.__module__}.{kind.__name__}")
-        _teach(kind)
+    if kind.__module__.startswith("peft.") and _is_split(child):
+        if name == "base_layer":
+            if (path := f"{kind.__module__}.{kind.__name__}") not in _LORA_LAYERS:
+                raise _refusal(child, path)
+            _teach_lora(kind)
+        elif kind.__name__ == "ModulesToSaveWrapper":
+            _teach_copier(kind)
 
 
 @functools.cache
-def _teach(kind: type) -> None:
+def _teach_lora(kind: type) -> None:
     wrap(kind, "update_layer", _add_adapter)
-    wrap(kind, "get_delta_weight", _own_delta)
+    wrap(kind, "merge", _with_own_deltas)
+    wrap(kind, "unmerge", _with_own_deltas)
+    wrap(kind, "_mixed_batch_forward", _with_one_adapter)
+
+
+@functools.cache
+def _teach_copier(kind: type) -> None:
+    wrap(kind, "update", _copy_tied)
 
 
 def _add_adapter(update: Callable[..., None], lora: Any, *args: Any, **kwargs: Any) -> None:
@@ -65,13 +76,36 @@ def _add_adapter(update: Callable[..., None], lora: Any, *args: Any, **kwargs: A
     return None
 
 
-def _own_delta(delta_of: Callable[..., Tensor], lora: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """What merging adds to this rank's shard."""
-    delta, layer = delta_of(lora, *args, **kwargs), lora.get_base_layer()
-    placement = placement_of(layer.weight)
-    if placement is None:
-        return delta
-    return placement.take(delta.T if getattr(layer, "_transposed", False) else delta)
+def _with_own_deltas(merge: Callable[..., None], lora: Any, *args: Any, **kwargs: Any) -> None:
+    """A shard takes only its part of what an adapter adds to the weight."""
+    layer, delta_of = lora.get_base_layer(), lora.get_delta_weight
+    if not _is_split(layer):
+        return merge(lora, *args, **kwargs)
+
+    def own_delta(name: str) -> Any:
+        delta = delta_of(name)
+        return layer.placement.take(delta.T if getattr(layer, "_transposed", False) else delta)
+
+    with mock.patch.dict(vars(lora), get_delta_weight=own_delta):
+        return merge(lora, *args, **kwargs)
+
+
+def _with_one_adapter(forward: Callable[..., Any], lora: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT runs a batch's adapters in the order of a set, which differs between processes."""
+    layer = lora.get_base_layer()
+    if _is_split(layer) and len(names := set(kwargs["adapter_names"]) - {"__base__"}) > 1:
+        problem = f"one batch uses the adapters {sorted(names)}. Pass a batch for each."
+        raise ValueError(explain(layer._label(), problem))
+    return forward(lora, *args, **kwargs)
+
+
+def _copy_tied(update: Callable[..., None], wrapper: Any, adapter_name: str, **given: Any) -> None:
+    """For `ensure_weight_tying`, PEFT would put the embedding's shard in a plain nn.Linear."""
+    tied, original = given.get("tied_module"), wrapper.original_module
+    if tied and _is_split(original) and adapter_name not in wrapper.modules_to_save:
+        head = copy.deepcopy(original, {id(original.weight): tied.weight})
+        wrapper.modules_to_save[adapter_name] = head
+    update(wrapper, adapter_name, **given)
 
 
 def _is_split(layer: object) -> bool:

@@ -59,6 +59,10 @@ class SplitActivation(Tensor):
                 tensor.__class__ = cls
         return result
 
+    def __coerce_same_metadata_as_tangent__(self, _: object, kind: type | None = None) -> Tensor:
+        """A compiled graph's backward pass expects a plain gradient."""
+        return as_plain(self)
+
 
 def as_split(tensor: Tensor) -> Tensor:
     """Mark `tensor` itself."""

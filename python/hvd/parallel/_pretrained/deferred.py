@@ -4,8 +4,9 @@ transformers loads and saves a plain model of these by its own rules for names, 
 no memory is spent on it. Only then are the parts that a rank needs read.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from torch.utils._pytree import tree_map_only
 from hvd.torch._sharding import Placement
 
 Index = tuple[slice, ...]
+
+# Of a tensor's rows at a time. More would add to a rank's peak, and less would spend time on calls.
+_BLOCK_BYTES: Final = 1 << 20
 
 _aten = torch.ops.aten
 
@@ -67,6 +71,9 @@ class Deferred(Tensor):
         if func is _aten._to_copy.default and kwargs.get("device") in (None, args[0].device):
             dtype = kwargs.get("dtype") or args[0].dtype
             return cls(args[0].read, args[0].shape, dtype, args[0].device)
+        if func is _aten.equal.default and all(isinstance(arg, cls) for arg in args):
+            a, b = args  # the two ends of a tie, where a file has both
+            return a.shape == b.shape and all(a.read(i).equal(b.read(i)) for i in row_blocks(a))
 
         def whole(tensor: Deferred) -> Tensor:
             values = tensor.read()
@@ -76,3 +83,10 @@ class Deferred(Tensor):
 
         args, kwargs = tree_map_only(cls, whole, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def row_blocks(tensor: Tensor) -> list[Index]:
+    if not tensor.ndim or not tensor.numel():
+        return [()] * tensor.numel()
+    rows = max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.element_size()))
+    return [(slice(start, start + rows),) for start in range(0, len(tensor), rows)]

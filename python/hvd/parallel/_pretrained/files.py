@@ -1,21 +1,17 @@
 """safetensors files, read and written a part at a time."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any, Final
+from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvd.parallel._pretrained.deferred import Deferred, Index
-
-# Of a tensor's rows at a time. More would add to a rank's peak, and less would spend time on calls.
-_BLOCK_BYTES: Final = 1 << 20
+from hvd.parallel._pretrained.deferred import Deferred, Index, row_blocks
 
 
 class DeferringFile:
@@ -78,20 +74,13 @@ def save_file(
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
-            for index in _row_blocks(tensor):
+            for index in row_blocks(tensor):
                 block = tensor.read(index) if isinstance(tensor, Deferred) else tensor[index]
                 file.write(
                     block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
                 )
         file.flush()
         os.fsync(file.fileno())
-
-
-def _row_blocks(tensor: Tensor) -> list[Index]:
-    if not tensor.ndim or not tensor.numel():
-        return [()] * tensor.numel()
-    rows = max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.element_size()))
-    return [(slice(start, start + rows),) for start in range(0, len(tensor), rows)]
 
 
 @cache

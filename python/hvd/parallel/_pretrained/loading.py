@@ -27,10 +27,9 @@ from hvd.torch._sharding import Placement
 
 _OPERATION: Final = "from_pretrained"
 _CHANNEL: Final = "hvd.parallel.from_pretrained"
-# Which of transformers' options say where to find the config.
-_HUB_OPTIONS: Final = (
-    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
-    *("token", "trust_remote_code"),
+# Those of transformers' options that say where to find a model's files.
+_HUB_OPTIONS: Final = frozenset(
+    {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
 )
 _REFUSED_OPTIONS: Final = {
     "device_map": "Pass device.",
@@ -88,21 +87,29 @@ def from_pretrained(
 
 def _plain_model(name: str, model_class: Any, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """With the names of the weights that no file holds."""
+    from transformers.utils import find_adapter_config_file
+
     for option in options.keys() & _REFUSED_OPTIONS:
         problem = f"{option} is {options[option]!r}. {_REFUSED_OPTIONS[option]}"
         raise ValueError(explain(_OPERATION, problem))
-    model_class = model_class or _saved_class(name, options)
+    where = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    if find_adapter_config_file(name, **where):
+        problem = (
+            f"{name} holds an adapter. Load its base model here, and pass that and this name to "
+            "PeftModel.from_pretrained."
+        )
+        raise ValueError(explain(_OPERATION, problem))
+    model_class = model_class or _saved_class(name, options.get("trust_remote_code"), where)
     with mock.patch("transformers.modeling_utils.safe_open", files.DeferringFile), _one_bar():
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
     return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
 
-def _saved_class(name: str, options: dict[str, Any]) -> Any:
+def _saved_class(name: str, trust: bool | None, where: dict[str, Any]) -> Any:
     """For a class that is not transformers' own, the Auto class of the same task."""
     import transformers
 
-    where = {option: options[option] for option in _HUB_OPTIONS if option in options}
-    config = transformers.AutoConfig.from_pretrained(name, **where)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust, **where)
     (saved, *_) = config.architectures or [""]
     own = getattr(transformers, saved, None)
     if getattr(own, "config_class", None) is type(config):

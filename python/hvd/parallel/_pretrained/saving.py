@@ -34,7 +34,10 @@ from hvd.torch._sharding import Group, Placement, Siblings, placement_of, unmark
 _OPERATION: Final = "save_pretrained"
 _CHANNEL: Final = "hvd.parallel.save_pretrained"
 _WRITERS: Final = "transformers.modeling_utils", "peft.peft_model"  # which name `safe_save_file`
-_WEIGHTS: Final = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+# A file of weights, or the index of several. The groups make up the save's name, with its variant.
+_WEIGHTS: Final = re.compile(
+    r"(.*?)(?:(?:-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index(\..+)?\.json)"
+)
 
 
 @torch.no_grad()
@@ -45,10 +48,13 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     first of them. The `options` go to the model's own `save_pretrained`. If that fails, all ranks
     raise, and what was in the folder is as before.
     """
+    model = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
     state = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else {}
     groups = groups_of(state.values())
     is_own_set = bool(groups) and groups[0].siblings is not Siblings.RUNS
     among = groups[0].process_set if is_own_set else global_process_set
+    # A report of a stall shows this name, to a program that saves on rank 0 alone.
+    _collectives.allgather_object(None, f"{_CHANNEL}, which all ranks must call", among)
     with all_or_none(_OPERATION, among):
         _check(model, folder, groups, options)
     check_new_shards(model)
@@ -147,8 +153,12 @@ def _move_in(staged: Path, folder: Path) -> None:
     for path in sorted(new, key=lambda path: path.suffix != ".safetensors"):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (staged / path).replace(folder / path)
-    stems = {match[1] for path in new if (match := _WEIGHTS.fullmatch(str(path)))}
+    saves = {_save_of(str(path)) for path in new} - {None}
     for old in folder.iterdir():
-        match = _WEIGHTS.fullmatch(old.name)
-        if match and match[1] in stems and Path(old.name) not in new:
+        if _save_of(old.name) in saves and Path(old.name) not in new:
             old.unlink()
+
+
+def _save_of(file: str) -> str | None:
+    match = _WEIGHTS.fullmatch(file)
+    return "".join(match.groups("")) if match else None

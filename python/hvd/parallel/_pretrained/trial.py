@@ -2,13 +2,13 @@
 
 The model runs once on a few tokens, with a stand-in for each parallel layer that gives random
 features. Each block then runs again in its split form, and must hand its layers this rank's part
-of what they got before. No matrix is multiplied and no rank waits for another, so the trial is
-quick at any size, and does not depend on the weights' values.
+of what they got before; and so must the model with all that passed. No large matrix is multiplied
+and no rank waits for another, so the trial is quick at any size.
 """
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Final, NoReturn
@@ -32,14 +32,18 @@ _TOLERANCE: Final = 0.02
 @torch.no_grad()
 def splittable(model: Any, blocks: list[Block]) -> set[str]:
     """The roots of the blocks that pass on this rank. One that the tokens never reach does not."""
-    trial = _Trial(model)
-    with trial.standing_in(), ExitStack() as hooks, torch.random.fork_rng(devices=[]):
-        for block in blocks:
-            root, hook = model.get_submodule(block.root), partial(trial.compare_forms, block)
-            hooks.enter_context(root.register_forward_hook(hook, with_kwargs=True))
-        with suppress(Exception):  # as for want of an image
-            inputs = {key: value[:1].to(model.device) for key, value in model.dummy_inputs.items()}
-            model(**inputs, use_cache=False)
+    inputs = {key: value[:1].to(model.device) for key, value in model.dummy_inputs.items()}
+    trial, whole_model = _Trial(model), partial(model, **inputs, use_cache=False)
+    with trial.standing_in(), torch.random.fork_rng(devices=[]):
+        with ExitStack() as hooks:
+            for block in blocks:
+                root, hook = model.get_submodule(block.root), partial(trial.try_block, block)
+                hooks.enter_context(root.register_forward_hook(hook, with_kwargs=True))
+            trial.run(whole_model)
+        passed = [block for block in blocks if trial.verdicts.get(block.root)]
+        # A block may hand its own heads on to another, as T5's do their position bias.
+        if not trial.agrees(passed, whole_model):
+            passed = []
     if trial.read_directly:
         name = trial.read_directly[0]
         problem = (
@@ -47,13 +51,13 @@ def splittable(model: Any, blocks: list[Block]) -> set[str]:
             f"shard for the whole. Pass extra_plan={{{wildcarded(name)!r}: None}}."
         )
         raise ValueError(explain("from_pretrained", problem))
-    return {root for root, has_passed in trial.verdicts.items() if has_passed}
+    return {block.root for block in passed}
 
 
 class _Trial:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._inputs: list[tuple[ParallelLayer, Tensor]] = []  # in the order of the calls
+        self._inputs: list[tuple[object, Tensor]] = []  # in the order of the calls
         self.verdicts: dict[str, bool] = {}
         self.read_directly: list[str] = []
 
@@ -69,28 +73,32 @@ class _Trial:
                     undo.enter_context(mock.patch.dict(vars(layer), forward=forward))
             yield
 
-    def compare_forms(self, block: Block, root: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
-        if block.root in self.verdicts:
-            return
-        self.verdicts[block.root] = False
-        try:
-            gathered = self._run(root, args, kwargs)
-            block.set_form(self._model, split=True)
-            split = self._run(root, args, kwargs)
-            expected = [(layer, _as_given(layer, input)) for layer, input in gathered]
-            self.verdicts[block.root] = len(split) == len(expected) and all(
-                a is b and _are_close(x, y) for (a, x), (b, y) in zip(split, expected, strict=True)
-            )
-        except (RuntimeError, ValueError, IndexError):  # shapes that do not fit
-            pass
-        finally:
-            block.set_form(self._model, split=False)
+    def try_block(self, block: Block, root: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+        if block.root not in self.verdicts:
+            self.verdicts[block.root] = self.agrees([block], partial(root.forward, *args, **kwargs))
 
-    def _run(self, root: nn.Module, args: Any, kwargs: Any) -> list[tuple[object, Tensor]]:
-        """What the layers were given, and last the block's own output."""
+    def agrees(self, blocks: list[Block], call: Callable[[], object]) -> bool:
+        """Whether the `call` computes the same with these blocks split."""
+        gathered = self.run(call)
+        for block in blocks:
+            block.set_form(self._model, split=True)
+        split = self.run(call)
+        expected = [(layer, _as_given(layer, input)) for layer, input in gathered]
+        for block in blocks:
+            block.set_form(self._model, split=False)
+        return len(split) == len(expected) and all(
+            a is b and _are_close(x, y) for (a, x), (b, y) in zip(split, expected, strict=True)
+        )
+
+    def run(self, call: Callable[[], object]) -> list[tuple[object, Tensor]]:
+        """What the layers were given, and then the first result, unless the `call` fails."""
         self._inputs = []
-        output = next(instances_in(root.forward(*args, **kwargs), Tensor), torch.empty(0))
-        return [*self._inputs, (root, output.clone())]
+        seen = self._inputs  # a hook within the call may start another run
+        with suppress(Exception):  # as for shapes that do not fit, or for want of an image
+            result = call()
+            values = list(result.values()) if isinstance(result, Mapping) else result
+            seen.append((None, next(instances_in(values, Tensor)).clone()))
+        return seen
 
     def _random_output(self, layer: Any, input: Tensor) -> Tensor:
         """The same at every call. The features grow, so that a part's norm is not the whole's."""

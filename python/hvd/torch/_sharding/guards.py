@@ -17,6 +17,7 @@ from torch.nn.utils import parametrizations, prune
 from hvd._common import explain
 from hvd.torch import _patches
 from hvd.torch._placement import placement_of
+from hvd.torch._sharding.data_parallel import guard_data_parallel
 from hvd.torch._sharding.optimizers import guard_optimizers
 from hvd.torch._sharding.tensors import (
     MARK,
@@ -33,6 +34,7 @@ def guard_shards() -> None:
     _patches.count_as_plain(Shard, ShardParameter)
     _patches.wrap(torch.nn.Parameter, "__new__", new_parameter)
     guard_optimizers()
+    guard_data_parallel()
     _patches.replace_everywhere(_initialisers() | _rewriters() | _writers())
 
 

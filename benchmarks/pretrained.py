@@ -118,7 +118,8 @@ def write_model(folder: str) -> None:
     """In a process of its own, which leaves no freed memory to this one."""
     model = f"LlamaForCausalLM(LlamaConfig(**{SIZES}))"
     program = f"import sys; from transformers import LlamaConfig, LlamaForCausalLM; {model}"
-    subprocess.run([sys.executable, "-c", f"{program}.save_pretrained(sys.argv[1])", folder])
+    command = [sys.executable, "-c", f"{program}.save_pretrained(sys.argv[1])", folder]
+    subprocess.run(command, check=True)
 
 
 def main() -> None:

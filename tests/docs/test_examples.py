@@ -86,24 +86,20 @@ def hugging_face(sources):
 
 
 def model_parallelism(sources):
-    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import GPT2LMHeadModel
 
-    names = a_model()
-    exec(sources.pop(0), names)
+    exec(sources.pop(0), names := {})
     assert names["model"](torch.ones(1, 768)).shape == (1, 768)
 
     torch.manual_seed(0)
-    gpt2 = GPT2LMHeadModel(GPT2Config(vocab_size=13, n_embd=24, n_layer=1, n_head=12)).eval()
-    ids = torch.arange(6)
-    logits = gpt2(ids[None]).logits
-    exec(sources.pop(0), names | {"gpt2": gpt2})
-    torch.testing.assert_close(gpt2(ids[None]).logits, logits)
-
-    names |= {"user_ids": ids[:2], "item_ids": ids[2:4], "ids": ids, "lengths": ids[[2, 4]]}
-    names["loss_of"] = lambda vectors: sum(each.sum() for each in vectors.values())
-    exec(sources.pop(0).replace("_000_000", ""), names)
     exec(sources.pop(0), names)
-    assert names["parameters"].shape == (50 // hvd.size(), 64)
+    gpt2, ids = names["gpt2"].eval(), torch.arange(6)[None]
+    torch.manual_seed(0)
+    torch.testing.assert_close(gpt2(ids).logits, GPT2LMHeadModel(gpt2.config).eval()(ids).logits)
+
+    exec(sources.pop(0), names)
+    exec(sources.pop(0), names)
+    assert names["parameters"].shape == (50_000 // hvd.size(), 64)
     assert names["mom"].any()
 
 

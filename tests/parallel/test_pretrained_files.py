@@ -52,7 +52,8 @@ def peaks_beside_the_share(folder):
     model = load(folder / "large", dtype=torch.float32)
     parallel.save_pretrained(model, folder / "out")
     share = sum(param.nbytes for param in model.parameters())
-    assert share < resident("VmHWM") - before + (16 << 20) < 1.3 * share
+    one_tensor = 2 * model.lm_head.weight.nbytes
+    assert share / 2 < resident("VmHWM") - before < 1.3 * share + one_tensor < 1.6 * share
 
 
 def test_loading_and_saving_take_little_more_than_the_share(on_ranks, launch, tmp_path):

@@ -33,7 +33,9 @@ _TOLERANCE: Final = 0.02
 def splittable(model: Any, blocks: list[Block]) -> set[str]:
     """The roots of the blocks that pass on this rank. One that the tokens never reach does not."""
     inputs = {key: value[:1].to(model.device) for key, value in model.dummy_inputs.items()}
-    trial, whole_model = _Trial(model), partial(model, **inputs, use_cache=False)
+    if hasattr(model.config.get_text_config(), "use_cache"):
+        inputs["use_cache"] = False  # or a block's second run would find its first one's keys
+    trial, whole_model = _Trial(model), partial(model, **inputs)
     with trial.standing_in(), torch.random.fork_rng(devices=[]):
         with ExitStack() as hooks:
             for block in blocks:

@@ -153,7 +153,7 @@ def test_a_failed_save_raises_on_all_ranks_and_keeps_the_last_one(on_ranks, tmp_
         model, before = load(tmp_path, 2), names_in(tmp_path)
         train(model, 2, 1)
         with (
-            mock.patch.object(files.os, "fsync", side_effect=[None, OSError("the disk is full")]),
+            mock.patch("os.fsync", side_effect=[None, OSError("the disk is full")]),
             pytest.raises(OSError, match="the disk is full"),
         ):
             parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")

@@ -137,11 +137,13 @@ class ColumnParallelLinear(ParallelLinear):
         self._build(size, num_partitions, process_set, attrs, name, device=device, dtype=dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        group = self.placement.group
-        if not self.gather_out:  # so nobody waits for this rank here
-            own = self._own_features(input)
-            return as_split(own) if self.training and group.size > 1 else own
-        with checking(group, "allgather", grouped=True):
+        if self.gather_out:
+            return self._all_features(input)
+        own = self._own_features(input)  # nobody waits for this rank here
+        return as_split(own) if self.training and self.placement.group.size > 1 else own
+
+    def _all_features(self, input: torch.Tensor) -> torch.Tensor:
+        with checking(self.placement.group, "allgather", grouped=True):
             own = self._own_features(input)
         return self._gather(as_plain(own))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import nn
 
@@ -23,6 +24,8 @@ class ColumnSplit:
     their widths. Each is split on its own. `heads` keeps each one's so many equal blocks whole.
     """
 
+    _LAYER: ClassVar[type[ColumnParallelLinear]] = ColumnParallelLinear
+
     gather_out: bool = True
     fused: int | Sequence[int] = 1
     heads: int | None = None
@@ -32,7 +35,7 @@ class ColumnSplit:
         return {"weight": weight, "bias": bias_placement(weight)}
 
     def _layer(self, name: str, _: nn.Module, shards: Shards, weight: Placement) -> nn.Module:
-        layer = ColumnParallelLinear._blank()
+        layer = self._LAYER._blank()
         layer.gather_out = self.gather_out
         layer._adopt(shards["weight"], shards.get("bias"), weight, name)
         return layer
@@ -59,17 +62,23 @@ class RowSplit:
 class VocabSplit:
     """Make an embedding a ParallelEmbedding. An output layer tied to it takes a ColumnSplit."""
 
+    _LAYER: ClassVar[type[ParallelEmbedding]] = ParallelEmbedding
+
+    @staticmethod
+    def _fits(module: nn.Module) -> bool:
+        return isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward
+
     def _placements(self, name: str, module: nn.Module, group: Group) -> Placements:
-        if not isinstance(module, nn.Embedding) or type(module).forward is not nn.Embedding.forward:
+        if not self._fits(module):
             raise bad_argument(
                 f"{name} is a {type(module).__qualname__}. Name a plain nn.Embedding."
             )
-        shape = tuple(module.weight.shape)
+        shape = tuple(module.get_parameter("weight").shape)
         return {"weight": Placement(shape, 0, div_shares(shape[:1], group.size), group)}
 
     def _layer(self, name: str, old: nn.Module, shards: Shards, weight: Placement) -> nn.Module:
         assert isinstance(old, nn.Embedding)
-        layer = ParallelEmbedding._blank()
+        layer = self._LAYER._blank()
         layer._adopt(shards["weight"], weight, name, old)
         return layer
 

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from torch import nn
 
-from hvd._common import share_start
+from hvd._common import split_list
 from hvd.parallel._pretrained.layers import Heads, KeySplit, OutputSplit, QuerySplit
 from hvd.parallel._styles import ColumnSplit, RowSplit, Style
 from hvd.torch._sharding import Group
@@ -53,7 +53,8 @@ class Block:
         if queries < group.size or any(width % keys for width in widths.values()):
             return self._by_blocks(None)
         if keys >= group.size:
-            styles, own_keys = self._by_blocks(keys), len(_dealt(keys, group.size)[group.index])
+            styles = self._by_blocks(keys)
+            own_keys = len(split_list(range(keys), group.size)[group.index])
             own_queries = own_keys * queries // keys
         else:
             of_queries, of_keys = _sharing_keys(queries, keys, group.size)
@@ -112,13 +113,12 @@ def _width(model: nn.Module, name: str, dim: int) -> int:
     return layer.get_parameter("weight").shape[dim if isinstance(layer, nn.Linear) else 1 - dim]
 
 
-def _dealt(count: int, takers: int, start: int = 0) -> Heads:
-    bounds = [start + share_start(count, takers, taker) for taker in range(takers + 1)]
-    return tuple(map(range, bounds, bounds[1:]))
-
-
 def _sharing_keys(queries: int, keys: int, members: int) -> tuple[Heads, Heads]:
     """Each key head goes to a run of members, who share out the query heads that attend to it."""
-    per_key, runs = queries // keys, list(enumerate(_dealt(members, keys)))
-    of_queries = [own for key, run in runs for own in _dealt(per_key, len(run), key * per_key)]
-    return tuple(of_queries), tuple(range(key, key + 1) for key, run in runs for _ in run)
+    of_queries: list[Any] = []
+    of_keys: list[range] = []
+    attending = split_list(range(queries), keys)
+    for key, run in enumerate(split_list(range(members), keys)):
+        of_queries += split_list(attending[key], len(run))
+        of_keys += [range(key, key + 1)] * len(run)
+    return tuple(of_queries), tuple(of_keys)

@@ -1,9 +1,9 @@
 """safetensors files, read and written a part at a time."""
 
 import json
-import os
 from collections.abc import Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hvd._storage import flush
 from hvd.parallel._pretrained.deferred import Deferred, Index, row_blocks
 
 
@@ -79,8 +80,7 @@ def save_file(
                 file.write(
                     block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
                 )
-        file.flush()
-        os.fsync(file.fileno())
+    flush(Path(path))
 
 
 @cache

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from hvd.parallel._base import as_split, checking, div_shares, primitives
+from hvd.parallel._base import as_split, primitives
 from hvd.parallel._embedding import ParallelEmbedding
 from hvd.parallel._linear import ColumnParallelLinear, bias_placement
 from hvd.parallel._styles import ColumnSplit, Placements, RowSplit, Shards, VocabSplit
@@ -33,13 +33,10 @@ class SharedHeadsLinear(ColumnParallelLinear):
     _kept: range  # the features of this rank's head
 
     def forward(self, input: Tensor) -> Tensor:
-        group = self.placement.group
-        with checking(group, "allgather", grouped=True):
-            own = self._own_features(input)
-        whole = self._gather(own)
+        whole = self._all_features(input)
         if self.gather_out:
             return whole
-        kept = self._own_part(primitives.copy(whole, group), whole.ndim - 1)
+        kept = self._own_part(primitives.copy(whole, self.placement.group), whole.ndim - 1)
         return as_split(kept) if self.training else kept
 
     def _own_part(self, whole: Tensor, dim: int) -> Tensor:
@@ -48,22 +45,16 @@ class SharedHeadsLinear(ColumnParallelLinear):
 
 @dataclass(frozen=True)
 class WordSplit(VocabSplit):
-    @staticmethod
-    def fits(module: nn.Module) -> bool:
-        kind = type(module)
-        is_scaled = kind.__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
-        return issubclass(kind, nn.Embedding) and (
-            kind.forward is nn.Embedding.forward or is_scaled
-        )
+    _LAYER = WordEmbedding
 
-    def _placements(self, name: str, module: nn.Module, group: Group) -> Placements:
-        shape = tuple(module.get_parameter("weight").shape)
-        return {"weight": Placement(shape, 0, div_shares(shape[:1], group.size), group)}
+    @staticmethod
+    def _fits(module: nn.Module) -> bool:
+        name = type(module).__name__
+        is_scaled = name.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
+        return VocabSplit._fits(module) or (isinstance(module, nn.Embedding) and is_scaled)
 
     def _layer(self, name: str, old: nn.Module, shards: Shards, weight: Placement) -> nn.Module:
-        assert isinstance(old, nn.Embedding)
-        layer = WordEmbedding._blank()
-        layer._adopt(shards["weight"], weight, name, old)
+        layer = super()._layer(name, old, shards, weight)
         for key, buffer in old.named_buffers():
             layer.register_buffer(key, buffer, persistent=False)
         return layer
@@ -73,12 +64,13 @@ class WordSplit(VocabSplit):
 class KeySplit(ColumnSplit):
     """Each member keeps the head that `owned` gives it."""
 
+    _LAYER = SharedHeadsLinear
+
     owned: Heads = ()
 
-    def _layer(self, name: str, _: nn.Module, shards: Shards, weight: Placement) -> nn.Module:
-        layer = SharedHeadsLinear._blank()
-        layer.gather_out = self.gather_out
-        layer._adopt(shards["weight"], shards.get("bias"), weight, name)
+    def _layer(self, name: str, old: nn.Module, shards: Shards, weight: Placement) -> nn.Module:
+        layer = super()._layer(name, old, shards, weight)
+        assert isinstance(layer, SharedHeadsLinear)
         (layer._kept,) = _by_heads(weight, self.owned).ranges
         return layer
 

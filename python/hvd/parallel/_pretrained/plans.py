@@ -83,7 +83,7 @@ def planned(model: Any, group: Group, plan: Plan | None, extra_plan: Plan | None
             continue
         elif entry not in _WORDS:
             unknown.append(name)
-        elif not (WordSplit.fits if entry == "embedding_rowwise" else is_linear)(module):
+        elif not (WordSplit._fits if entry == "embedding_rowwise" else is_linear)(module):
             problem = (
                 f"{name} is planned as {entry}, but a {type(module).__qualname__} cannot be split "
                 f"so. To leave it whole, pass extra_plan={{{wildcarded(name)!r}: None}}."
@@ -158,7 +158,7 @@ def _follow_ties(model: nn.Module, entries: _Entries) -> None:
 
 
 def _by_vocabulary(module: nn.Module) -> str | None:
-    if WordSplit.fits(module):
+    if WordSplit._fits(module):
         return "embedding_rowwise"
     return "colwise_gather_output" if is_linear(module) else None
 

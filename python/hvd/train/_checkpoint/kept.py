@@ -39,8 +39,7 @@ def _link(source: ShardFolder, target: ShardFolder) -> None:
                 shutil.copyfile(source.path / shard, target.path / shard)
                 flush(target.path / shard)
         for folder in target.path / subfolder, target.path, source.path:
-            with contextlib.suppress(OSError):  # some network file systems refuse for folders
-                flush(folder)
+            flush(folder)
         text = json.dumps(manifest.fields | {"kept": True}, indent=1) + "\n"
         replace_file(target.manifest_file, text.encode())
 

@@ -116,7 +116,7 @@ def _run_epochs(run: Run, callback: Callable[[EpochResult], object] | None, show
         if calls_back:  # perhaps on rank 0 alone
             alignment.align("fit", run.model, run.optimizer)
         run.save()
-        run.triggers.end_if_signalled()
+        run.triggers.termination.end_if_signalled()
         if _collectives.allreduce(int(stops), name="fit.stop", op=ops.Max):
             return
 

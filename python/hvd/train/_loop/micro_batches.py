@@ -111,7 +111,7 @@ class MicroBatches:
         self._slots(self._take(min(len(self._replicas), taken)))  # which sets the dummy batch
         while self._taken < taken and not self._has_run_out and not termination.is_pending:
             self._take(1)
-        self._triggers.end_if_signalled()
+        termination.end_if_signalled()
         if state["has_run_out"]:
             self._take(1)  # a sampler may draw numbers as it ends
         with all_or_none(self._operation):

@@ -39,8 +39,8 @@ class Termination:
         try:
             with self._catching():
                 yield
-            if not _collectives.allreduce(int(self.is_pending), name="fit.ends", op=ops.Max):
-                return
+            self.end_if_signalled()
+            return
         except Terminated:
             pass
         except BaseException:
@@ -54,6 +54,11 @@ class Termination:
             problem = "another rank is ending at SIGTERM. Call fit again to resume without it."
             raise PeerLostError(explain("fit", problem))
         _end(together=True)
+
+    def end_if_signalled(self) -> None:
+        """Outside a pass, when there is nothing to save. Cost: one small allreduce."""
+        if _collectives.allreduce(int(self.is_pending), name="fit.ends", op=ops.Max):
+            raise Terminated
 
     def spare(self, loaders: Iterable[DataLoader[Any]]) -> None:
         """Have the workers that these start outlast the signal, since the step needs batches."""

@@ -6,9 +6,8 @@ has anyway, and all act on the outcome at the next step's end.
 
 from time import monotonic
 
-from hvd import _collectives, _runtime
-from hvd._common import ops
-from hvd.train._loop.termination import Terminated, Termination
+from hvd import _runtime
+from hvd.train._loop.termination import Termination
 
 
 class Triggers:
@@ -34,8 +33,3 @@ class Triggers:
 
     def is_due(self, step: int) -> bool:
         return self.ends or self._is_time or (self._steps is not None and step % self._steps == 0)
-
-    def end_if_signalled(self) -> None:
-        """Outside a pass, when there is nothing to save. Cost: one small allreduce."""
-        if _collectives.allreduce(int(self.termination.is_pending), name="fit.ends", op=ops.Max):
-            raise Terminated

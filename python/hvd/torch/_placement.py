@@ -44,6 +44,11 @@ class Placement:
         for part in self.ranges if member is None else self.shares[member]:
             yield full[(*[slice(None)] * self.dim, slice(part.start, part.stop, part.step))]
 
+    def pieces(self, shard: torch.Tensor, member: int | None = None) -> tuple[torch.Tensor, ...]:
+        """A view of a member's `shard` for each of its ranges."""
+        ranges = self.ranges if member is None else self.shares[member]
+        return tuple(shard.split(list(map(len, ranges)), self.dim))
+
     def take(self, full: torch.Tensor, member: int | None = None) -> torch.Tensor:
         """A copy of a member's shard of `full`."""
         return torch.cat(list(self.views(full, member)), self.dim)

@@ -57,8 +57,7 @@ def fill_given(
     if placement is None:
         shard.copy_(full)
     else:
-        targets = shard.split([len(part) for part in placement.ranges], placement.dim)
-        for target, source in zip(targets, placement.views(full), strict=True):
+        for target, source in zip(placement.pieces(shard), placement.views(full), strict=True):
             target.copy_(source)
 
 

@@ -56,8 +56,7 @@ class Deferred(Tensor):
 
     def shard(self, placement: Placement, device: torch.device) -> Tensor:
         shard = torch.empty(placement.shard_shape(), dtype=self.dtype, device=device)
-        targets = shard.split([len(part) for part in placement.ranges], placement.dim)
-        for target, part in zip(targets, placement.ranges, strict=True):
+        for target, part in zip(placement.pieces(shard), placement.ranges, strict=True):
             if part:
                 before = [slice(None)] * placement.dim
                 target.copy_(self._source((*before, slice(part.start, part.stop))))

@@ -124,7 +124,7 @@ def _joined_rows(shard: Tensor, wanted: slice) -> Tensor:
     if placement.dim:
         own = own[start:stop]
     else:
-        pieces = own.split([len(part) for part in placement.ranges])
+        pieces = placement.pieces(own)
         own = torch.cat([rows[among(p)] for rows, p in zip(pieces, placement.ranges, strict=True)])
         shares = tuple(tuple(_shifted(p[among(p)], start) for p in share) for share in shares)
     return primitives.joined(own.cpu(), Placement(shape, placement.dim, shares, placement.group))

@@ -172,7 +172,7 @@ def _joined(name: str, parts: list[Any], placement: Placement) -> Any:
     if [getattr(part, "shape", None) for part in parts] == shapes:
         full = first.new_empty(placement.shape)
         for member, part in enumerate(parts):
-            pieces = part.split(list(map(len, placement.shares[member])), placement.dim)
+            pieces = placement.pieces(part, member)
             for view, piece in zip(placement.views(full, member), pieces, strict=True):
                 view.copy_(piece)
         return full

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import warnings
 from collections import UserDict
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import hvd
-from hvd.train import _checkpoint, load_checkpoint
+from hvd.train import _checkpoint, fit, load_checkpoint
 from hvd.train._loop import reading
 from hvd.train._loop.batches import batch_checksum
 from tests.train import long_runs, oracle
@@ -49,6 +50,19 @@ class Rounds:
             yield from torch.randperm(8).tolist()
 
 
+class Shuffling:
+    """A sampler with a generator of its own, of any library."""
+
+    def __init__(self, generator):
+        self.rng = generator
+
+    def __iter__(self):
+        if isinstance(self.rng, torch.Generator):
+            return iter(torch.randperm(9, generator=self.rng).tolist())
+        self.rng.shuffle(order := list(range(9)))
+        return iter(order)
+
+
 def drawing(model):
     random.gauss(0, 1), np.random.normal()  # as dropout does from torch's
 
@@ -74,6 +88,40 @@ def test_data_that_shares_a_generator_with_the_model(on_ranks, tmp_path, case):
             train(tmp_path / "resumed", seed, max_steps=steps, **options)
         assert warnings_of(lambda: train(tmp_path / "resumed", 9, **options)) == (expected, [])
         assert train(tmp_path / "saved", save_every_steps=3, **options) == expected
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+@pytest.mark.parametrize(
+    "seeded",
+    [
+        np.random.default_rng,
+        np.random.RandomState,
+        random.Random,
+        lambda seed: torch.Generator().manual_seed(seed),
+    ],
+)
+def test_a_samplers_own_generator_goes_on(on_ranks, tmp_path, seeded, by_function):
+    def run():
+        examples = list(zip(*oracle.examples(9), range(9), strict=True))
+        seen = []
+
+        def loss_fn(model, batch):
+            seen.extend(batch[2].tolist())
+            return oracle.squared_error(model, batch[:2])
+
+        def go(steps):
+            loader = DataLoader(examples, 3, sampler=Shuffling(seeded(hvd.rank())))
+            model = long_runs.network()
+            arguments = model, oracle.optimizer_for("plain", model)
+            batches = (lambda epoch: loader) if by_function else loader
+            fit(*arguments, batches, loss_fn, max_steps=steps, checkpoint=tmp_path, progress=False)
+
+        for steps in 3, 7, 9, 12:  # at the ends of epochs, and within one
+            assert warnings_of(partial(go, steps)) == (None, [])
+        sampler = Shuffling(seeded(hvd.rank()))
+        assert seen == [index for _ in range(4) for index in sampler]
 
     on_ranks(2, run)
 

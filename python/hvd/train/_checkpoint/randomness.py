@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+# Exact types, since a subclass may have more state, or like SystemRandom none.
+GENERATOR_TYPES = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
 
 def capture(generators: Sequence[torch.Generator]) -> dict[str, Any]:
     """Of Python, NumPy, torch on the host and on every GPU, and `generators`."""
-    version, words, gaussian = random.getstate()
     return {
-        "python": (version, np.array(words, np.uint32), gaussian),
-        "numpy": np.random.get_state(legacy=False),
+        "python": get_state(random),
+        "numpy": get_state(np.random),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else None,
@@ -23,9 +25,8 @@ def capture(generators: Sequence[torch.Generator]) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], generators: Sequence[torch.Generator]) -> None:
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(state["numpy"])
+    set_state(random, state["python"])
+    set_state(np.random, state["numpy"])
     torch.set_rng_state(state["torch"])
     if state["cuda"]:
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
@@ -44,3 +45,25 @@ def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
         yield
     finally:
         restore(state, generators)
+
+
+def get_state(generator: Any) -> Any:
+    """Of one of `GENERATOR_TYPES`, or the module of a global one, as a checkpoint can hold it."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    version, words, gaussian = generator.getstate()
+    return version, np.array(words, np.uint32), gaussian
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif generator is random or isinstance(generator, random.Random):
+        version, words, gaussian = state
+        generator.setstate((version, tuple(words.tolist()), gaussian))
+    else:
+        generator.set_state(state)

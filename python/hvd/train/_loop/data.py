@@ -32,6 +32,7 @@ class Data:
         self._termination = termination
         self._epoch: int | None = None  # the latest to be given, with what may outlast it
         self._generators: list[torch.Generator] = []
+        self._others: dict[str, Any] = {}
         self._loaders: list[weakref.ref[DataLoader[Any]]] = []
 
     def of_epoch(self, epoch: int) -> Iterable[Any]:
@@ -48,8 +49,9 @@ class Data:
 
     def lasting(self) -> dict[str, Any] | None:
         """The state of generators and workers that the latest pass may hand on to the next."""
-        state = state_of(self._generators, [loader() for loader in self._loaders])
-        return state | {"epoch": self._epoch} if self._generators or any(state["workers"]) else None
+        state = _state(self._generators, self._others, [loader() for loader in self._loaders])
+        lasts = state["generators"] or any(state["workers"])
+        return state | {"epoch": self._epoch} if lasts else None
 
     def restore(self, lasting: dict[str, Any] | None) -> None:
         """A function is asked for that epoch again. What it makes anew is set to no effect."""
@@ -66,6 +68,7 @@ class Data:
         batches: Iterable[Any] = self._source if is_iterable(self._source) else self._source(epoch)
         self._termination.spare(part for part in _parts(batches) if isinstance(part, DataLoader))
         self._epoch, self._generators = epoch, generators_in(batches)
+        self._others = _other_generators(batches)
         self._loaders = [weakref.ref(loader) for loader in persistent_loaders(batches)]
         return batches
 
@@ -78,7 +81,7 @@ def length(batches: Any) -> int | None:
 
 
 def generators_in(source: object) -> list[torch.Generator]:
-    """Those that shuffle, if they are not torch's global one."""
+    """The `generator` of each loader and sampler that does not use torch's global one."""
     found = [getattr(part, "generator", None) for part in _parts(source)]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -87,20 +90,44 @@ def persistent_loaders(source: object) -> list[DataLoader[Any]]:
     return [p for p in _parts(source) if isinstance(p, DataLoader) and p.persistent_workers]
 
 
-def state_of(
-    generators: Iterable[torch.Generator], loaders: Iterable[DataLoader[Any] | None]
-) -> dict[str, Any]:
-    return {
-        "generators": [generator.get_state() for generator in generators],
-        "workers": [loader is not None and loader._iterator is not None for loader in loaders],
-    }
+def state_of(batches: object) -> dict[str, Any]:
+    """Of the generators and workers that may last from one pass over `batches` to the next."""
+    return _state(generators_in(batches), _other_generators(batches), persistent_loaders(batches))
 
 
 def set_state(batches: object, state: dict[str, Any]) -> None:
     for loader, running in zip(persistent_loaders(batches), state["workers"], strict=False):
         _set_workers(loader, running)
-    for generator, saved in zip(generators_in(batches), state["generators"], strict=False):
+    unnamed = [each for each in state["generators"] if isinstance(each, torch.Tensor)]
+    for generator, saved in zip(generators_in(batches), unnamed, strict=False):
         generator.set_state(saved)
+    others = _other_generators(batches)
+    for name, saved in state["generators"][len(unnamed) :]:
+        if name in others:  # or the data makes it only as it is read
+            randomness.set_state(others[name], saved)
+
+
+def _state(
+    generators: Iterable[torch.Generator],
+    others: dict[str, Any],
+    loaders: Iterable[DataLoader[Any] | None],
+) -> dict[str, Any]:
+    named = [(name, randomness.get_state(other)) for name, other in others.items()]
+    return {
+        "generators": [*(generator.get_state() for generator in generators), *named],
+        "workers": [loader is not None and loader._iterator is not None for loader in loaders],
+    }
+
+
+def _other_generators(source: object) -> dict[str, Any]:
+    """Those that `generators_in` leaves, such as a sampler's `rng`, named by where they lie."""
+    return {
+        f"{index}.{attribute}.{type(value).__name__}": value
+        for index, part in enumerate(_parts(source))
+        for attribute, value in getattr(part, "__dict__", {}).items()
+        if type(value) in randomness.GENERATOR_TYPES
+        and not (attribute == "generator" and isinstance(value, torch.Generator))
+    }
 
 
 def _set_workers(loader: DataLoader[Any], running: bool) -> None:

@@ -3,6 +3,7 @@
 A loader's state cannot be saved: it lies in generators, and in its workers. But it follows from the
 random state in which the epoch was *opened*. So a resumed run opens the epoch in that state again,
 reads the batches that were done, and only then takes on the random state of the checkpoint.
+Unlike a loader's own `state_dict`, that works for any iterable.
 """
 
 from collections.abc import Iterable
@@ -32,8 +33,7 @@ def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
     batches = source.of_epoch(epoch)
     return batches, {
         "random": random,
-        # A function may give a loader that lasts from epoch to epoch, with both of these.
-        **data.state_of(data.generators_in(batches), data.persistent_loaders(batches)),
+        **data.state_of(batches),  # a function may give a loader that lasts from epoch to epoch
         "length": data.length(batches),
     }
 

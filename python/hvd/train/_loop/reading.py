@@ -5,18 +5,15 @@ dropout. Reading it again without the model would give it other numbers. So the 
 noted for each batch that drew from it after something else had, and is set again on the way back.
 """
 
-import math
-import random
-import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from hvd.train._loop.batches import batch_checksum
+from hvd.train._loop.packed_states import GENERATORS
 
 # For each generator, which is 20 MiB for torch's. The latest decide what a shuffle buffer holds.
 _MOST_STATES = 4096
@@ -31,8 +28,8 @@ class Reading:
         self._ahead: list[Any] = []  # what `peek` has read
         self._error: Exception | None = None  # or has met with
         self._count = 0
-        names = _GENERATORS if is_saved and not _is_ordered_at_once(batches) else ()
-        self._trails = {name: _Trail(*_GENERATORS[name], saved.get(name)) for name in names}
+        names = GENERATORS if is_saved and not _is_ordered_at_once(batches) else ()
+        self._trails = {name: _Trail(*GENERATORS[name], saved.get(name)) for name in names}
 
     def __iter__(self) -> Iterator[Any]:
         while (batch := self._ahead.pop() if self._ahead else self._read()) is not _END:
@@ -98,45 +95,3 @@ def _is_ordered_at_once(batches: Any) -> bool:
     sampler: Any = batches.sampler if batches.batch_sampler is None else batches.batch_sampler
     sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
     return type(sampler).__module__.startswith("torch.")
-
-
-_PYTHON, _NUMPY = struct.Struct("<625Id"), struct.Struct("<2496siid")
-
-
-def _get_python() -> bytes:
-    _, words, gaussian = random.getstate()
-    return _PYTHON.pack(*words, math.nan if gaussian is None else gaussian)
-
-
-def _put_python(state: bytes) -> None:
-    *words, gaussian = _PYTHON.unpack(state)
-    gaussian = None if math.isnan(gaussian) else gaussian
-    random.setstate((random.Random.VERSION, tuple(words), gaussian))
-
-
-def _get_numpy() -> bytes:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":  # after set_bit_generator, nothing is noted
-        return b""
-    words, place = state["state"]["key"], state["state"]["pos"]
-    return _NUMPY.pack(words.tobytes(), place, state["has_gauss"], state["gauss"])
-
-
-def _put_numpy(state: bytes) -> None:
-    words, place, has_gaussian, gaussian = _NUMPY.unpack(state)
-    np.random.set_state(("MT19937", np.frombuffer(words, np.uint32), place, has_gaussian, gaussian))
-
-
-def _get_torch() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
-
-
-def _put_torch(state: bytes) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-_GENERATORS = {
-    "python": (_get_python, _put_python),
-    "numpy": (_get_numpy, _put_numpy),
-    "torch": (_get_torch, _put_torch),
-}

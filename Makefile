@@ -12,7 +12,8 @@ BUILD_OPTIONS := --no-build-isolation --config-settings=build-dir=build \
 	--config-settings=cmake.define.HVD_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 INSTALL_WITH = PATH="$(BIN):$$PATH" $(PIP) $(BUILD_OPTIONS) --editable
 
-.PHONY: demo test quick executors wheel-check matrix gpu-check gpu-kernels lint sanitize soak format install clean
+.PHONY: demo test quick executors wheel-check matrix gpu-check gpu-kernels lint sanitize soak kills \
+	scale docs format install clean
 
 demo: install
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/pytorch_digits.py
@@ -53,6 +54,7 @@ lint: install $(VENV)/test-tools $(VENV)/linters
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python docs/reference/generate.py --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FORMATTED)
 	printf '%s\n' $(filter %.cpp,$(CXX_SOURCES)) | xargs -n 1 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build
 
@@ -67,10 +69,29 @@ sanitize: $(VENV)/build-tools
 	  TSAN_OPTIONS=halt_on_error=1 timeout 1800 setarch -R $$folder/native_tests $(SEEDS) || exit; \
 	done
 
+# The long checks run over MPI, and over TCP, which horovodrun calls gloo.
+TRANSPORTS ?= mpi gloo
+LONG_JOB = MPIEXEC_TIMEOUT=3600 timeout 3600 $(BIN)/horovodrun --$$transport
+HOSTS_FLAG = $(if $(HOSTS),-H $(HOSTS))
+
 soak: install
-	MPIEXEC_TIMEOUT=3600 $(BIN)/mpiexec -n 4 $(BIN)/python tests/long/soak.py
-	$(BIN)/mpiexec -n 2 $(BIN)/python tests/long/huge.py
-	OMP_NUM_THREADS=1 $(BIN)/python tests/long/kills.py
+	for transport in $(TRANSPORTS); do \
+	  $(LONG_JOB) -np 4 $(HOSTS_FLAG) $(BIN)/python tests/long/soak.py && \
+	  $(LONG_JOB) -np 2 $(BIN)/python tests/long/huge.py || exit; \
+	done
+
+kills: install
+	for transport in $(TRANSPORTS); do \
+	  OMP_NUM_THREADS=1 $(BIN)/python tests/long/kills.py $$transport || exit; \
+	done
+
+scale: install
+	for transport in $(TRANSPORTS); do \
+	  $(LONG_JOB) -np 64 $(HOSTS_FLAG) $(BIN)/python -m tests.long.scale || exit; \
+	done
+
+docs: install $(VENV)/test-tools
+	$(BIN)/python docs/reference/generate.py
 
 format: $(VENV)/linters
 	$(BIN)/ruff check --fix-only --quiet

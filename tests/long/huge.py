@@ -1,4 +1,4 @@
-"""Collectives on more than 2^31 elements, in shared memory and over MPI. Needs 7 GiB a rank."""
+"""Collectives on more than 2^31 elements, in shared memory and by the transport. 7 GiB a rank."""
 
 import os
 

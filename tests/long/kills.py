@@ -1,10 +1,9 @@
 """Kill a saving job at random moments, and change random bytes of its save, for each format.
 
 A load must give the old state or the new one. After a changed byte it may also raise one of hvd's
-errors. Usage: kills.py [ROUNDS [FORMAT...]]
+errors. Usage: kills.py mpi|gloo [ROUNDS [FORMAT...]]
 
-mpiexec starts only placeholders, whose places forks of this process take: importing torch in each
-of a thousand jobs would take an hour.
+The ranks are forks of this process: importing torch in each of a thousand jobs would take an hour.
 """
 
 import collections
@@ -14,10 +13,12 @@ import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
@@ -85,8 +86,7 @@ def fork_rank(place, job, folder, saves, pipe):
     if pid := os.fork():
         return pid
     try:
-        os.environ.update(entry.split("=", 1) for entry in place.read_text().split("\0")[:-1])
-        os.environ["HVD_COMMIT_DIR"] = str(folder)
+        os.environ.update(place, HVD_COMMIT_DIR=str(folder))
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         hvd.init()
         job(folder, lambda step: hvd.rank() or os.write(pipe, b"%d\n" % step), saves)
@@ -99,12 +99,29 @@ def fork_rank(place, job, folder, saves, pipe):
 
 
 @contextlib.contextmanager
-def started(size, job, folder, *, saves):
-    """Yields the ranks' process ids and their lines, and ends the job."""
+def under_mpi(size, scratch):
+    """Yields each rank's variables: those of a placeholder that mpiexec has started."""
     by_port = [] if MPI.library.family is installation.Family.OPEN_MPI else ["-pmi-port"]
-    command = [MPI.launcher, *by_port, "-n", str(size), "sh", "-c", PLACEHOLDER, folder.parent]
+    command = [MPI.launcher, *by_port, "-n", str(size), "sh", "-c", PLACEHOLDER, scratch]
     with subprocess.Popen(command, stdout=PIPE, stderr=DEVNULL, text=True) as launcher:
-        places = [folder.parent / launcher.stdout.readline().strip() for _ in range(size)]
+        texts = [(scratch / launcher.stdout.readline().strip()).read_text() for _ in range(size)]
+        try:
+            yield [dict(entry.split("=", 1) for entry in text.split("\0")[:-1]) for text in texts]
+        finally:
+            launcher.terminate()
+
+
+@contextlib.contextmanager
+def over_tcp(size, scratch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    yield [job | {"RANK": str(rank), "WORLD_SIZE": str(size)} for rank in range(size)]
+
+
+@contextlib.contextmanager
+def started(placed, job, size, folder, *, saves):
+    """Yields the ranks' process ids and their lines, and ends the job."""
+    with placed(size, folder.parent) as places:
         source, pipe = os.pipe()
         ranks = [fork_rank(place, job, folder, saves, pipe) for place in places]
         os.close(pipe)
@@ -116,13 +133,12 @@ def started(size, job, folder, *, saves):
                 for pid in ranks:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
-                launcher.terminate()
 
 
-def kill_repeatedly(job, folder, rounds, rng):
+def kill_repeatedly(start_job, folder, rounds, rng):
     outcomes, saved = collections.Counter(), 0
     for _ in range(rounds + 1):  # each job loads what the last one left
-        with started(2, job, folder, saves=sys.maxsize) as (ranks, lines):
+        with start_job(2, folder, saves=sys.maxsize) as (ranks, lines):
             loaded = next(lines)
             assert loaded in (f"{saved}\n", f"{saved + 1}\n"), f"after {saved} came {loaded}"
             if saved:
@@ -136,8 +152,8 @@ def kill_repeatedly(job, folder, rounds, rng):
     return outcomes
 
 
-def damage_repeatedly(job, folder, rounds, rng):
-    with started(2, job, folder, saves=1) as (_, lines):  # which clears away the unfinished one
+def damage_repeatedly(start_job, folder, rounds, rng):
+    with start_job(2, folder, saves=1) as (_, lines):  # which clears away the unfinished one
         outcomes, (_, saved) = collections.Counter(), lines
     for _ in range(rounds):
         copy = Path(shutil.copytree(folder, folder.with_name("copy")))
@@ -146,7 +162,7 @@ def damage_repeatedly(job, folder, rounds, rng):
         at = rng.randrange(min(len(data), rng.choice([32, 1024, len(data)])))  # headers most
         data[at] ^= rng.randrange(1, 256)
         file.write_bytes(data)
-        with started(1, job, copy, saves=0) as (_, lines):
+        with start_job(1, copy, saves=0) as (_, lines):
             loaded = next(lines)
         is_clear = re.match(
             r"\w+Error\(.[\w.]+ on rank 0: .*(?i:restore|upgrade|check|remove) ", loaded
@@ -157,11 +173,17 @@ def damage_repeatedly(job, folder, rounds, rng):
     return outcomes
 
 
-def main(rounds="200", *names):
+def main(transport, rounds="200", *names):
+    placed = {"mpi": under_mpi, "gloo": over_tcp}[transport]
     jobs = {job.__name__: job for job in (checkpoints, tables, commits)}
     for name in names or jobs:
         with tempfile.TemporaryDirectory() as scratch:
-            trial = jobs[name], Path(scratch, "save"), int(rounds), random.Random(0)
+            trial = (
+                partial(started, placed, jobs[name]),
+                Path(scratch, "save"),
+                int(rounds),
+                random.Random(0),
+            )
             print(name, "after kills:", dict(kill_repeatedly(*trial)), flush=True)
             print(name, "after changed bytes:", dict(damage_repeatedly(*trial)), flush=True)
 

@@ -1,6 +1,6 @@
 """Mixed operations from several threads over overlapping process sets, each result checked.
 
-Usage: mpiexec -n 4 python soak.py [operations]. An operation counts once, whatever its ranks.
+Usage: horovodrun -np 4 python soak.py [operations]. An operation counts once, whatever its ranks.
 """
 
 import random

@@ -28,16 +28,33 @@ _MOST_TRIES = 3
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
-    """Make `func(state, ...)` start from the state's last commit, or else from rank 0's state.
+    """Decorate `func(state, ...)` so that it resumes from the state's last commit.
 
-    In an elastic job, a failure or a change of hosts has the remaining ranks restore the last
-    commit, call the reset callbacks and call `func` again. Under MPI the script starts again.
+    Without a commit, all ranks start from rank 0's state. In an elastic job, a failure or a change
+    of hosts has the remaining ranks restore the last commit, call the reset callbacks, sync and
+    call `func` again. Under MPI, and where a new rank cannot join, the whole script starts again.
+    A worker whose slot is gone gets `SystemExit(0)`, and its `finally` blocks have 10 seconds.
+
+    In a job that is not elastic, a `HorovodInternalError` that every rank has met restores the
+    state and calls `func` again. It is raised if a rank is missing, or the third time without a
+    commit in between.
+
+    A script may have several states, and may skip finished phases when it starts again. A state is
+    known by the lines that built it and the variables of the loops around them, then by the
+    function and plain arguments of its first `run`, and last by its order. One unfinished commit of
+    the same function is resumed even if the script was edited. The call raises ValueError, unless
+    `HVD_RESUME=1`, if `HVD_COMMIT_DIR` holds:
+
+    - an earlier job's commit of another state;
+    - a finished job's commit, and the function, its arguments, the script or the command line has
+      changed. The command line does not count for a function that reads `sys.argv` itself;
+    - a commit of hvd 0.1.0, and the script has a scheduler outside the state, which that lacks.
     """
     return run_fn(func, _runtime.restart)
 
 
 def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[..., T]:
-    """Like `run`. Where the ranks carry on in the same processes, they call `reset` first."""
+    """Like `run`, but ranks that keep their processes call `reset` for `shutdown` and `init`."""
 
     @functools.wraps(func)
     def resuming(state: State, *args: Any, **kwargs: Any) -> T:

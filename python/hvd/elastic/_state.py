@@ -1,21 +1,17 @@
 """What an elastic job keeps from one set of hosts to the next."""
 
 import functools
-import io
 import math
-import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
-
-import cloudpickle
+from typing import Any, ClassVar
 
 from hvd import _collectives, _runtime
 from hvd._bootstrap import Message
 from hvd._common import explain
 from hvd.elastic import _digests, _launcher, _meeting
-from hvd.elastic._contents import Fingerprint
 from hvd.elastic._journal import Journal
+from hvd.elastic._storable import Storable, members_in
 from hvd.exceptions import HostsUpdatedInterrupt
 
 _HOSTS_REMOVED, _HOSTS_MIXED = 1, 3  # Horovod's bits: 1 for removed, 2 for added
@@ -23,17 +19,17 @@ _HOSTS_REMOVED, _HOSTS_MIXED = 1, 3  # Horovod's bits: 1 for removed, 2 for adde
 # Rank 0 asks horovodrun for news no more often, since scripts may check after every batch.
 _NEWS_SECONDS = 0.1
 
-_PICKLE_PROTOCOL = 5
-
 # Things that are split among the ranks, numbered: a description, and a count of their changes.
 Parts = Mapping[int, tuple[str, object]]
 
 
-class State:
-    """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`.
+class State(Storable):
+    """The values that an elastic job keeps when its ranks change. Pass it to `run`.
 
-    A commit holds the attributes that `save` assigns or changes in place. In the next job, they are
-    put back and `restore` is called.
+    Subclasses define `save`, `restore` and `sync`, and may define `reset`. A commit holds the
+    attributes that `save` assigns or changes in place, which must pickle. Of the attributes that
+    `save` only reads, it holds other states, and arrays that training has not changed. When a job
+    resumes, they are put back and then `restore` is called.
     """
 
     # For each front end that splits things, what finds those that a state does not hold.
@@ -42,7 +38,6 @@ class State:
 
     _origin = ""  # where it was built, by which the next job knows it
     _outside: Parts | None = None  # what the finders found at the last look
-    _members: frozenset[str] = frozenset()  # the attributes with states that `save` uses
 
     def __init__(
         self,
@@ -60,10 +55,7 @@ class State:
         self._runs = 0  # the calls of `run` that are under way
         # Only `run` opens it. An earlier commit would replace the one that `run` resumes from.
         self._journal: Journal | None = None
-        self._snapshot_names: set[str] = set()
-        # What `save` uses and leaves as it is; None once training has changed it. A buffer into
-        # which `save` has only ever written the same values is among the others.
-        self._constants: dict[str, Fingerprint | None] = {}
+        self._snapshot_names, self._constants = set(), {}
 
     def save(self) -> None:
         """Remember the current values, in memory."""
@@ -81,7 +73,12 @@ class State:
         """Adapt to a new number of ranks."""
 
     def commit(self) -> None:
-        """Save, keep the result safe from failures, and `check_host_updates`. Collective."""
+        """Save the state where it survives failures, and then call `check_host_updates`.
+
+        Every rank must call it, between optimizer steps. Until the state is passed to `run` its
+        commits stay in memory, and within another state's `run` they raise ValueError. If a value
+        does not pickle or unpickle, it raises and the previous commit stands.
+        """
         if self._journal is None and any(state._is_kept() for state in self._running):
             problem = (
                 f"this {type(self).__qualname__} has not been passed to elastic.run, so a job that "
@@ -93,7 +90,11 @@ class State:
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Raise HostsUpdatedInterrupt on all ranks, if rank 0 has heard of a change. Collective."""
+        """Raise `HostsUpdatedInterrupt` on all ranks if hosts have been added or removed.
+
+        Every rank must call it. It costs one small broadcast. `run` catches the exception and
+        commits before the ranks change, so no work is lost.
+        """
         self._ask_for_news()
         changes, self._host_changes = self._host_changes, []
         latest, kinds = self._last_change, 0
@@ -109,7 +110,11 @@ class State:
         self._host_changes.append((timestamp, int(update_res)))
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Have `callbacks` called, without arguments, whenever training resumes."""
+        """Have `callbacks` called, without arguments, whenever training resumes.
+
+        They run on every rank, new ones included, so they may make collective calls. What they
+        change in the state is kept.
+        """
         added = list(callbacks) if isinstance(callbacks, Iterable) else None
         if added is None or not all(map(callable, added)):
             problem = f"got {callbacks!r}. Pass a list of functions."
@@ -123,22 +128,6 @@ class State:
         for callback in self._reset_callbacks:
             callback()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if (assigned := vars(self).get("_assigned")) is not None:
-            assigned.add(name)
-        super().__setattr__(name, value)
-
-    if not TYPE_CHECKING:  # or any name would pass for an attribute
-
-        def __getattribute__(self, name: str) -> Any:
-            own = object.__getattribute__(self, "__dict__")
-            before = own.get("_before")
-            if before is not None and name in own and name not in before:
-                is_known = name in own["_snapshot_names"] or name in own.get("_saved_state", ())
-                if not is_known and name not in own["_assigned"]:
-                    before[name] = Fingerprint(own[name])
-            return object.__getattribute__(self, name)
-
     def _ask_for_news(self) -> None:
         if _launcher.caller is None or not self._runs or self._rank() != 0:
             return
@@ -151,6 +140,9 @@ class State:
         """Whether its commits outlast the process."""
         return self._journal is not None and self._journal.is_kept
 
+    def _may_be_kept(self) -> bool:
+        return self._journal is None or self._journal.is_kept
+
     def _keep(self, *, is_progress: bool) -> None:
         if is_progress:
             self._check_replicas()
@@ -159,30 +151,8 @@ class State:
             export = functools.partial(self._export_whole, is_progress)
             self._journal.record(export, self._dump, self._try_loading, is_progress=is_progress)
 
-    def _save_and_watch(self) -> None:
-        """Call `save`, and learn in which attributes it keeps its snapshot."""
-        own, assigned, before = vars(self), set[str](), dict[str, Fingerprint]()
-        # Only a subclass's `save` writes where we cannot know, and only a kept commit needs to.
-        is_ours = type(self).save.__module__.startswith("hvd.")
-        if not is_ours and (self._journal is None or self._journal.is_kept):
-            own["_before"] = before
-        own["_assigned"] = assigned
-        try:
-            self.save()
-        finally:
-            del own["_assigned"]
-            own.pop("_before", None)
-        compared = before.keys() & own.keys() - assigned
-        changed = {name for name in compared if before[name] != Fingerprint(own[name])}
-        self._snapshot_names |= assigned | changed
-        self._members = frozenset(name for name in compared - changed if _states_in(own[name]))
-        self._constants = {
-            name: before[name] if self._constants.get(name, before[name]) == before[name] else None
-            for name in compared - changed
-        }
-
     def _with_members(self) -> list["State"]:
-        return [self, *(member for value in vars(self).values() for member in _states_in(value))]
+        return [self, *(member for value in vars(self).values() for member in members_in(value))]
 
     def _enter(self, describe: Callable[[], Any]) -> None:
         """`run` has been called with it, or with a state that holds it."""
@@ -246,69 +216,6 @@ class State:
         self._outside = now
         return self._export()
 
-    def _export(self) -> dict[str, Any]:
-        """What was last saved, as a commit holds it. Collective."""
-        names = sorted(self._snapshot_names & vars(self).keys() - self._exported_otherwise())
-        members = {
-            name: [member._as_member() for member in _states_in(vars(self)[name])]
-            for name in sorted(self._members)
-        }
-        return {
-            "attributes": {name: vars(self)[name] for name in names},
-            "members": members,
-            "constants": {name: c.read_arrays() for name, c in self._constants.items() if c},
-        }
-
-    def _as_member(self) -> bytes:
-        """Its part in the commit of a state that holds it."""
-        self._save_and_watch()
-        self._dump(self._export(), file := io.BytesIO())
-        return file.getvalue()
-
-    def _exported_otherwise(self) -> set[str]:
-        """The attributes that `_export` stores under keys of their own."""
-        return set()
-
-    def _import(self, contents: dict[str, Any]) -> None:
-        """Make what `_export` returned the last thing saved."""
-        vars(self).update(contents["attributes"])
-        self._snapshot_names |= contents["attributes"].keys()
-        if self._rank() == 0:  # `sync` knows which of them the ranks share
-            for name, arrays in contents.get("constants", {}).items():
-                Fingerprint(vars(self).get(name)).write_arrays(arrays)
-        for name, stored in contents.get("members", {}).items():
-            for member, data in zip(_states_in(getattr(self, name)), stored, strict=True):
-                member._import(member._unpickle(io.BytesIO(data)))
-
-    def _dump(self, contents: dict[str, Any], file: BinaryIO) -> None:
-        # cloudpickle would copy the script's classes, and the copies are not the next job's own.
-        start = file.tell()
-        try:
-            self._pickle(contents, file, pickle)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            file.seek(start)
-            file.truncate()
-            self._pickle(contents, file, cloudpickle)
-
-    def _pickle(self, contents: dict[str, Any], file: BinaryIO, module: Any) -> None:
-        module.dump(contents, file, _PICKLE_PROTOCOL)
-
-    def _unpickle(self, file: BinaryIO) -> Any:
-        return pickle.load(file)
-
-    def _unpickle_on_trial(self, file: BinaryIO) -> None:
-        self._unpickle(file)
-
-    def _try_loading(self, file: BinaryIO) -> None:
-        try:
-            self._unpickle_on_trial(file)
-        except Exception as error:
-            problem = (
-                f"a value of the state pickles, but does not unpickle ({error!r}). The last commit "
-                "stands. Mend that value's class, or leave it out."
-            )
-            raise TypeError(explain("commit", problem)) from error
-
     def _check_same_names(self, committed: Iterable[str], own: Iterable[str]) -> None:
         if (theirs := sorted(committed)) != (ours := sorted(own)):
             problem = (
@@ -319,7 +226,11 @@ class State:
 
 
 class ObjectState(State):
-    """A state with an attribute for each keyword. `save` remembers them by reference."""
+    """A state with an attribute for each keyword, as in `ObjectState(epoch=0)`.
+
+    The values must pickle. `save` remembers them by reference, so `restore` alone does not undo a
+    change made in place. A keyword with the name of a method raises ValueError.
+    """
 
     def __init__(
         self,
@@ -336,12 +247,15 @@ class ObjectState(State):
         self._assign_saved()
 
     def save(self) -> None:
+        """Remember the object that each attribute refers to."""
         self._saved_state = {name: getattr(self, name) for name in self._saved_state}
 
     def restore(self) -> None:
+        """Set each attribute to its saved value."""
         self._assign_saved()
 
     def sync(self) -> None:
+        """Give every rank the saved values of rank 0."""
         if self._saved_state:
             self._saved_state = self._broadcast(self._saved_state)
             self._assign_saved()
@@ -371,9 +285,3 @@ class ObjectState(State):
         self._check_same_names(contents.get("values", ()), self._saved_state)
         super()._import(contents)
         self._saved_state = contents["values"]
-
-
-def _states_in(value: object) -> list[State]:
-    value = list(value.values()) if isinstance(value, dict) else value
-    listed = value if isinstance(value, list | tuple) else [value]
-    return [item for item in listed if isinstance(item, State)]

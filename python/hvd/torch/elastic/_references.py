@@ -21,7 +21,7 @@ _PROTOCOL = 4  # torch's default writes bytes as text
 
 
 def _reference(key: _Key, content: torch.Tensor | None, is_alias: bool) -> Any:
-    """Commits name this function, and `References.load` stands in for it."""
+    """Commits name this function, so it cannot move. `References.load` stands in for it."""
     raise pickle.UnpicklingError(f"only a TorchState that holds {key[0]!r} can load this.")
 
 
@@ -36,8 +36,8 @@ class References:
             for path, value in _within(values[name]):
                 self._objects[key := (name, *path)] = value
                 self._keys.setdefault(id(value), key)
-                if memory := _memory(value):
-                    self._keys.setdefault(memory, key)
+                if alias := _alias_key(value):
+                    self._keys.setdefault(alias, key)
 
     def dump(self, value: object, file: BinaryIO, module: Any) -> None:
         """`torch.save`, with the pickler of `module`."""
@@ -89,7 +89,7 @@ class References:
         return types.SimpleNamespace(__name__=__name__, Pickler=Pickler)
 
     def _reduce(self, value: object) -> object:
-        key = self._keys.get(id(value)) or self._keys.get(_memory(value))
+        key = self._keys.get(id(value)) or self._keys.get(_alias_key(value))
         if key is None:
             return None
         own = self._objects[key]
@@ -113,7 +113,7 @@ def _within(value: object) -> Iterator[tuple[_Key, object]]:
             yield ("sharding",), sharding
 
 
-def _memory(value: object) -> object:
+def _alias_key(value: object) -> object:
     """What a tensor shares with its aliases, such as `.data` and a state dict's entry."""
     with contextlib.suppress(RuntimeError, ValueError):  # a sparse or a lazy one has no address
         if isinstance(value, torch.Tensor) and value.data_ptr():

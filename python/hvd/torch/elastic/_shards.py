@@ -100,14 +100,14 @@ def check_none_split(tensors: Iterable[torch.Tensor]) -> None:
 def outside(values: Sequence[object]) -> dict[int, tuple[str, object]]:
     """The trainable shards and the sliced optimizer state that are in none of `values`."""
     modules = [value for value in values if isinstance(value, torch.nn.Module)]
-    held = {_memory(t) for module in modules for t in _tensors_in(module) if placement_of(t)}
+    held = {_storage_id(t) for module in modules for t in _tensors_in(module) if placement_of(t)}
     found: dict[int, tuple[str, object]] = {}
     for tensor, placement in all_shards():
         if isinstance(tensor, torch.nn.Parameter):
             kind, trains = "a parallel layer's weight", tensor.requires_grad
         else:
             kind, trains = "a sharded table", placement.group.siblings is Siblings.NONE
-        if trains and not tensor.is_inference() and _memory(tensor) not in held:
+        if trains and not tensor.is_inference() and _storage_id(tensor) not in held:
             found[_number(tensor)] = f"{kind} of shape {placement.shape}", tensor._version
     kept = [sharding_of(value) for value in values if isinstance(value, torch.optim.Optimizer)]
     for optimizer in sharded_optimizers():
@@ -132,7 +132,7 @@ def _number(value: object) -> int:
     return int(_numbers.setdefault(value, next(_counter)))
 
 
-def _memory(shard: torch.Tensor) -> object:
+def _storage_id(shard: torch.Tensor) -> object:
     return shard.untyped_storage()._cdata
 
 

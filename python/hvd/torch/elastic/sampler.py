@@ -12,10 +12,10 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(Sampler[int]):
-    """Like DistributedSampler, but it leaves out the samples that `record_batch` has counted.
+    """Like `DistributedSampler`, but it leaves out the samples that `record_batch` has counted.
 
-    Put it in the TorchState, and call `set_epoch` at the end of each epoch. What is left is padded,
-    from its own start, to a multiple of the number of ranks.
+    Put it in the `TorchState`, and call `set_epoch` at the end of each epoch. What is left is
+    padded, from its own start, to a multiple of the number of ranks.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -33,19 +33,21 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Count one more batch on every rank as processed."""
+        """Count one more batch of `batch_size` on each rank as processed. `batch_idx` is unused."""
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
+        """Return the epoch, and how many of its samples all ranks have processed."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Go on from what `state_dict` returned, with the present number of ranks."""
         self.epoch = state_dict["epoch"]
         self.processed_num = state_dict["processed_num"]
         self.reset()
 
     def reset(self) -> None:
-        """Share out the rest of the epoch among the ranks that there are now."""
+        """Share out the rest of the epoch among the present ranks."""
         self.num_replicas, self.rank = _runtime.size(), _runtime.rank()
         order = list(range(len(self.dataset)))
         if self.shuffle:

@@ -1,4 +1,7 @@
-"""TorchState, and the handlers that save, restore and broadcast its values in place."""
+"""TorchState, and the handlers that save, restore and broadcast its values in place.
+
+Horovod has both in this module, and pickled states name them here.
+"""
 
 import copy
 import functools
@@ -35,7 +38,11 @@ __all__ = [
 
 
 class StateHandler:
-    """Looks after one value of a TorchState. A commit holds its attributes other than `value`."""
+    """Saves, restores and syncs one value of a `TorchState`. See `set_handler_registry`.
+
+    A commit holds the handler's attributes other than `value`, which must pickle. When a job
+    resumes, they are put back and then `restore` is called.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -66,24 +73,29 @@ class _StateDictHandler(StateHandler):
         self.snapshot = copy.deepcopy(value.state_dict())
 
     def save(self) -> None:
+        """Copy the value's state dict."""
         self.snapshot = copy.deepcopy(self.value.state_dict())
 
     def restore(self) -> None:
+        """Load the saved state dict."""
         # An optimizer adopts the tensors that it is given, and would go on to change the snapshot.
         self.value.load_state_dict(copy.deepcopy(self.snapshot))
 
     def sync(self) -> None:
+        """Load rank 0's state dict."""
         own = self.value.state_dict()
         self.value.load_state_dict(broadcast_onto(first_gpu(tree_flatten(own)[0]), own, 0))
 
 
 class ModelStateHandler(_StateDictHandler):
-    """For a Module."""
+    """The handler of a `torch.nn.Module`."""
 
     def restore(self) -> None:
+        """Load the saved state dict."""
         self.value.load_state_dict(self.snapshot)
 
     def sync(self) -> None:
+        """Broadcast rank 0's parameters, buffers and extra state."""
         entries = self.value.state_dict()
         # What `get_extra_state` returns need not be a tensor, nor the module's own.
         extras = {key: entries.pop(key) for key in list(entries) if key.endswith("_extra_state")}
@@ -94,14 +106,15 @@ class ModelStateHandler(_StateDictHandler):
 
 
 class OptimizerStateHandler(_StateDictHandler):
-    """For an Optimizer."""
+    """The handler of a `torch.optim.Optimizer`."""
 
     def sync(self) -> None:
+        """Broadcast rank 0's optimizer state."""
         broadcast_optimizer_state(self.value, root_rank=0)
 
 
 class SamplerStateHandler(_StateDictHandler):
-    """For an ElasticSampler."""
+    """The handler of an `ElasticSampler`."""
 
 
 _Registry = list[tuple[type, type[StateHandler]]]
@@ -114,7 +127,7 @@ _registry: _Registry = [
 
 
 def get_handler_registry() -> _Registry:
-    """Pairs of a type and its handler class. A value gets the first that fits."""
+    """Return the pairs of a type and its handler class. A value gets the first that fits."""
     return _registry
 
 
@@ -133,25 +146,41 @@ def _handler_for(value: Any) -> StateHandler | None:
 
 
 class TorchState(ObjectState):
-    """An ObjectState in which values with a handler or a `state_dict` are restored in place."""
+    """An elastic state for PyTorch, with an attribute for `model`, `optimizer` and each keyword.
+
+    A value that has a handler, or `state_dict` and `load_state_dict`, is restored in place. Any
+    other is replaced, so read it through the state. It must pickle, and its references to values of
+    the first kind, or to their parameters, stay references. Tensors that were on a GPU are loaded
+    onto the model's GPU, or else the current one.
+
+    The schedulers of its optimizers, and any `GradScaler`, are committed and restored too if they
+    exist when `run` is called. That includes a scheduler's settings.
+
+    A commit gathers parallel layers, sharded tables and sharded optimizer state, so that any number
+    of ranks can resume. It raises ValueError if one of those trains outside the state, or if a
+    value that is not a module holds copies of shards, such as an average of the weights.
+    """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, StateHandler] = {}
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
     def save(self) -> None:
+        """Take a snapshot of every value, in memory."""
         for handler in self._handlers.values():
             handler.save()
         self._followers.save()
         super().save()
 
     def restore(self) -> None:
+        """Return every value to its snapshot."""
         for handler in self._handlers.values():
             handler.restore()
         self._followers.restore()
         super().restore()
 
     def sync(self) -> None:
+        """Give every rank the values of rank 0."""
         with _collectives.all_or_none("sync"):
             if all_shards():
                 others = [h for h in self._handlers.values() if type(h) is _StateDictHandler]

@@ -1,17 +1,24 @@
-"""The learning curve, from which all of `fit`'s decisions follow."""
+"""The learning curve, from which all of `fit`'s decisions follow.
+
+Users' pickles name `EpochResult` here, and `torch.load` trusts classes by name, so it cannot move.
+"""
 
 import math
 from typing import NamedTuple
 
 
 class EpochResult(NamedTuple):
-    """A point of the learning curve. The validation losses are None if the epoch had none."""
+    """A point of the learning curve that `fit` returns.
+
+    `validation_loss` and `smoothed_loss` are None if the epoch was not validated. `learning_rate`
+    is that of the first parameter group as the epoch began.
+    """
 
     epoch: int
     training_loss: float
     validation_loss: float | None
     smoothed_loss: float | None
-    learning_rate: float | None  # of the first parameter group, as the epoch began
+    learning_rate: float | None
 
 
 class History:

@@ -53,8 +53,13 @@ def save_checkpoint(
 ) -> None:
     """Replace the checkpoint in the folder `path`, all at once. Every rank must call this.
 
-    It holds the model, the optimizer, the random state and `state`: tensors, arrays, numbers and
-    strings, in lists, tuples and dictionaries. What differs between ranks is saved for each.
+    All ranks must share the folder. Other files in it are left alone. The checkpoint holds the
+    model, the optimizer, the random state and `state`: tensors, NumPy arrays and scalars, numbers,
+    strings, bytes and None, in lists, tuples and dictionaries. What differs between ranks is saved
+    for each, and a rank that passes no `state` will load rank 0's.
+
+    Any other value in `state`, or a failure to write, raises `CheckpointError` on every rank and
+    leaves the previous checkpoint.
     """
     save("save_checkpoint", path, model, optimizer, state)
 
@@ -67,12 +72,21 @@ def load_checkpoint(
     weights: str = "last",
     saved_by: int | None = None,
 ) -> Any:
-    """Fill `model` and `optimizer` from a checkpoint, and return its `state`. On every rank.
+    """Fill `model` and `optimizer` from a checkpoint, and return its `state`, on the host.
 
-    Any number of ranks may load it. With an optimizer and as many ranks as saved, the random state
-    is restored too. In a checkpoint of `fit`, `weights` may also be "best" or "average". Of what
-    differed between ranks, each gets its own, or that of the rank `saved_by`.
-    After a CheckpointError, nothing has changed.
+    Every rank must call this, but there may be any number. With an optimizer and as many ranks as
+    saved, each rank's random state of Python, NumPy and torch is restored too.
+
+    - `optimizer`: a plain, distributed or sharded one loads what any of these saved. Parameter
+      groups that were added in training are added again.
+    - `weights`: in a checkpoint of `fit`, `"last"`, `"best"` or `"average"`. The average has its
+      own BatchNorm statistics once `fit` has returned, and until then the last epoch's.
+    - `saved_by`: the rank whose values to take where the ranks differed. By default each takes its
+      own.
+
+    Lazy modules and load hooks work as in `load_state_dict`, and another dtype is converted. A
+    missing or damaged file, a newer version, other names, shapes or optimizer groups, or a model on
+    the meta device raises `CheckpointError` on every rank, and nothing has changed.
     """
     return load("load_checkpoint", path, model, optimizer, weights=weights, saved_by=saved_by).state
 

@@ -1,4 +1,4 @@
-"""How saving and loading fail."""
+"""How saving and loading fail. Users' pickles name `CheckpointError` here, so it cannot move."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

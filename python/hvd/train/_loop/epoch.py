@@ -42,14 +42,23 @@ def one_epoch(
 ) -> float:
     """Train on every rank's own `batches`, and return the mean loss over all their examples.
 
-    `loss_fn(model, batch)` returns (mean loss, example count). Each step equals that of one process
-    on the joined batch: one batch from each of `devices` on each rank, `accumulate` times over.
-    Ranks may have any numbers of batches, of any sizes. All start from rank 0's optimizer and the
-    parameters that it trains. The model's other parameters must be alike.
+    Ranks may have any number of batches, of any sizes, or none. Each step equals that of one
+    process on the joined batch: one batch from each device of each rank, `accumulate` times over.
+    The epoch's last step may have fewer. The result is the same on all ranks, and NaN if there
+    were no examples.
 
-    `optimizer` is a plain one or a DistributedOptimizer. Its rates are multiplied by
-    `learning_rate_factor` for this epoch alone. At the end every rank calls
-    `callback(epoch, loss)`, and rank 0 writes a line to `logger`.
+    - `optimizer`: a plain one is reduced at the step, and skips a parameter that no rank used. A
+      `DistributedOptimizer` is reduced during backward, and counts a missing gradient as zeros.
+    - `loss_fn(model, batch)`: returns `(mean loss, example count)`. A count of 0 adds no gradient.
+    - `learning_rate_factor`: multiplies the rates of all groups and tables, for this epoch alone.
+    - `devices`: run a replica on each, and move batches there. `"cpu"` may be listed repeatedly.
+    - `callback`: called on every rank at the end, with `(epoch, loss)`.
+    - `logger`: rank 0 writes the loss and the examples per second to it.
+
+    All ranks start from rank 0's optimizer, the parameters that it trains, and the buffers. Other
+    parameters are never overwritten: if they differ between ranks, it raises ValueError. At the
+    end, all get the buffers of the first device of the rank that saw the most examples, and the
+    modules' train and eval modes are put back.
     """
     operation = "one_epoch"
     with all_or_none(operation):
@@ -72,7 +81,11 @@ def validation_one_epoch(
     callback: Callback | None = None,
     logger: logging.Logger | None = None,
 ) -> float:
-    """The mean loss over all ranks' examples, in eval mode. The arguments are `one_epoch`'s."""
+    """Return the mean loss over all ranks' examples, in eval mode and without gradients.
+
+    The arguments are `one_epoch`'s. To average another metric, such as accuracy, return it from
+    `loss_fn`. It raises ValueError if the ranks' parameters differ.
+    """
     operation = "validation_one_epoch"
     with all_or_none(operation):
         check_reporting(operation, callback, logger)
@@ -82,7 +95,12 @@ def validation_one_epoch(
 
 
 def standing_in() -> bool:
-    """Within a loss function: whether this is a dummy batch, which metrics should leave out."""
+    """Within a `loss_fn`, return whether the batch is a dummy, which metrics should leave out.
+
+    If the model has `SyncBatchNorm` or sharded tables, a rank that has run out of batches still
+    takes part in their collectives. It uses a copy of its first batch, or of another rank's, which
+    must then pickle. The dummy changes no gradient, row or statistic.
+    """
     return _join_context.current.absent
 
 

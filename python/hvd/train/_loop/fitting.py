@@ -54,17 +54,42 @@ def fit(
 ) -> list[EpochResult]:
     """Train for up to `epochs` epochs or `max_steps` steps, and return the learning curve.
 
-    It starts from rank 0's model and optimizer, or from `checkpoint` if that folder holds one. It
-    saves there after every epoch, at `max_steps`, as often as `save_every_steps` and
-    `save_every_minutes` say, and at SIGTERM, of which all ranks then die. `keep_last` keeps so many
-    checkpoints, in subfolders.
+    Every rank calls it, with its own batches. All start from rank 0's model and optimizer, or from
+    `checkpoint` if that folder holds one. `loss_fn`, `accumulate`, `devices` and `logger` are as in
+    `one_epoch`.
 
-    Training stops early after `patience` validations without a new lowest loss, when a
-    `schedule(epoch, loss)` gives 0, or when `callback(result)` returns True on some rank. The model
-    ends with its best weights if `keep_best`, or with their mean over the epochs since
-    `average_from`; given both, with whichever validates better.
+    - `batches`, `validation_batches`: a `DataLoader`, a list, or a function from the epoch to its
+      batches. `set_epoch` is called on every sampler and data set within. On resuming, a function
+      may be called again for an earlier epoch, to give its loader's generators their state.
+    - `epochs`, `max_steps`: pass either or both. They count from the start of the run, across
+      resumes, and steps are the optimizer's. An epoch that `max_steps` cuts short is saved first.
+      It is then validated, ends the curve and counts for `keep_best` and `average_from`, but
+      `callback` and a scheduler that steps by epoch wait for the call that finishes it.
+    - `validate_every`: validate the epochs whose number, from 0, is a multiple of this.
+    - `smoothing`: the weight of the newest validation loss in the smoothed loss, which `schedule`,
+      `patience` and `keep_best` use.
+    - `schedule`: a torch scheduler, `ReduceLROnPlateau` included. Or a function of `(epoch,
+      smoothed loss or None)` that returns the epoch's `learning_rate_factor`; 0 stops training.
+    - `schedule_every`: whether a torch scheduler steps after each `"epoch"` or each `"step"`.
+    - `patience`: stop after this many validations in a row without a new lowest loss.
+    - `keep_best`: end with the weights that had the lowest loss.
+    - `average_from`: end with the mean of the weights after this epoch and each later one, with
+      BatchNorm's statistics measured again. With `keep_best`, whichever validates better is kept.
+    - `checkpoint`: a folder to resume from. It is saved after every epoch, at `max_steps`, and at
+      SIGTERM, of which the ranks then die. SIGTERM is left alone outside the main thread, or if the
+      script ignores it. `worker_init_fn` is wrapped meanwhile, so that workers outlast the signal.
+    - `save_every_steps`: also save after each step whose number is a multiple of this.
+    - `save_every_minutes`: also save after the first step that comes this long after the last save.
+    - `keep_last`: keep this many checkpoints, the newest included, in subfolders named by step.
+    - `callback`: called on every rank with each finished epoch's `EpochResult`. Then all ranks get
+      rank 0's trained parameters, buffers and optimizer. If it returns True on any rank, `fit`
+      saves and returns. The checkpoint has the parameter groups that it added, and what it froze,
+      thawed or put in eval mode.
+    - `progress`: show a bar on rank 0's standard error.
 
-    docs/training.md describes every argument.
+    It raises `CheckpointError` if the checkpoint is of another model, optimizer or kind of
+    scheduler, or if `fit` did not write it, and ValueError if the batches end before the saved
+    place.
     """
     with all_or_none("fit") as same:
         check_optimizer("fit", optimizer)

@@ -29,7 +29,7 @@ class MirrorManager:
 
     @property
     def nbytes(self) -> int:
-        """The size of the mirrors that it holds."""
+        """The total size of its mirrors, in bytes."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
     def close(self) -> None:

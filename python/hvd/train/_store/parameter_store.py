@@ -32,11 +32,14 @@ class ParameterStore:
         self._mirrors: dict[Tensor, Mirrors] = {}
 
     def get_manager(self) -> MirrorManager:
-        """The owner of the mirrors' memory."""
+        """Return the `MirrorManager` that owns the mirrors' memory."""
         return self._manager
 
     def set_parameter_server(self, server: ParameterServer, devices: Iterable[Device]) -> None:
-        """Train on `devices` through `server`. Mirrors on other devices are synced, then freed."""
+        """Train on `devices` through `server`. Mirrors on other devices are synced, then freed.
+
+        Several mirrors on the CPU are named `"cpu:0"`, `"cpu:1"` and so on.
+        """
         operation = "set_parameter_server"
         self._check_open(operation)
         if not isinstance(server, ParameterServer):
@@ -60,7 +63,8 @@ class ParameterStore:
     def get_value(self, parameter: Tensor | None, device: Device, training: bool) -> Tensor | None:
         """The mirror of `parameter` on `device`, which is made on first use. None gives None.
 
-        A copy gathers gradients if `training` is true and the parameter is trainable.
+        It is refreshed if the parameter has been written since. A copy gathers gradients if
+        `training` is true and the parameter is trainable.
         """
         name = self._known("get_value", device)
         if parameter is None:
@@ -71,7 +75,10 @@ class ParameterStore:
         return self._value(parameter, name, training)
 
     def call(self, module: nn.Module, device: Device, /, *args: Any, **kwargs: Any) -> Any:
-        """`module(*args, **kwargs)`, on the mirrors that its parameters and buffers have there."""
+        """Run `module(*args, **kwargs)` on the mirrors on `device`.
+
+        The arguments are neither moved nor cast.
+        """
         name = self._known("call", device)
         buffers = dict(module.named_buffers())
         given = {
@@ -109,7 +116,8 @@ class ParameterStore:
     def sync(self) -> None:
         """Give each parameter and all its mirrors the latest value, wherever it was written.
 
-        If several were written, the parameter itself wins, and otherwise the earliest device.
+        If several were written, the parameter itself wins, and otherwise the earliest device. A
+        write to a mirror's `.data` goes unnoticed, so follow that with `adopt_mirrors`.
         """
         self._check_open("sync")
         for mirrors in self._mirrors.values():

@@ -22,7 +22,7 @@ _NAME: Final = "parameter_server"
 
 
 class ParameterServer(abc.ABC):
-    """What `ParameterStore.update_all_parameters` calls."""
+    """Turns the gradients of a `ParameterStore` into a step. Subclasses define `update`."""
 
     @abc.abstractmethod
     def update(self, mirrors: int) -> None:
@@ -45,12 +45,16 @@ class _OptimizingServer(ParameterServer):
 
 
 class LocalParameterServer(_OptimizingServer):
-    """Combines the mirrors' gradients by `op`, and steps `optimizer` once. It needs no `init`."""
+    """Combines the gradients of this process's mirrors, and steps `optimizer`. It needs no `init`.
+
+    Like the other servers, it takes a plain optimizer, and `op=hvd.Average` or `op=hvd.Sum`.
+    """
 
     def __init__(self, optimizer: Optimizer, *, op: int = ops.Average) -> None:
         super().__init__(optimizer, op)
 
     def update(self, mirrors: int) -> None:
+        """Step on the gradients of this many devices, and clear them."""
         if self.op == ops.Average:
             scale_gradients(self.optimizer, 1 / mirrors)
         self.optimizer.step()
@@ -61,8 +65,8 @@ class AllreduceParameterServer(_OptimizingServer):
     """Combines the gradients of all ranks' mirrors by `op`, and steps `optimizer` on every rank.
 
     A gradient that some ranks lack counts there as zeros. One that all lack stays None. A shard
-    of a parallel layer is combined only with its replicas. The first update raises unless the ranks
-    start alike.
+    of a parallel layer is combined only with its replicas. The first update raises ValueError
+    unless the ranks have the same weights and optimizer state.
     """
 
     _alike_in: str | None = None  # the world whose ranks have been compared
@@ -79,6 +83,7 @@ class AllreduceParameterServer(_OptimizingServer):
         self.process_set = process_set
 
     def update(self, mirrors: int) -> None:
+        """Reduce the gradients over the ranks, step, and clear them. Every rank must call it."""
         params = list(dict.fromkeys(parameters_of(self.optimizer)))
         self._check_alike(params)
         found = routes(params, self.op, self.process_set)
@@ -144,7 +149,7 @@ class AllreduceParameterServer(_OptimizingServer):
 
 
 class ShardedParameterServer(AllreduceParameterServer):
-    """As AllreduceParameterServer, but each of n ranks keeps and steps 1/n of the optimizer state.
+    """An `AllreduceParameterServer` in which each of n ranks keeps 1/n of the optimizer state.
 
     A reducescatter of the gradients and an allgather of the parameters move the same bytes as one
     allreduce. The optimizer must update each element on its own.
@@ -161,7 +166,7 @@ class ShardedParameterServer(AllreduceParameterServer):
         self._sharding = _sharding.shard(type(self).__name__, optimizer, process_set)
 
     def consolidate_state_dict(self) -> None:
-        """On every rank: make the state whole, for `optimizer.state_dict()`, until next update."""
+        """Make the state whole until the next update, for `state_dict()`. Call it on every rank."""
         self._sharding.consolidate(self.optimizer)
 
     def _steps_slices(self) -> bool:

@@ -395,3 +395,79 @@ def test_the_loss_refuses_gathered_logits(on_ranks):
         return parallel.vocab_parallel_cross_entropy(torch.zeros(2, 4), target).exp().item()
 
     assert on_ranks(2, run) == pytest.approx([8, 8])
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+def test_parts_that_nearly_agree_are_summed_behind_a_compiled_graph(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(4, 8, bias=False), nn.PReLU(), nn.Linear(8, 2)).double()
+        plain[0].weight.data[4:] = 1.001 * plain[0].weight[:4]
+        plain[2].weight.data[:, 4:] = plain[2].weight[:, :4]
+        model = parallelize(copy.deepcopy(plain), {"0": ColumnSplit(False), "2": RowSplit(True)})
+        plain(randn(5, 4)).sum().backward()
+        model[2](compiled(lambda h: model[1](h))(model[0](randn(5, 4)))).sum().backward()
+        assert_same_gradients(model, plain)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+@pytest.mark.parametrize("takes_split", [False, True])
+def test_a_compiled_graph_may_feed_a_column_layer_and_its_split_output(on_ranks, takes_split):
+    """As in latent attention, where one projection gives a latent and a key for all heads."""
+
+    def output(block, x, wrap):
+        def project(x, queries):
+            latent, key = block.side(x).split(3, -1)
+            return block.norm(latent), key.cos(), None if queries is None else queries.sin()
+
+        queries = block.up(x)
+        latent, key, rotated = wrap(project)(block.before(x), queries if takes_split else None)
+        heads = block.up(latent) * (rotated if takes_split else queries)
+        return block.down((heads.unflatten(-1, (-1, 3)) * key[:, None]).flatten(1))
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(None).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        output(plain, randn(5, 3), lambda function: function).sin().sum().backward()
+        output(model, randn(5, 3), compiled).sin().sum().backward()
+        assert_same_gradients(model, plain)
+
+    on_ranks(2, run)
+
+
+def test_a_function_may_take_a_members_own_slice_or_sum_by_itself(on_ranks):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, heads, scale, sums):
+            ctx.save_for_backward(heads, scale)
+            ctx.sums = sums
+            return heads * scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            heads, scale = ctx.saved_tensors
+            own = (grad * heads).sum_to_size(scale.shape)
+            return grad * scale, hvd.allreduce(own, op=hvd.Sum) if ctx.sums else own, None
+
+    def way(block, heads, x, key):
+        placement = parallel.placement_of(block.up.weight)
+        first = placement.ranges[0].start // 3 if placement else 0
+        heads = Scale.apply(heads, block.side.weight.exp()[first : first + heads.shape[1]], False)
+        return Scale.apply(heads, block.norm.weight.cos(), placement is not None)
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(way).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        for each in model, plain:
+            each(randn(5, 3)).sin().sum().backward()
+        assert_same_gradients(model, plain)
+
+    on_ranks(3, run)

@@ -8,10 +8,13 @@ The sum comes as late as it can, since a member may have used only its own slice
 the way there, the parts may meet a whole gradient, which must count once. So among nodes that are
 computed from whole tensors alone, a part travels multiplied by the group's size, and the members
 take the mean. To end the walk early, a column layer marks its input's ancestors as whole.
+
+A Python function, such as a compiled graph, is one node that may compute both split and whole
+outputs. `_Walk` says how its gradients are told apart.
 """
 
 import enum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -28,6 +31,10 @@ from hvd.torch._sharding import Group, placement_of
 # In a node's metadata.
 _ROLE = "hvd.role"
 _SHARED = "hvd.shared"  # with an output's number, if it is known of that one alone
+_REACHED = "hvd.reached"  # with the number of an output that acts on a split activation
+
+# As a part of a gradient's norm. Less could take bfloat16's rounding for a difference.
+_TOLERANCE = 0.02
 
 
 class _Role(enum.Enum):
@@ -66,30 +73,72 @@ def _mark_shared(copy: Tensor) -> None:
             stack += node.next_functions
 
 
+class _Walk:
+    """The way back from one split activation, and the Python functions on it that pass on parts.
+
+    A compiled graph sums nothing itself. So if each of its outputs is known to get either a part or
+    a whole gradient, dividing the whole ones among the members leaves only parts. Otherwise, and
+    behind a function of the user's, the members take a gradient on which they agree to be whole.
+    """
+
+    def __init__(self, group: Group, label: str) -> None:
+        self.group, self.label = group, label
+        # Their metadata, since a node's hook that held the node would never be freed.
+        self._functions: list[tuple[dict[object, Any], int]] = []
+
+    def add_function(self, node: Any) -> None:
+        outputs = len(getattr(node, "_input_metadata", ())) if _is_compiled(node) else 0
+        self._functions.append((node.metadata, outputs))
+        if outputs > 1:
+            node.register_prehook(partial(self._divided, node.metadata))
+
+    @cached_property
+    def has_only_parts(self) -> bool:
+        """Asked in backward, when all later layers have left their marks."""
+        return all(
+            outputs
+            and all(((_SHARED, i) in marks) ^ ((_REACHED, i) in marks) for i in range(outputs))
+            for marks, outputs in self._functions
+        )
+
+    def _divided(self, marks: dict[object, Any], grads: Any) -> tuple[Tensor | None, ...] | None:
+        if not self.has_only_parts:
+            return None
+        return tuple(
+            grad / self.group.size if grad is not None and (_SHARED, output) in marks else grad
+            for output, grad in enumerate(grads)
+        )
+
+
 def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
     """An alias of `split`, through which whole tensors get their whole gradients."""
     if group.size == 1 or not (split.requires_grad and torch.is_grad_enabled()):
         return split
-    alias = split.view_as(split)
+    alias, walk = split.view_as(split), _Walk(group, label)
     start, params = alias.grad_fn, []
-    # With each node, whether it lies behind a Python function, such as a compiled graph. That may
-    # also have computed with whole tensors alone, or sum its gradients itself.
-    stack: list[tuple[Any, bool]] = [(start, False)]
+    stack: list[tuple[Any, bool]] = [(start, False)]  # with whether it lies behind a function
     while stack:
-        node, is_doubtful = stack[-1]
-        is_doubtful |= isinstance(node, BackwardCFunction)
+        node, is_behind = stack[-1]
+        is_function = isinstance(node, BackwardCFunction)
+        is_behind |= is_function
         sources = node.next_functions
         roles = {edge: _role(*source) for edge, source in enumerate(sources) if source[0]}
-        if unseen := [(sources[edge][0], is_doubtful) for edge in roles if roles[edge] is None]:
+        if unseen := [(sources[edge][0], is_behind) for edge in roles if roles[edge] is None]:
             stack += unseen
             continue
         stack.pop()
         if _ROLE in node.metadata:  # it was reached by two ways
             continue
-        is_part = is_doubtful or node is start or _Role.PART in roles.values()
+        may_sum = is_function and not _is_compiled(node)
+        is_part = may_sum or node is start or _Role.PART in roles.values()
         node.metadata[_ROLE] = own = _Role.PART if is_part else _Role.MEAN
+        if is_function and is_part:
+            walk.add_function(node)
+        for edge, (source, output) in enumerate(sources):
+            if isinstance(source, BackwardCFunction) and roles[edge] is _Role.PART:
+                source.metadata[_REACHED, output] = True
         if edges := {edge: role for edge, role in roles.items() if role is not own}:
-            node.register_hook(partial(_converted, group, label, own, edges, is_doubtful))
+            node.register_hook(partial(_converted, walk, own, edges, is_behind and is_part))
             params += [getattr(sources[edge][0], "variable", None) for edge in edges]
         if hasattr(node, "run_function"):  # a reentrant checkpoint, which has no graph yet
             node.run_function = partial(_recomputed, node.run_function, group, label)
@@ -97,6 +146,10 @@ def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
         if isinstance(param, nn.Parameter) and not placement_of(param):
             agreement.note_parameter(group, label, number, param)
     return alias
+
+
+def _is_compiled(node: object) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def _recomputed(function: Any, group: Group, label: str, *args: Any) -> tuple[Any, ...]:
@@ -118,36 +171,38 @@ def _role(node: Any, output: int) -> _Role | None:
 
 
 def _converted(
-    group: Group,
-    label: str,
-    own: _Role,
-    edges: dict[int, _Role | None],
-    is_doubtful: bool,
-    grads: Any,
-    _: Any,
+    walk: _Walk, own: _Role, edges: dict[int, _Role | None], is_behind: bool, grads: Any, _: Any
 ) -> tuple[Tensor | None, ...]:
     """The gradients that leave a node, each as its edge's other end expects it."""
-    results = list(grads)
+    group, results = walk.group, list(grads)
+    may_be_whole = is_behind and not walk.has_only_parts
     for edge, wanted in edges.items():
-        if (grad := grads[edge]) is None:
+        if (grad := grads[edge]) is None or (may_be_whole and _is_alike(group, grad.detach())):
             continue
-        if wanted is _Role.MEAN and not is_doubtful:
+        if wanted is _Role.MEAN:
             results[edge] = grad * group.size
             continue
         total = collective(_collectives.allreduce, group, grad.detach(), op=ops.Sum)
-        if is_doubtful and _is_alike(group, grad.detach(), total):
-            continue
         if torch.is_grad_enabled():
             problem = (
                 f"a whole tensor of shape {tuple(grad.shape)} acts on this layer's split input, "
                 "where it has no second derivative. Drop create_graph, or gather that input."
             )
-            raise RuntimeError(explain(label, problem))
+            raise RuntimeError(explain(walk.label, problem))
         results[edge] = total if own is _Role.PART else total / group.size
     return tuple(results)
 
 
-def _is_alike(group: Group, grad: Tensor, total: Tensor) -> bool:
-    """Whether the members' gradients are equal but for rounding, as whole ones are."""
-    differs = torch.dist(grad, total / group.size) > 0.02 * grad.norm()
-    return not collective(_collectives.allreduce, group, int(differs), op=ops.Max)
+def _is_alike(group: Group, grad: Tensor) -> bool:
+    """Whether the members' gradients are equal but for rounding. Cost: up to three allreduces."""
+
+    def greatest(*values: int) -> Any:
+        own = torch.tensor(values, device="cpu")
+        return collective(_collectives.allreduce, group, own, op=ops.Max).tolist()
+
+    most, negated_least = greatest(grad.numel(), -grad.numel())
+    if most != -negated_least:  # each member has taken its own slice
+        return False
+    mean = collective(_collectives.allreduce, group, grad.flatten())
+    (differs,) = greatest(int(torch.dist(grad.flatten(), mean) > _TOLERANCE * grad.norm()))
+    return not differs

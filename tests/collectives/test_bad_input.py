@@ -142,6 +142,18 @@ def test_local_mistakes(on_ranks):
     on_ranks(3, body)
 
 
+def test_a_mask_is_not_lost_in_silence(on_ranks):
+    def body():
+        with_a_gap = np.ma.array([1.0, 1e20], mask=[False, True])
+        for call in hvd.allreduce, hvd.allreduce_, hvd.allgather, lambda x: hvd.broadcast(x, 0):
+            with pytest.raises(ValueError, match=r"1 masked elements.* Pass array\.filled"):
+                call(with_a_gap)
+        whole = np.ma.array([1.0, 2.0], mask=False)
+        assert hvd.allreduce(whole, op=hvd.Sum).tolist() == (3 * whole).tolist()
+
+    on_ranks(3, body)
+
+
 def test_a_pending_name_is_refused_and_the_first_request_stays_valid(on_ranks):
     def body():
         if hvd.rank() == 0:

@@ -34,6 +34,12 @@ class NumPyAdapter:
                 "dtype, or use broadcast_object or allgather_object."
             )
             raise ValueError(explain(operation, problem))
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
+            problem = (
+                f"the array has {np.ma.count_masked(value)} masked elements, and its mask would be "
+                "lost. Pass array.filled(value), or use broadcast_object or allgather_object."
+            )
+            raise ValueError(explain(operation, problem))
         if flags.c_contiguous and flags.aligned and dtype.isnative:
             return value
         return np.array(value, dtype=dtype.newbyteorder("="), order="C")

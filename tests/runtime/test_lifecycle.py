@@ -190,6 +190,18 @@ def test_a_daemon_thread_may_be_waiting_at_the_exit(launch):
     assert launch(2, source).returncode == 0
 
 
+@pytest.mark.parametrize(("setting", "probes"), [("auto", 1), ("off", 0)])
+def test_init_looks_for_the_cuda_driver_unless_gpus_are_off(launch, setting, probes):
+    source = """
+        from unittest import mock
+        import hvd
+        with mock.patch("hvd._arrays.gpu._driver_version", return_value=None) as look:
+            hvd.init()
+        print(look.call_count)
+    """
+    assert launch(None, source, env={"HVD_GPU": setting}).stdout.split() == [str(probes)]
+
+
 def test_join_loads_no_front_end(launch):
     script = """
         import sys, torch, hvd

@@ -51,6 +51,7 @@ class _RegisterWhenRead:
 def _is_available() -> bool:
     import torch
 
+    # torch's own comparison puts 2.7.0a0, which NVIDIA's containers ship, before 2.7.
     def release(version: str) -> list[int]:
         return [int(number) for number in version.split(".")[:2]]
 

@@ -1,6 +1,17 @@
-"""Collectives on NumPy arrays, torch tensors and numbers, with Horovod's names and meanings.
+"""Collectives with Horovod's names and meanings, on NumPy, CuPy and torch arrays and on numbers.
 
-Importing this starts no MPI and imports no framework.
+Each returns the kind of value that it was given. Importing this starts no MPI and imports no
+framework. These arguments mean the same in every call:
+
+- `name` pairs a call with those of the other ranks, in any order and from any thread. Unnamed calls
+  pair up by their order. A name cannot be used again while its call is pending.
+- `process_set` is the `ProcessSet` whose members take part. A root or a peer is always given by its
+  global rank.
+- `out` is an array of the result's shape, dtype and device, which is filled and returned. If it
+  does not fit, the call fails on every rank. It may overlap the input. That costs a copy of the
+  input, unless this rank's rows of an allgather or a reducescatter stay where they are.
+
+`hvd.__version__` is hvd's version, and `horovod.__version__` the level of Horovod's API.
 """
 
 from hvd import _moved, elastic  # noqa: F401 (the first opens old pickles)

@@ -62,7 +62,15 @@ class BF16Compressor(_CastingCompressor):
 
 
 class Compression:
-    """The compressors, by Horovod's names."""
+    """The values of `compression=`, which narrows floating-point tensors while they travel.
+
+    - `Compression.none` sends them as they are.
+    - `Compression.fp16` sends float16, in which values beyond 65,504 become infinite.
+    - `Compression.bf16` sends bfloat16, which keeps float32's range. NumPy lacks that dtype.
+
+    The result has the input's dtype. Any other object serves too, if it has `compress(tensor)`,
+    which returns a tensor and a context, and `decompress(tensor, context)`.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

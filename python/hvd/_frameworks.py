@@ -12,7 +12,7 @@ Part = Literal[
     "adapter",  # ADAPTER, the `_arrays.Adapter` for its arrays
     "front end",  # DistributedOptimizer
     "variables",  # as `_collectives.variables.Variables` describes
-    "gradients",  # after_join(), if it keeps gradients in flight between calls
+    "gradients",  # around_join(run), if it keeps gradients in flight between calls
     "keras backend",  # what `_keras` needs to run on it
 ]
 

@@ -1,8 +1,13 @@
 """The migration of pickles, which name the module where a class or function lay at their release.
 
 Users unpickle their own files, so there is no `find_class` to override. The import system is the
-only hook, and it asks here last. Classes that `torch.load` may be told to trust must not move at
-all, since it compares their names: those modules are listed in docs/architecture.md.
+only hook, and it asks here last.
+
+Classes that `torch.load` may be told to trust must not move at all, since it compares their names.
+Under `hvd`, they lie in `_process_set`, `_sparse`, `_compression`, `torch._group`,
+`torch._placement`, `torch._sharding`, `torch.elastic._references`, `_keras.progress`,
+`train._history` and `train._checkpoint.errors`, and are the layers, styles, hooks and tables of
+`parallel`.
 """
 
 import importlib
@@ -11,7 +16,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# For each module that stored files name, the one that has its names now.
+# For each module that stored files name, the one that has its names.
 _MOVED = {
     "hvd._allreduce": "hvd._collectives",
     "hvd._basics": "hvd._compat",

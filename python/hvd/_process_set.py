@@ -20,9 +20,11 @@ def is_communicator(value: object) -> bool:
 
 
 class ProcessSet:
-    """Some ranks, given as a list or a communicator.
+    """A subset of the ranks, given as a list of global ranks or as an mpi4py communicator.
 
-    Pass it to `init` or `add_process_set`, then to collectives as `process_set`.
+    Register it with `init` or `add_process_set`, and then pass it to collectives as `process_set`.
+    `ranks` is the sorted list of its members, and `process_set_id` is None until it is registered.
+    `global_process_set` has all ranks, and the id 0.
     """
 
     def __init__(self, ranks_or_comm: "Iterable[int] | MPI.Comm") -> None:
@@ -48,7 +50,10 @@ class ProcessSet:
         return len(self.ranks or ())
 
     def rank(self) -> int | None:
-        """This process's position among the members, or None if the set is not registered."""
+        """This process's position among the members, or None if the set is not registered.
+
+        Raises `ValueError` on a rank that is not a member.
+        """
         if self.process_set_id is None:
             return None
         require_rank("ProcessSet.rank")

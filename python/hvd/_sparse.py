@@ -6,7 +6,11 @@ from typing import Any
 
 @dataclass
 class IndexedSlices:
-    """Rows of a larger array: `values[i]` belongs at row `indices[i]`. Repeated rows add up."""
+    """A sparse array for `allreduce`: `values[i]` belongs at row `indices[i]`.
+
+    Repeated rows add up. `dense_shape` is the shape of the whole array, and must agree on all
+    ranks.
+    """
 
     values: Any
     indices: Any

@@ -4,7 +4,11 @@ from typing import TypeVar
 
 
 class HorovodInternalError(RuntimeError):
-    """A collective failed: the ranks disagreed, one of them left, or the transport broke."""
+    """A collective failed. Most failures raise one of the subclasses.
+
+    A rank that breaks off a transfer, for Ctrl-C or for lack of working memory, raises this class
+    itself, and its process set is closed. As in Horovod, a collective before `init` raises it too.
+    """
 
 
 _Kind = TypeVar("_Kind", bound=type[HorovodInternalError])
@@ -24,7 +28,11 @@ class MismatchError(HorovodInternalError):
 
 @_kind
 class RankError(HorovodInternalError):
-    """Some rank could not do its part. All of them raise this, and later calls work."""
+    """Some rank could not do its part. All of them raise this, and later calls work.
+
+    The cause may be an `out` that does not fit, no memory for the result, or an object that cannot
+    be pickled.
+    """
 
     _cause = ""  # the name of the class that it had there, if it was an exception
 
@@ -45,7 +53,10 @@ class ShutdownError(HorovodInternalError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """The hosts of an elastic job changed."""
+    """The hosts of an elastic job have changed. `elastic.run` catches this.
+
+    `skip_sync` says that the ranks need not synchronize their state afterwards.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

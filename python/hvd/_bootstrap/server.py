@@ -29,7 +29,10 @@ class Silence(NamedTuple):
     tell: Callable[[int], None]
 
     def watch(self, connection: socket.socket) -> None:
-        """The kernels see to it, so a rank that is only busy or paused is not silent."""
+        """The kernels see to it, so a rank that is only busy or paused is not silent.
+
+        The core sets the same options on the ranks' own sockets, in csrc/transport/tcp/socket.cpp.
+        """
         seconds = min(self.seconds, _LONGEST_SILENCE_SECONDS)
         for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
             connection.setsockopt(socket.IPPROTO_TCP, option, max(int(seconds / 6), 1))

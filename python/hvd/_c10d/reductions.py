@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from hvd._c10d.call import BadArgument, Call, Members, only, pairs, require_elements
 from hvd._c10d.tensors import joined, spread
+from hvd._collectives import as_allgather
 from hvd._common import ops
 
 _OPS = {
@@ -75,16 +75,10 @@ def _reduction(opts: Any) -> tuple[int, float]:
 def _sparse_allreduce(members: Members, tensor: Tensor, op: int, factor: float) -> Call:
     if op not in (ops.Sum, ops.Average):
         raise BadArgument(f"a sparse tensor has no {ops.NAMES[op]}. Use SUM, or make it dense.")
-    own = tensor.detach().coalesce()
+    parts, assemble = as_allgather(tensor.detach().coalesce(), op, factor, 1.0, members.size)
 
     @torch.no_grad()
     def finish(gathered: list[Any]) -> None:
-        indices, values, _ = gathered
-        if op == ops.Average:
-            values = values / members.size
-        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False)
-        tensor.copy_(total.coalesce())
+        tensor.copy_(assemble(gathered).coalesce())
 
-    values = own.values() if factor == 1 else own.values() * factor
-    witness = np.empty((0, *own.shape), np.uint8)  # by which the engine compares the shapes
-    return Call("allgather", [own.indices().t(), values, witness], flat=False, finish=finish)
+    return Call("allgather", parts, flat=False, finish=finish)

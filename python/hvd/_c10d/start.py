@@ -1,4 +1,8 @@
-"""Making torch's groups: a world for the default one, and a process set of it for each other."""
+"""Making torch's groups: a world for the default one, and a process set of it for each other.
+
+Sharing the world of `hvd.init()` would tie their lives together. A world for each group would lose
+MPI and the global ranks.
+"""
 
 import atexit
 import functools

@@ -1,4 +1,8 @@
-"""The collectives. They know process sets, and nothing of how the job began."""
+"""The collectives.
+
+They need only a process set's engine, and nothing of how the job began. So a `World` works without
+being the current one, and `add_process_set` can use them.
+"""
 
 from hvd._collectives import handles, messages
 from hvd._collectives.failures import as_raised, explaining, failing
@@ -43,7 +47,7 @@ from hvd._collectives.rooted import (
     scatter,
     scatter_async,
 )
-from hvd._collectives.sparse import start_sparse_allreduce
+from hvd._collectives.sparse import as_allgather, start_sparse_allreduce
 from hvd._collectives.together import all_or_none, check_same, require_same
 from hvd._collectives.variables import (
     broadcast_global_variables,
@@ -63,6 +67,7 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "as_allgather",
     "as_raised",
     "barrier",
     "broadcast",

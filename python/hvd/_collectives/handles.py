@@ -37,7 +37,10 @@ def clear() -> None:
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return without waiting."""
+    """Whether `synchronize(handle)` would return without waiting.
+
+    Raises `ValueError` for a handle that is unknown or has been synchronized.
+    """
     work = _pending.get(handle)
     if work is None:
         _refuse_if_cleared("poll", handle)
@@ -47,7 +50,11 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Wait for an asynchronous call and return its result; None if that has been collected."""
+    """Wait for an asynchronous call, and return its result or raise its error.
+
+    A handle that is unknown or has been synchronized gives None. A wait that Ctrl-C has interrupted
+    can be repeated.
+    """
     work = _pending.pop(handle, None)
     if work is None:
         _refuse_if_cleared("synchronize", handle)

@@ -20,9 +20,14 @@ _OWN_TAG = -1  # which no caller can pass
 def send(
     tensor: Any, dest_rank: int, tag: int = 0, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Send `tensor` to the global rank `dest_rank`, and return once that has called `recv`.
+    """Send `tensor` to the global rank `dest_rank`, and return once that rank has called `recv`.
 
-    Messages with one sender, receiver and `tag` are received in the order of sending.
+    No other rank takes part, and a rank cannot send to itself. `tag` is 0 or more. Messages with
+    the same sender, receiver, tag and process set keep their order; others may overtake them. hvd
+    keeps about 60 bytes for each tag that has been used.
+
+    A message that stalls or loses its peer ends the messages between those two ranks, and leaves
+    the process set working.
     """
     engine, peer, tag = _checked("send", process_set, "dest_rank", dest_rank, tag)
     _send(engine, tensor, peer, tag)
@@ -39,7 +44,10 @@ def send_async(
 def recv(
     tensor: T, source_rank: int, tag: int = 0, process_set: ProcessSet = global_process_set
 ) -> T:
-    """Receive into `tensor`, which is returned. It must be like the one that is sent."""
+    """Receive from the global rank `source_rank` into `tensor`, and return it.
+
+    If its shape, dtype or kind of device differs from the sender's, both raise `MismatchError`.
+    """
     engine, peer, tag = _checked("recv", process_set, "source_rank", source_rank, tag)
     return _receive(engine, tensor, peer, tag)
 

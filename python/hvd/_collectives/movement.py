@@ -1,6 +1,5 @@
 """The public forms of the collectives that do no arithmetic."""
 
-import functools
 import operator
 from collections.abc import Iterable
 from functools import partial
@@ -22,9 +21,9 @@ def allgather(
     *,
     out: T | None = None,
 ) -> T:
-    """All ranks' tensors, concatenated in rank order along dimension 0, whose length may differ.
+    """Concatenate all ranks' tensors along dimension 0, in rank order, and return that on all.
 
-    With `out`, they are written there, and that is returned.
+    The ranks may have different numbers of rows. The other dimensions and the dtype must agree.
     """
     engine = engine_of(process_set, "allgather")
     gathered: T = engine.run_one("allgather", tensor, out, name)
@@ -46,7 +45,7 @@ def allgather_async(
 def grouped_allgather(
     tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[T, ...]:
-    """`allgather` of several tensors as one request."""
+    """`allgather` several tensors as one request, and return a tuple."""
     engine = engine_of(process_set, "allgather")
     return tuple(engine.run("allgather", list(tensors), None, name, grouped=True))
 
@@ -62,7 +61,11 @@ def grouped_allgather_async(
 def broadcast(
     tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
-    """A copy of the root's tensor. `root_rank` is a global rank, also in a process set."""
+    """Return a copy of the root's tensor on every rank.
+
+    All ranks pass a tensor of the same shape and dtype. `root_rank` is a global rank, also in a
+    process set.
+    """
     engine = engine_of(process_set, "broadcast")
     copy: T = engine.run_one("broadcast", tensor, None, name, root=root_rank)
     return copy
@@ -107,10 +110,10 @@ def alltoall(
     *,
     out: Any = None,
 ) -> Any:
-    """Send `splits[j]` consecutive rows to rank j, and return what arrives, in rank order.
+    """Send `splits[j]` consecutive rows to rank j, and return the rows that arrive, in rank order.
 
-    Without `splits` the parts are equal. With them, the result is `(tensor, received_splits)`.
-    With `out`, what arrives is written there, and that is the tensor returned.
+    Without `splits`, the rows are divided equally. With them, the result is `(tensor,
+    received_splits)`, where the second has the number of rows that each rank sent here.
     """
     engine = engine_of(process_set, "alltoall")
     if splits is None:
@@ -141,11 +144,14 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Declare this rank out of data, and return the last rank to do so, once all have.
+    """Declare this rank out of data, wait until all ranks have, and return the last to do so.
 
     Meanwhile this rank adds zeros to the others' allreduces, and no rows to their optimizers'
-    sparse gradients. `device` is the index of the GPU for them, which only a rank that has yet to
-    use its GPU need pass.
+    sparse gradients. An `Average` still divides by the number of all ranks. An allgather,
+    broadcast, alltoall or reducescatter raises `HorovodInternalError`.
+
+    `device` is the index of the GPU for the zeros. Only a rank that has yet to use its GPU need
+    pass it.
     """
     engine = engine_of(global_process_set, "join")
     gpu.prepare_to_join(device)
@@ -154,7 +160,7 @@ def join(device: int = -1) -> int:
         return int(engine.run("join", [])[0])
 
     for gradients in _frameworks.loaded("gradients"):
-        run = functools.partial(gradients.around_join, run)
+        run = partial(gradients.around_join, run)
     return run()
 
 

@@ -20,7 +20,14 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """The root's `obj`, on every rank. What the other ranks pass is ignored."""
+    """Return the root's `obj` on every rank. What the other ranks pass is ignored.
+
+    It travels by cloudpickle, and the root gets its own object back. If it cannot be pickled, the
+    root raises that error and the others `RankError`.
+
+    As in Horovod and torch, a pickled GPU tensor arrives on the GPU with the index that it had on
+    the root. Move it to the CPU first, or use `broadcast`, which keeps each rank's device.
+    """
     engine = engine_of(process_set, "broadcast_object")
     is_root = require_rank("broadcast_object") == root_rank
     length_name, data_name = (f"{name}.{suffix}" if name else None for suffix in ("sz", "t"))
@@ -38,7 +45,7 @@ def broadcast_object(
 def allgather_object(
     obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
-    """Every member's `obj`, in rank order."""
+    """Return a list of every rank's `obj`, in rank order. They travel as in `broadcast_object`."""
     with explaining("allgather_object"):
         return gather_objects(obj, name, process_set, joinable=False)
 

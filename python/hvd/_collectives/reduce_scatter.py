@@ -25,7 +25,7 @@ def reducescatter(
     """Reduce as `allreduce` does, and return this rank's share of the rows.
 
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
-    With `out`, the share is written there, and that is returned.
+    `out` cannot be combined with `compression`.
     """
     result: T
     if compression is not NoneCompressor:
@@ -72,7 +72,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[T]:
-    """`reducescatter` of several tensors as one request."""
+    """`reducescatter` several tensors as one request, and return a list."""
     options = name, ops.resolve("reducescatter", op), prescale_factor, postscale_factor
     engine = engine_of(process_set, "reducescatter")
     return run_compressed(

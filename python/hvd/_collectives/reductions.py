@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from hvd import _arrays, _sparse
-from hvd._collectives import sparse
 from hvd._collectives.handles import issue
+from hvd._collectives.sparse import as_allgather
 from hvd._common import Average, Sum, ops
 from hvd._compression import Compression, run_compressed
 from hvd._process_set import ProcessSet, engine_of, global_process_set
@@ -28,9 +28,20 @@ def allreduce(
 ) -> T:
     """Combine `tensor` over the ranks, element by element, and return the result on all of them.
 
-    The result is `postscale_factor * op(prescale_factor * tensor)`; `op` is Average by default.
-    Calls are paired by `name`, or else by their order. Of IndexedSlices and sparse tensors, all
-    ranks' entries are gathered instead.
+    The result is `postscale_factor * op(prescale_factor * tensor)`. `op` is `Average` by default,
+    and `average` is Horovod's deprecated way to choose it or `Sum`. `compression` is one of
+    `Compression`.
+
+    - float16 and bfloat16 are added in float32. Within a host, and for small tensors, the sum is
+      rounded once; otherwise at each hop between hosts. A rounding is within 2⁻¹¹ of the partial
+      sum for float16, and 2⁻⁸ for bfloat16.
+    - Integers keep their dtype: `Sum` and `Product` wrap, and `Average` truncates toward zero.
+    - For bool, `Sum` is "any" and `Product` is "all". It takes no `Average` and no scale factors.
+    - Complex numbers have no `Min` or `Max`. The bitwise ops take only integers and bool.
+    - `Adasum` needs floats, the global process set, and a number of ranks (under NCCL, of hosts)
+      that is a power of two.
+    - For `IndexedSlices` or a sparse torch tensor, all ranks' entries are gathered, uncompressed.
+      The op is `Sum`, or `Average`, which divides the values by the number of ranks.
 
     `device_dense` and `device_sparse`, such as "cpu" or "cuda", say where the work on that layout
     runs; by default, where the tensor is. The result is on the tensor's device either way.
@@ -49,7 +60,7 @@ def allreduce(
         return result
     engine = engine_of(process_set, "allreduce")
     if _sparse.is_sparse(tensor):
-        parts, finish = sparse.as_allgather(tensor, op, prescale_factor, postscale_factor, engine)
+        parts, finish = as_allgather(tensor, op, prescale_factor, postscale_factor, engine.size)
         result = finish(engine.run("allgather", parts, None, name))
         return result
     sent, context = compression.compress(tensor)
@@ -89,7 +100,7 @@ def allreduce_async(
     op = ops.resolve("allreduce", op, average)
     engine = engine_of(process_set, "allreduce")
     if _sparse.is_sparse(tensor):
-        parts, finish = sparse.as_allgather(tensor, op, prescale_factor, postscale_factor, engine)
+        parts, finish = as_allgather(tensor, op, prescale_factor, postscale_factor, engine.size)
         return issue(engine.submit("allgather", parts, None, name), finish)
     return issue(
         engine.submit_one("allreduce", tensor, None, name, op, prescale_factor, postscale_factor)
@@ -124,7 +135,7 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[T]:
-    """`allreduce` of several dense tensors as one request. Their dtypes may differ."""
+    """`allreduce` several dense tensors as one request, and return a list. Dtypes may differ."""
     op = ops.resolve("allreduce", op, average)
     engine = engine_of(process_set, "allreduce")
     options = name, op, prescale_factor, postscale_factor
@@ -144,7 +155,7 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> tuple[T, ...]:
-    """`grouped_allreduce` into the tensors themselves, which are returned."""
+    """`grouped_allreduce` into the tensors themselves, which are returned as a tuple."""
     op = ops.resolve("allreduce", op, average)
     engine = engine_of(process_set, "allreduce")
     both = list(tensors)

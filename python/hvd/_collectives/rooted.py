@@ -19,7 +19,7 @@ def reduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> T | None:
-    """What `allreduce` would return, on the root. The other ranks get None."""
+    """Return on the root what `allreduce` would, at the same cost. The other ranks get None."""
     engine = engine_of(process_set, "reduce")
     options = name, ops.resolve("reduce", op), prescale_factor, postscale_factor
     result: T = engine.run_one("reduce", tensor, None, *options, root=root_rank)
@@ -50,7 +50,7 @@ def gather(
     *,
     out: T | None = None,
 ) -> T | None:
-    """What `allgather` would return, on the root. The other ranks get None, and ignore `out`."""
+    """Return on the root what `allgather` would. The other ranks get None, and ignore `out`."""
     engine = engine_of(process_set, "gather")
     is_root = engine.global_rank == root_rank
     result: T = engine.run_one("gather", tensor, out if is_root else None, name, root=root_rank)
@@ -80,10 +80,10 @@ def scatter(
     *,
     out: T | None = None,
 ) -> T:
-    """This rank's share of the rows of the root's tensor, shared out as by `reducescatter`.
+    """Divide the rows of the root's tensor among the ranks, and return this rank's share.
 
-    The other ranks' tensors give only the dtype, the device and the shape of a row, so they need
-    no rows. With `out`, the share is written there, and that is returned.
+    Where the rows do not divide evenly, the first ranks get one more. The other ranks' tensors give
+    only the dtype, the device and the shape of a row, so they need no rows.
     """
     share: T = engine_of(process_set, "scatter").run_one(
         "scatter", tensor, out, name, root=root_rank

@@ -8,7 +8,6 @@ import numpy as np
 
 from hvd._collectives.handles import Finish
 from hvd._common import explain, ops
-from hvd._core import Engine
 from hvd._process_set import ProcessSet, engine_of
 from hvd._sparse import IndexedSlices
 
@@ -25,13 +24,13 @@ def start_sparse_allreduce(
 ) -> Callable[[], Any]:
     """Returns what waits for the result. If `joinable`, ranks that have joined add no entries."""
     engine = engine_of(process_set, "allreduce")
-    parts, finish = as_allgather(tensor, op, prescale, postscale, engine)
+    parts, finish = as_allgather(tensor, op, prescale, postscale, engine.size)
     work = engine.submit("allgather", parts, None, name, joinable=joinable)
     return lambda: finish(work.wait())
 
 
 def as_allgather(
-    tensor: Any, op: int, prescale: float, postscale: float, engine: Engine
+    tensor: Any, op: int, prescale: float, postscale: float, size: int
 ) -> tuple[list[Any], Finish]:
     """What to gather for IndexedSlices or a torch COO tensor, and what makes the result of it."""
     if op not in (ops.Average, ops.Sum):
@@ -50,7 +49,7 @@ def as_allgather(
     def finish(gathered: list[Any]) -> Any:
         indices, values, _ = gathered
         if op == ops.Average:
-            values = values / engine.size
+            values = values / size
         if postscale != 1:
             values = values * postscale
         if sliced:

@@ -52,8 +52,9 @@ def register_optimizer(optimizer: object) -> None:
 def broadcast_global_variables(root_rank: int = 0, variables: object = None) -> Any:
     """Overwrite `variables`, any nest of arrays, modules and optimizers, with the root's.
 
-    By default: all that was passed to `register_variables` or to a DistributedOptimizer, and
-    the global variables of a TensorFlow v1 graph. For such a graph, the result is the op to run.
+    By default it covers all that was passed to `register_variables` or to a `DistributedOptimizer`,
+    and the global variables of a TensorFlow v1 graph. If that is nothing, it raises `ValueError`.
+    In a v1 graph, it returns the op to run.
     """
     operation = "broadcast_global_variables"
     engine = engine_of(global_process_set, operation)

@@ -1,6 +1,6 @@
 """Horovod's leftovers, which `horovod` re-exports."""
 
-from hvd._common import split_list
+from hvd._common import split_list  # stored pickles look for it here, through `_moved`
 from hvd._compat.absent import not_elastic, not_provided, require_extra
 from hvd._compat.basics import HorovodBasics
 from hvd._compat.data import AsyncDataLoaderMixin, BaseDataLoader

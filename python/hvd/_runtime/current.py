@@ -65,7 +65,7 @@ def local_size() -> int:
 
 
 def cross_rank() -> int:
-    """This process's number among those with its local rank."""
+    """This process's number among those with the same local rank, one on each host."""
     world = require_world("cross_rank")
     return world.cross_ranks.index(world.rank)
 

@@ -31,9 +31,14 @@ def init(
 ) -> None:
     """Start hvd. Every rank must call this before anything else; a lone process is a job of one.
 
-    `comm` narrows the job to an mpi4py communicator or to a list of MPI_COMM_WORLD's ranks.
-    `process_sets` are registered at once. "dynamic" is accepted, though `add_process_set` works
-    without it. A second call only registers its `process_sets`.
+    - `comm` narrows the job to a list of the launcher's ranks or, under MPI, to an mpi4py
+      communicator. Only those ranks call `init`; any other gets `ValueError`.
+    - `process_sets` is a list of `ProcessSet`s to register at once. Horovod's "dynamic" is
+      accepted, though `add_process_set` works without it.
+
+    A second call only registers its `process_sets`. Raises `ValueError` for a malformed setting. In
+    a job of several ranks, it lifts the soft limit on open files to the hard one, since a transport
+    may keep a socket for each peer.
     """
     sets = _listed_sets(process_sets)
     if current_world() is None:
@@ -45,9 +50,10 @@ def init(
 
 
 def shutdown() -> None:
-    """Stop hvd on this rank. What it has pending fails, and so does what others await from it.
+    """Stop hvd on this rank. Its pending calls fail, and so do the others' calls that need it.
 
-    MPI keeps running, so `init` may follow.
+    Results that were never synchronized are freed. MPI keeps running, so `init` may follow. A
+    script need not call this before it exits.
     """
     world = current_world()
     if world is not None:

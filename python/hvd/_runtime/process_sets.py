@@ -18,7 +18,12 @@ _asked_for: dict[Ranks, None] = {}
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set and return it. All ranks must call this, members or not, in the same order."""
+    """Register a `ProcessSet` or a list of ranks, and return the `ProcessSet`.
+
+    All ranks must call this, members or not, in the same order. Raises `ValueError` if the ranks
+    pass different sets, or if the set exists already. A set that was made from a communicator can
+    only be passed to `init`.
+    """
     world = require_world("add_process_set")
     is_given = isinstance(process_set, ProcessSet)
     if not isinstance(process_set, ProcessSet):
@@ -43,7 +48,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Unregister a set. All ranks must call this. False for the global set or an unknown one."""
+    """Unregister a process set, and return True; or False for the global set or an unknown one.
+
+    All ranks must call this, members or not, in the same order.
+    """
     world = require_world("remove_process_set")
     if not process_set.process_set_id or process_set.process_set_id not in world.sets:
         return False

@@ -47,7 +47,27 @@ class Report:
 
 
 def report(reset: bool = False) -> Report:
-    """The same summary on every rank, since the first call or the last `reset`. Collective."""
+    """Summarize where the time in collectives has gone, since the first one or the last `reset`.
+
+    All ranks must call this, and get the same summary, which prints as a table. Its attributes are
+    in seconds and bytes:
+
+    - `seconds`: the length of the period.
+    - `bus_bandwidth`: bytes a second during transfers, as `hvd-bench` reports under `busbw`.
+    - `ranks`: for each, its `rank`, `host`, `calls`, `bytes` of input, `bus_bandwidth`, and three
+      times: `waiting` for others to make a call, `waited_for` by the average other member when it
+      came last, and `transfer`.
+    - `tensors`: the five costliest, each as on the rank where it took longest, with `name`,
+      `calls`, `bytes`, `waiting` and `transfer`. Unnamed tensors are listed by kind and size, as
+      are names beyond the first 4,096.
+    - `stragglers`: the ranks that keep the others waiting. Such a rank waits less than a quarter as
+      long as the median member of some process set, and so costs that set over 5% of the period and
+      over 50 ms. Each rank's longest wait is left out, so one slow start names nobody. Nor is a
+      rank named that was itself held up, by another set or by a slow link.
+
+    A collective in a TensorFlow graph counts as waiting until all ranks have made it. Waits under 2
+    µs are not counted, and in a run of equal transfers under 20 µs only every 16th is timed.
+    """
     world = require_world("report")
     ledger = np.frombuffer(world.core.ledger(), np.uint8)
     lengths = _collectives.gather(np.array([len(ledger)]), 0, "hvd.report.lengths")

@@ -1,8 +1,9 @@
 """The memory that a process set's members on one host share.
 
-The lowest of them makes a file with no name, which goes with its last process however that one
-ends, and the others open it through /proc. Containers close /proc to each other, so there it has a
-name until all have opened it. Either way the kernel keeps other users out.
+The lowest of them makes a file with no name, since a name would outlive a SIGKILL, and the others
+open it through /proc. Containers close /proc to each other, so there it has a name until all have
+opened it. Either way the kernel keeps other users out. A descriptor sent over an abstract socket
+would neither do that nor cross network namespaces.
 """
 
 import errno
@@ -40,8 +41,8 @@ class HostMemory:
         """Map this host's memory for each set. Collective over `allgather`.
 
         Returns each member's host, and the memory if this rank has neighbours. If any member cannot
-        have its memory, every member counts as a host of its own. Cost: two exchanges, and two more
-        if files need names.
+        have its memory, every member counts as a host of its own, so that all derive the same
+        schedule. Cost: two exchanges, and two more if files need names.
         """
         if self.settings.algorithm == "ring":
             return [(list(ranks), None) for ranks in sets]

@@ -11,9 +11,14 @@ from hvd._runtime.world import World
 def start_timeline(
     file_path: str | os.PathLike[str], mark_cycles: bool = False, *, all_ranks: bool = False
 ) -> None:
-    """Have rank 0 record to `file_path`, replacing it. `mark_cycles` also marks each round.
+    """Have rank 0 record its collectives in `file_path`, as a Chrome trace that replaces the file.
 
-    With `all_ranks` it records every rank, and this call and `stop_timeline` are collective.
+    `mark_cycles` also marks each round in which the ranks match their calls. With `all_ranks`,
+    every rank is recorded, and all must call this and `stop_timeline`. Raises `OSError` if the file
+    cannot be written.
+
+    While a timeline records, each round takes two more exchanges. These also set every rank's times
+    to rank 0's clock, to within the length of one exchange.
     """
     world = require_world("start_timeline")
     if world.stops_timeline_together or world.rank != 0:
@@ -35,7 +40,7 @@ def start_timeline(
 
 
 def stop_timeline() -> None:
-    """Stop recording and close the file."""
+    """Stop recording the timeline, and close its file."""
     world = require_world("stop_timeline")
     world.core.stop_timeline()
     if world.stops_timeline_together:

@@ -72,7 +72,11 @@ class TcpBootstrap:
         return True
 
     def _address(self, own: _Site, sites: list[_Site]) -> str:
-        """Where the others can reach this rank."""
+        """Where the others can reach this rank.
+
+        By default that is the address from which it reaches the store; or, on the store's own host,
+        the one from which it would reach another rank.
+        """
         others = [site for site in sites if site.network != own.network]
         if not others:
             return network.LOOPBACK
@@ -96,6 +100,8 @@ class TcpBootstrap:
     ) -> _core.TcpTransport:
         def line(peer: int, purpose: str) -> tuple[str, int, bytes, bytes]:
             # Each pass opens one connection, once. So none is of use to whoever has seen it.
+            # A challenge and a response would need cryptography in the core, and add nothing
+            # while traffic is not encrypted.
             shown, expected = (
                 hmac.digest(key, f"{purpose} {sender} {receiver}".encode(), "sha256")
                 for sender, receiver in ((self.rank, peer), (peer, self.rank))

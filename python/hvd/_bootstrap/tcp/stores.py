@@ -73,7 +73,10 @@ class LauncherStore:
 
 
 class BorrowedPortStore(LauncherStore):
-    """For a launcher that only names a host and a port. The port is free again after `close`."""
+    """For a launcher that only names a host and a port. Rank 0 serves it until all have met.
+
+    torch's store would make every job import torch. The port is free again after `close`.
+    """
 
     def __init__(
         self, host: str, port: int, secret: bytes, *, serves: bool, is_one_host: bool

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -154,3 +155,23 @@ def test_the_job_ends_when_its_reader_leaves(horovodrun, either):
     process.stdout.close()
     assert process.wait(60) == -signal.SIGPIPE
     assert process.stderr.read() == ""
+
+
+def test_an_elastic_job_on_mpi_excludes_the_host_that_got_sigterm(horovodrun, fake_ssh):
+    """As when a host shuts down, the process that watches the rank gets the signal too."""
+    if not _runner.is_mpich():
+        pytest.skip("only MPICH's launcher works with a loopback address as a host")
+    fake_ssh('exec sh -c "$*"')
+    script = """
+        import os, signal, time
+        import hvd
+        hvd.init()
+        hvd.barrier()
+        if hvd.rank() == 1:
+            os.kill(os.getppid(), signal.SIGTERM)
+        if hvd.size() == 2:
+            time.sleep(600)
+    """
+    flags = "--mpi", "-np", 2, "--min-np", 1, "-H", "127.0.0.2:1,127.0.0.3:1"
+    result = horovodrun(*flags, script=script, env={"HVD_SHM_DIR": os.getcwd()})
+    assert (result.returncode, re.findall(r"Excluding (.*)\.", result.stderr)) == (0, ["127.0.0.3"])

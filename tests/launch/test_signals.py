@@ -149,7 +149,7 @@ def test_a_killed_horovodrun_leaves_no_rank_and_no_folder(horovodrun, two_ranks)
     Path("tmp").mkdir()
     process = horovodrun.start(*two_ranks, script=LISTEN, env={"TMPDIR": os.path.abspath("tmp")})
     read_until(process, "ready", 2)
-    # It goes at the launcher's next turn after the last start, which the output can overtake.
+    # The report of the last start can arrive together with the output, which is shown first.
     await_true(lambda: not any(Path("tmp").glob("horovodrun*")))
     assert process.poll() is None
     process.kill()

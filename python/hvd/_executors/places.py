@@ -37,15 +37,3 @@ def assign(hosts: Sequence[str]) -> list[Place]:
 def outer_places(names: Iterable[str]) -> list[str]:
     """The variables that would mislead `init`: a cluster's daemons may have had a launcher too."""
     return [name for name in names if is_place_variable(name)]
-
-
-def interface_names(nics: Iterable[str] | None) -> list[str]:
-    """In an order that does not vary between runs, as a set's does."""
-    if isinstance(nics, str):
-        return nics.replace(",", " ").split()
-    return sorted(nics) if isinstance(nics, set | frozenset) else list(nics or ())
-
-
-def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
-    names = ["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"] if interfaces else []
-    return dict.fromkeys(names, ",".join(interfaces))

@@ -51,9 +51,18 @@ def run(
     """Call `func(*args, **kwargs)` on `num_proc` ranks, and return the results in rank order.
 
     Each rank is a fresh interpreter (`executable`, by default this one), in which `func` calls
-    `init` itself. The other options are horovodrun's. If a rank fails, the job ends with a
-    RuntimeError that holds its traceback. An elastic job calls `func` in each new process, and
-    returns the results of its first `min_num_proc` ranks.
+    `init` itself. It gets no standard input. The function, its arguments and the results travel by
+    cloudpickle, so the modules that `func` imports must be on every host.
+
+    - `min_num_proc` or `host_discovery_script` makes the job elastic. `func` is then called in each
+      new process, and the results are those of the first `min_num_proc` ranks.
+    - `slots` is `horovodrun`'s `--slots-per-host`, `cooldown_range` its
+      `--blacklist-cooldown-range`, and `use_gloo` and `use_mpi` its `--gloo` and `--mpi`. The other
+      options mean what the flags of the same names do.
+    - `np`, `min_np`, `max_np` and `network_interface` are deprecated spellings.
+
+    If a rank fails, the job ends with a `RuntimeError` that holds the first traceback. Ctrl-C,
+    Ctrl-Z and SIGTERM go to the ranks and then to the caller, unless it has a handler of its own.
     """
     size = operator.index(_renamed("np", np, "num_proc", num_proc))
     least = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
@@ -82,7 +91,7 @@ def run(
         *((size, elasticity.hosts) if elasticity else _hosts.choose(size, hosts, hostfile)),
         start_seconds=_spec.start_seconds(start_timeout),
         controller="gloo" if use_gloo else "mpi" if use_mpi else None,
-        interfaces=_spec.split_interfaces([names] if isinstance(names, str) else names or ()),
+        interfaces=_spec.interface_names(names),
         ssh_port=None if ssh_port is None else int(ssh_port),
         ssh_identity_file=ssh_identity_file,
         mpi_arguments=_spec.split_arguments("mpi_args", mpi_args),

@@ -7,24 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvd.launch import _rank
-from hvd.launch._spec import JobSpec
+from hvd.launch._spec import JobSpec, interface_variables
 
 # As with Horovod, these stay on this host; so do names that Open MPI cannot forward.
 KEPT_BACK = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY|.*\W.*|")
 
 
 def environment(job: JobSpec) -> dict[str, str]:
-    """That of all the ranks of `job`."""
+    """The variables that all ranks of `job` get."""
     env = {name: value for name, value in os.environ.items() if not _rank.is_place_variable(name)}
     # Into a pipe, Python would hold back a rank's output, and lose it if the job were ended.
-    env = {"PYTHONUNBUFFERED": "1", **env, **job.variables}
-    if job.interfaces:
-        env["NCCL_SOCKET_IFNAME"] = env["HOROVOD_GLOO_IFACE"] = ",".join(job.interfaces)
-    return env
+    return {"PYTHONUNBUFFERED": "1", **env, **job.variables, **interface_variables(job.interfaces)}
 
 
 def ssh_options(job: JobSpec) -> dict[str, str]:
-    """The user's, checked."""
+    """The port and key that the user gave, as ssh's flags with their values."""
     options = {}
     if job.ssh_port is not None:
         if not 0 < job.ssh_port < 1 << 16:

@@ -11,6 +11,7 @@ from hvd.launch._hosts import Host, place
 # Horovod's default: ample for ssh and an interpreter, and short enough to wait for.
 _START_SECONDS = 30
 _SILENCE_SECONDS = 30  # likewise
+_SILENCE_VARIABLE = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 
 GLOO_TAG = "[{rank}]<{stream}>:"  # before each line of output, where Horovod would use Gloo
 
@@ -55,24 +56,25 @@ class JobSpec:
 
 def start_seconds(given: float | None) -> float:
     """How long ranks get to start."""
-    return seconds("start timeout", given, _START_SECONDS)
+    return seconds("the start timeout", given, "HOROVOD_START_TIMEOUT", _START_SECONDS)
 
 
-def silence_seconds(given: float | None) -> float:
-    """How long a host may be silent."""
-    return seconds("Gloo timeout seconds", given, _SILENCE_SECONDS)
+def silence_seconds(variables: Mapping[str, str]) -> float:
+    """How long a host may be silent, given the `variables` that horovodrun's options set."""
+    text = variables.get(_SILENCE_VARIABLE)
+    given = None if text is None else float(text)
+    return seconds("the Gloo timeout", given, _SILENCE_VARIABLE, _SILENCE_SECONDS)
 
 
-def seconds(what: str, given: float | None, default: float) -> float:
-    """A time limit: as given, or as the HOROVOD_* variable named for it says, or the default."""
-    variable = "HOROVOD_" + what.upper().replace(" ", "_")
+def seconds(name: str, given: float | None, variable: str, default: float) -> float:
+    """A time limit: as given, or else from the environment, or else the default."""
     value = os.environ.get(variable, "").strip() or default if given is None else given
     try:
         limit = float(value)
     except ValueError:
         limit = math.nan
     if not limit > 0:
-        source = variable if given is None else f"the {what.removesuffix(' seconds')}"
+        source = variable if given is None else name
         raise ValueError(f"{source} is {value!r}. Give a number of seconds above 0.")
     return limit
 
@@ -85,6 +87,15 @@ def split_arguments(option: str, text: str | None) -> list[str]:
         raise ValueError(f"{option} is {text!r}: {str(error).lower()}. Check its quotes.") from None
 
 
-def split_interfaces(lists: Iterable[str]) -> list[str]:
-    """The names in some comma-separated lists."""
+def interface_names(given: Iterable[str] | None) -> list[str]:
+    """The names in a comma-separated list, or in several. A set has no order, so it is sorted."""
+    if isinstance(given, str):
+        given = [given]
+    lists = sorted(given) if isinstance(given, set | frozenset) else given or ()
     return [name for text in lists for name in text.replace(",", " ").split()]
+
+
+def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
+    """What keeps hvd's TCP transport and NCCL to `interfaces`, if there are any."""
+    names = ["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"] if interfaces else []
+    return dict.fromkeys(names, ",".join(interfaces))

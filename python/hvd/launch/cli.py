@@ -79,7 +79,6 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
     variables = tuning.variables(values | _tuning_values(flags))
     if flags.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
-    silence = variables.get("HOROVOD_GLOO_TIMEOUT_SECONDS")
     elasticity = describe(
         flags.num_proc,
         flags.min_np,
@@ -91,7 +90,7 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
         reset_limit=flags.reset_limit,
         cooldown=flags.blacklist_cooldown_range,
         wait_seconds=flags.elastic_timeout,
-        silence_seconds=None if silence is None else float(silence),
+        variables=variables,
     )
     if elasticity is None:
         size, hosts = _hosts.choose(flags.num_proc, flags.hosts, flags.hostfile)
@@ -111,7 +110,7 @@ def _describe(flags: argparse.Namespace) -> tuple[_spec.JobSpec, Elasticity | No
         start_seconds=_spec.start_seconds(flags.start_timeout),
         variables=variables,
         controller=controller,
-        interfaces=_spec.split_interfaces(flags.interfaces),
+        interfaces=_spec.interface_names(flags.interfaces),
         ssh_port=flags.ssh_port,
         ssh_identity_file=flags.ssh_identity_file,
         mpi_arguments=_spec.split_arguments("--mpi-args", flags.mpi_args),

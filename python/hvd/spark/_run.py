@@ -1,9 +1,7 @@
 """`run`: a Python function as a job on Spark."""
 
 import functools
-import math
 import operator
-import os
 import pickle
 import sys
 import time
@@ -17,6 +15,7 @@ from pyspark import SparkContext
 from hvd import _bootstrap, _executors
 from hvd._bootstrap import network
 from hvd._compat import not_elastic
+from hvd.launch import _spec
 from hvd.spark._barrier_task import Task
 from hvd.spark._driver import Driver
 from hvd.spark._process import Lines
@@ -49,15 +48,30 @@ def run(
 ) -> list[T]:
     """Call `fn(*args, **kwargs)` on `num_proc` ranks, and return the results in rank order.
 
-    Each rank is a fresh interpreter beneath a Spark task, in which `fn` calls `init` itself. It has
-    the task's environment and then `env`, where None removes a variable. Its tagged lines go to
-    `stdout` and `stderr`. If it fails, the job ends with a RuntimeError that holds its traceback.
+    Each rank is a fresh interpreter beneath a task of one barrier stage, in which `fn` calls `init`
+    itself. Modules from `addPyFile` and `--py-files` can be imported there.
+
+    - `num_proc` defaults to the context's `defaultParallelism`. Each rank needs a task slot, all at
+      the same time.
+    - `start_timeout` bounds the wait for those slots, and then `TimeoutError` is raised. It
+      defaults to `HOROVOD_SPARK_START_TIMEOUT`, or 600 seconds.
+    - `env` is added to the task's environment. `None` removes a variable.
+    - `stdout` and `stderr` are text streams for the ranks' lines, tagged as in `[0]<stdout>:`.
+    - `nics` names the network interfaces for hvd and NCCL.
+    - `executable` is the ranks' Python: by default the driver's, or the task's on a host that
+      lacks it.
+    - `use_gloo`, `use_mpi` and `extra_mpi_args` have no effect. The last two warn, unless
+      `verbose` is 0.
+
+    If a rank fails, the Spark job is cancelled, and `RuntimeError` gives the rank, its host, its
+    exit code and its traceback. The context stays usable. Dynamic allocation is refused with
+    `RuntimeError`, since barrier mode does not work with it.
     """
     if not callable(fn):
         raise TypeError(f"run: fn is {fn!r}. Pass the function itself, without calling it.")
     if use_gloo and use_mpi:
         raise ValueError("run: both use_gloo and use_mpi are set. Keep one.")
-    seconds = _start_seconds(start_timeout)
+    seconds = _spec.seconds("run: start_timeout", start_timeout, _START_VARIABLE, _START_SECONDS)
     context = _active_context()
     size = context.defaultParallelism if num_proc is None else operator.index(num_proc)
     if size < 1:
@@ -82,21 +96,8 @@ def run(
 
 
 def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
-    """Not provided: raises NotImplementedError."""
+    """Not provided: raises `NotImplementedError`. For an elastic job, use `horovodrun`."""
     raise not_elastic("horovod.spark.run_elastic", "horovod.spark.run")
-
-
-def _start_seconds(given: float | None) -> float:
-    default = os.environ.get(_START_VARIABLE, "").strip() or _START_SECONDS
-    value = default if given is None else given
-    try:
-        seconds = float(value)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        source = _START_VARIABLE if given is None else "start_timeout"
-        raise ValueError(f"run: {source} is {value!r}. Give a number of seconds above 0.")
-    return seconds
 
 
 def _active_context() -> Any:
@@ -116,7 +117,7 @@ def _active_context() -> Any:
 
 
 def _addresses(context: Any, interfaces: Sequence[str]) -> list[str]:
-    """At which the tasks may reach this process, the likeliest first. None if all are here."""
+    """At which the tasks may reach this process, the likeliest first. Empty if all are here."""
     known = context.getConf().get("spark.driver.host").strip("[]")
     if context.master.startswith("local") or known in ("localhost", network.LOOPBACK, "::1"):
         return []
@@ -127,6 +128,7 @@ def _addresses(context: Any, interfaces: Sequence[str]) -> list[str]:
 def _show(streams: Mapping[str, TextIO], timestamps: bool, rank: int, lines: Lines) -> None:
     stamp = time.ctime() if timestamps else ""
     for name, line in lines:
-        streams[name].write(f"{stamp}[{rank}]<{name}>:{line.decode(errors='replace')}")
+        tag = _spec.GLOO_TAG.format(rank=rank, stream=name)
+        streams[name].write(stamp + tag + line.decode(errors="replace"))
     for name in {name for name, _ in lines}:
         streams[name].flush()

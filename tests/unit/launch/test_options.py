@@ -8,7 +8,7 @@ import pytest
 
 from hvd.launch import cli
 from hvd.launch._options import tuning
-from hvd.launch._options.flags import parse
+from hvd.launch._options.flags import make_parser, parse
 
 CONFIG = """\
 controller: gloo
@@ -199,8 +199,9 @@ def test_interfaces_add_up():
     assert job(flags).interfaces == ["a", "b", "c", "d"]
 
 
-def test_the_manual_has_every_tuning_option():
-    manual = (Path(__file__).parents[3] / "docs/launching.md").read_text()
+def test_the_help_has_every_tuning_option(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    manual = make_parser().format_help()
     for option in tuning.OPTIONS:
         assert option.flags.split()[0].lstrip("-").removeprefix("no-") in manual
         assert option.key in manual

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hvd.launch import _hosts, _spec
@@ -41,7 +41,7 @@ def describe(
     reset_limit: int | None,
     cooldown: Sequence[float] | None,
     wait_seconds: float | None = None,
-    silence_seconds: float | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> Elasticity | None:
     """None unless a minimum or a script makes the job elastic. ValueError if they make no sense."""
     if least is None and script is None:
@@ -69,8 +69,10 @@ def describe(
         hosts=hosts,
         script=script,
         slots_per_host=slots_per_host or 1,
-        wait_seconds=_spec.seconds("elastic timeout", wait_seconds, _WAIT_SECONDS),
-        silence_seconds=_spec.silence_seconds(silence_seconds),
+        wait_seconds=_spec.seconds(
+            "the elastic timeout", wait_seconds, "HOROVOD_ELASTIC_TIMEOUT", _WAIT_SECONDS
+        ),
+        silence_seconds=_spec.silence_seconds(variables or {}),
         reset_limit=math.inf if reset_limit is None else reset_limit,
         cooldown=None if cooldown is None else _checked_cooldown(cooldown),
     )

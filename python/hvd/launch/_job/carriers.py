@@ -1,8 +1,9 @@
 """How a signal reaches ranks on any host: as one that their mpiexec forwards.
 
-Each mpiexec forwards only a few, and dies of or acts on the rest. Open MPI's answers SIGINT and
-SIGTERM by killing the ranks within a second. So a signal may travel as another, its carrier, which
-the rank's process turns back.
+A connection of our own would be simpler, but a job must work where a firewall lets only MPI
+through. Each mpiexec forwards only a few signals, and dies of or acts on the rest. Open MPI's
+answers SIGINT and SIGTERM by killing the ranks within a second. So a signal may travel as another,
+its carrier, which the rank's process turns back.
 
 Two entries are special. The carrier of SIGTSTP pauses and resumes by turns, since MPICH has none to
 spare. That of SIGKILL is for mpiexec itself: it ends the job at once, and leaves no files.

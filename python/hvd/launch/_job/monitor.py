@@ -18,7 +18,7 @@ from hvd.launch._job.standard_input import Pump, Source
 from hvd.launch._job.tcp_launcher import TcpLauncher
 from hvd.launch._job.watch import ERROR_SECONDS, Watch
 from hvd.launch._messages import say
-from hvd.launch._mpi import Installation, mpiexec
+from hvd.launch._mpi import Family, Installation, mpiexec
 from hvd.launch._rank import Event
 from hvd.launch._spec import JobSpec, silence_seconds
 
@@ -41,19 +41,23 @@ def run(
     with contextlib.ExitStack() as cleanup:
         channels = cleanup.enter_context(contextlib.closing(Channels(job, services or {})))
         job = replace(job, variables={**job.variables, **channels.invitations(job.placement)})
-        scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="horovodrun-"))
-        launcher = MpiLauncher(job, mpi, Path(scratch), source)
+        scratch = tempfile.TemporaryDirectory(prefix="horovodrun-", ignore_cleanup_errors=True)
+        launcher = MpiLauncher(job, mpi, Path(cleanup.enter_context(scratch)), source)
+        ranks = launcher.heartbeats
         watch = Watch(job, launcher, owns_process, on_ending)
         pump = Pump(source, launcher.input, 0, standard_input.piece_bytes(job, mpi.library.family))
+        # At an abort, Open MPI's mpiexec signals the ranks that are not at fault. Hydra kills them.
+        blames_signals = mpi.library.family is not Family.OPEN_MPI
         with watch.attending():
             while launcher.is_running:
-                # At an abort, mpiexec may signal the ranks that are not at fault.
-                _advance(watch, pump, launcher.heartbeats, blames_signals=False)
-                _warn_of_early_leaver(job, watch, launcher.heartbeats)
+                _advance(watch, pump, ranks, blames_signals)
+                _warn_of_early_leaver(job, watch, ranks)
+                if ranks.has_started and ranks.have_all_started:
+                    scratch.cleanup()  # or SIGKILL would leave it behind
             if code := launcher.process.returncode:
                 watch.fail(_rank.exit_status(code), "")
             # Open MPI's launcher may exit with 0 when it has lost one of its daemons.
-            elif hosts := launcher.heartbeats.unfinished_hosts():
+            elif hosts := ranks.unfinished_hosts():
                 watch.fail(1, f"mpiexec ended before the ranks on {', '.join(hosts)} had.")
     return watch.outcome
 
@@ -66,8 +70,7 @@ def _over_tcp(
     on_ending: Callable[[int], None],
 ) -> Outcome:
     if not job.is_local:
-        limit = job.variables.get("HOROVOD_GLOO_TIMEOUT_SECONDS")
-        job = replace(job, silence_seconds=silence_seconds(None if limit is None else float(limit)))
+        job = replace(job, silence_seconds=silence_seconds(job.variables))
     launcher, table = TcpLauncher(job), Table()
     meeting_of_all = board_key(0, range(job.size)).encode()
 
@@ -85,11 +88,13 @@ def _over_tcp(
             launcher.add(rank, hosts[rank], place | for_torch | invitations)
         pump = Pump(source, launcher.input, 0)
         while launcher.is_running:
-            _advance(watch, pump, launcher.heartbeats, blames_signals=watch.outcome.status == 0)
+            _advance(watch, pump, launcher.heartbeats, blames_signals=True)
     return watch.outcome
 
 
 def _advance(watch: Watch, pump: Pump, ranks: HeartbeatMonitor, blames_signals: bool) -> None:
+    """With `blames_signals`, a rank that dies of a signal that we did not send is the cause."""
+    blames_signals &= watch.outcome.status == 0
     for ending in watch.advance(pump):
         is_expected = ending.event is Event.INTERRUPTED and not blames_signals
         if ending.event is not Event.FINISHED and not is_expected:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import shlex
-import shutil
 import signal
 import subprocess
 from collections.abc import Collection
@@ -34,7 +33,6 @@ class MpiLauncher:
         if job.verbose:
             say(f"using {mpi.library}")
             say(shlex.join([*call.arguments, *job.command]).encode("unicode_escape").decode())
-        self._scratch: Path | None = scratch
         self._carriers = CARRIERS[mpi.library.family]
         # Hydra fails the job if it is to signal a host that has finished.
         self._needs_every_host = mpi.library.family is not Family.OPEN_MPI and not job.is_local
@@ -90,9 +88,6 @@ class MpiLauncher:
                 self.output.receive(self._pipes[pipe], data)
             else:
                 del self._pipes[pipe]
-        if self._scratch and self.heartbeats.has_started and self.heartbeats.have_all_started:
-            shutil.rmtree(self._scratch, ignore_errors=True)  # or SIGKILL would leave it behind
-            self._scratch = None
         if self.heartbeats.take_lingering():
             if self._hosts_in_the_way():
                 self.abort()

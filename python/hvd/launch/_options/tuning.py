@@ -55,11 +55,16 @@ class Option(NamedTuple):
     parse: Callable[[str], str]
     flags: str  # separated by spaces
     off_flags: str = ""  # only a switch has them; its `flags` take no value and set it to 1
-    help: str | None = None  # None for an option that has no effect on hvd
+    help: str = ""
+    has_effect: bool = True
 
 
-def _toggle(variable: str, key: str, name: str, help: str | None = None) -> Option:
+def _toggle(variable: str, key: str, name: str, help: str = "") -> Option:
     return Option(variable, key, _switch, f"--{name}", f"--no-{name}", help)
+
+
+def _ignored(reason: str, *options: Option) -> list[Option]:
+    return [option._replace(help=reason, has_effect=False) for option in options]
 
 
 OPTIONS = (
@@ -68,7 +73,7 @@ OPTIONS = (
         "params.fusion_threshold_mb",
         _mebibytes,
         "--fusion-threshold-mb",
-        help="the largest fused transfer; 0 turns fusion off",
+        help="the largest fused transfer, in MiB (default: 128); 0 turns fusion off",
     ),
     Option(
         "TIMELINE",
@@ -108,14 +113,14 @@ OPTIONS = (
         "stall_check.warning_time_seconds",
         _number,
         "--stall-check-warning-time-seconds",
-        help="warn after this wait (default 60)",
+        help="warn of a stall after this many seconds (default: 60)",
     ),
     Option(
         "STALL_SHUTDOWN_TIME_SECONDS",
         "stall_check.shutdown_time_seconds",
         _number,
         "--stall-check-shutdown-time-seconds",
-        help="fail after this wait (default 0: never)",
+        help="fail a stalled call after this many seconds (default: 0, for never)",
     ),
     _toggle(
         "HVD_STALL_STACKS",
@@ -133,38 +138,70 @@ OPTIONS = (
         "LOG_LEVEL", "logging.level", _level, "--log-level", help="ERROR and FATAL hide warnings"
     ),
     Option(
-        "LOG_HIDE_TIME",
-        "logging.with_timestamp",
-        _opposite,
-        "--log-without-timestamp --log-hide-timestamp",
-        "--log-with-timestamp --no-log-hide-timestamp",
-    ),
-    Option("CYCLE_TIME", "params.cycle_time_ms", _number, "--cycle-time-ms"),
-    Option("CACHE_CAPACITY", "params.cache_capacity", _number, "--cache-capacity"),
-    _toggle("HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce", "hierarchical-allreduce"),
-    _toggle("HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather", "hierarchical-allgather"),
-    _toggle("TORUS_ALLREDUCE", "params.torus_allreduce", "torus-allreduce"),
-    _toggle("AUTOTUNE", "autotune.enabled", "autotune"),
-    Option("AUTOTUNE_LOG", "autotune.log_file", str, "--autotune-log-file"),
-    *(
-        Option(f"AUTOTUNE_{name.upper()}", f"autotune.{name}", parse, f"--autotune-{flag}")
-        for name, flag, parse in (
-            ("warmup_samples", "warmup-samples", _number),
-            ("steps_per_sample", "steps-per-sample", _number),
-            ("bayes_opt_max_samples", "bayes-opt-max-samples", _number),
-            ("gaussian_process_noise", "gaussian-process-noise", _fraction),
-        )
-    ),
-    Option("NUM_NCCL_STREAMS", "library_options.num_nccl_streams", _number, "--num-nccl-streams"),
-    Option("THREAD_AFFINITY", "library_options.thread_affinity", str, "--thread-affinity"),
-    Option(
         "GLOO_TIMEOUT_SECONDS",
         "library_options.gloo_timeout_seconds",
         _number,
         "--gloo-timeout-seconds",
-        help="over TCP or in an elastic job, the silence after which a host is lost (default 30)",
+        help="over TCP or in an elastic job, a host is lost once it has been silent for this long "
+        "(default: 30)",
+    ),
+    *_ignored(
+        "warnings have one format",
+        Option(
+            "LOG_HIDE_TIME",
+            "logging.with_timestamp",
+            _opposite,
+            "--log-without-timestamp --log-hide-timestamp",
+            "--log-with-timestamp --no-log-hide-timestamp",
+        ),
+    ),
+    *_ignored(
+        "there is no polling cycle",
+        Option("CYCLE_TIME", "params.cycle_time_ms", _number, "--cycle-time-ms"),
+    ),
+    *_ignored(
+        "there is no response cache",
+        Option("CACHE_CAPACITY", "params.cache_capacity", _number, "--cache-capacity"),
+    ),
+    *_ignored(
+        "the placement of ranks decides",
+        _toggle(
+            "HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce", "hierarchical-allreduce"
+        ),
+        _toggle(
+            "HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather", "hierarchical-allgather"
+        ),
+        _toggle("TORUS_ALLREDUCE", "params.torus_allreduce", "torus-allreduce"),
+    ),
+    *_ignored(
+        "there is no autotuner",
+        _toggle("AUTOTUNE", "autotune.enabled", "autotune"),
+        Option("AUTOTUNE_LOG", "autotune.log_file", str, "--autotune-log-file"),
+        *(
+            Option(f"AUTOTUNE_{name.upper()}", f"autotune.{name}", parse, f"--autotune-{flag}")
+            for name, flag, parse in (
+                ("warmup_samples", "warmup-samples", _number),
+                ("steps_per_sample", "steps-per-sample", _number),
+                ("bayes_opt_max_samples", "bayes-opt-max-samples", _number),
+                ("gaussian_process_noise", "gaussian-process-noise", _fraction),
+            )
+        ),
+    ),
+    *_ignored(
+        "a rank runs one NCCL collective at a time",
+        Option(
+            "NUM_NCCL_STREAMS", "library_options.num_nccl_streams", _number, "--num-nccl-streams"
+        ),
+    ),
+    *_ignored(
+        "the progress thread is not pinned",
+        Option("THREAD_AFFINITY", "library_options.thread_affinity", str, "--thread-affinity"),
     ),
 )
+
+
+def full_name(variable: str) -> str:
+    return variable if variable.startswith("HVD_") else f"HOROVOD_{variable}"
 
 
 def variables(values: Mapping[str, str]) -> dict[str, str]:
@@ -174,7 +211,4 @@ def variables(values: Mapping[str, str]) -> dict[str, str]:
         chosen.pop("TIMELINE_MARK_CYCLES", None)
     if chosen.get("AUTOTUNE") != "1":
         chosen = {name: value for name, value in chosen.items() if "AUTOTUNE_" not in name}
-    return {
-        name if name.startswith("HVD_") else f"HOROVOD_{name}": value
-        for name, value in chosen.items()
-    }
+    return {full_name(name): value for name, value in chosen.items()}

@@ -134,6 +134,27 @@ def test_a_job_on_one_node_from_start_to_start(on_ray):
     on_ray(run)
 
 
+def test_shutdown_completes_the_timeline_and_the_report(on_ray):
+    def train(errors):
+        if hvd.rank() == 0:
+            os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+        else:  # rank 0 has to stay for a rank that leaves after it
+            stop = hvd._runtime.worlds.stop
+            hvd._runtime.worlds.stop = lambda world: (time.sleep(3), stop(world))
+        hvd.allreduce(1, name="last")
+
+    def run():
+        timeline, errors = Path("all.json").absolute(), Path("errors").absolute()
+        env = {"HOROVOD_TIMELINE": timeline, "HVD_TIMELINE_ALL_RANKS": 1, "HVD_REPORT": 1}
+        with started(hvd.init, num_workers=2, extra_env_vars=env) as job:
+            job.run(train, [errors])
+        assert "allreduce.last" in errors.read_text()
+        events = json.loads(timeline.read_text())
+        assert len({event["pid"] for event in events if "last" in str(event)}) == 2
+
+    on_ray(run)
+
+
 def test_the_cause_of_a_failure_reaches_the_driver(on_ray):
     def fail(name, leaves):
         if hvd.rank() == 2:

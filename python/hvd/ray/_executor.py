@@ -16,17 +16,25 @@ from hvd.ray._worker import Site
 
 T = TypeVar("T")
 
-# An idle worker leaves at once. One that is still in a call holds up `shutdown` for this long.
-_LEAVE_SECONDS = 2.0
+# A worker that does not answer within this is still in a call. Longer would delay the `shutdown`
+# that follows a failure.
+_BUSY_SECONDS = 2.0
+# Idle workers leave as soon as rank 0 has their timelines and reports. This only bounds a hang.
+_LEAVE_SECONDS = 60.0
 
 
 class RayExecutor:
-    """Runs functions on actors, in which `init` forms one job. Call `ray.init` first.
+    """Runs functions on Ray actors, in which `init` forms one job. Call `ray.init` first.
 
-    `num_workers` packs the workers onto few nodes. `num_hosts` takes that many nodes, with
-    `num_workers_per_host` on each. Within a placement group they take any of its bundles, unless
-    `use_current_placement_group` is false. The arguments after that are for elastic jobs, which are
-    not provided.
+    `settings` comes from `create_settings`. Give one of `num_workers` and `num_hosts`.
+
+    - `num_workers` packs that many workers onto few nodes.
+    - `num_hosts` takes that many nodes, with `num_workers_per_host` on each.
+    - `cpus_per_worker`, and with `use_gpu` `gpus_per_worker`, are what each worker reserves. All
+      workers of a node see the job's GPUs there, in the order of their local ranks.
+    - Within a placement group, as under Ray Tune, the workers take any of its bundles, unless
+      `use_current_placement_group` is false.
+    - The arguments from `min_workers` on are for elastic jobs, which raise `NotImplementedError`.
     """
 
     def __init__(
@@ -68,9 +76,11 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> Settings:
-        """`placement_group_timeout_s` bounds the wait for resources, and `timeout_s` the start.
+        """Make the settings for a `RayExecutor`.
 
-        `nics` names the network interfaces to use.
+        `placement_group_timeout_s` bounds the wait for resources, and `timeout_s` the actors'
+        start. `nics` names the network interfaces for hvd and NCCL. hvd uses no ssh here, but
+        writes `ssh_str` to `ssh_identity_file` unless that file exists.
         """
         if ssh_str and ssh_identity_file:
             write_identity(ssh_identity_file, ssh_str)
@@ -83,7 +93,11 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
-        """Start the workers, and build an `executable_cls` in each, all at the same time."""
+        """Start the workers, and build an `executable_cls` in each, for `execute` to use.
+
+        All build theirs at the same time, so the class may call `init`. `extra_env_vars` are set
+        first. Raises `TimeoutError` if a limit in the settings passes.
+        """
         layout = self._layout()
         self.shutdown()
         with contextlib.ExitStack() as undo:
@@ -102,7 +116,11 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
         callbacks: object = None,
     ) -> list[T]:
-        """Call `fn(*args, **kwargs)` on every worker, and return the results in rank order."""
+        """Call `fn(*args, **kwargs)` on every worker, and return the results in rank order.
+
+        A worker's exception is raised at once, as an instance of both its own class and
+        `RayTaskError`. A killed worker gives `RayActorError`. `callbacks` has no effect.
+        """
         workers, call = self._started("run"), _bind("run", fn, args, kwargs)
         return gather([worker.call.remote(call) for worker in workers])
 
@@ -112,29 +130,37 @@ class RayExecutor:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """As `run`, but return at once, with an `ObjectRef` for each rank."""
+        """Start `fn(*args, **kwargs)` on every worker, and return an `ObjectRef` for each rank."""
         workers, call = self._started("run_remote"), _bind("run_remote", fn, args, kwargs)
         return [worker.call.remote(call) for worker in workers]
 
     def execute(self, fn: Callable[[Any], T], callbacks: object = None) -> list[T]:
-        """Call `fn` with each worker's instance, or None, and return the results in rank order."""
+        """Like `run`, but call `fn` with the object that `start` built there, or with `None`."""
         workers, call = self._started("execute"), _bind("execute", fn)
         return gather([worker.execute.remote(call) for worker in workers])
 
     def execute_single(self, fn: Callable[[Any], T]) -> T:
-        """As `execute`, on rank 0 alone."""
+        """Like `execute`, on rank 0 alone."""
         first, call = self._started("execute_single")[0], _bind("execute_single", fn)
         result: T = gather([first.execute.remote(call)])[0]
         return result
 
     def shutdown(self) -> None:
-        """End the workers, and free what `start` reserved. `start` may follow."""
+        """End the workers, busy or not, and free what `start` reserved. `start` may follow.
+
+        If none is busy, this completes the timeline, and has rank 0 print `HVD_REPORT`'s report.
+        """
         workers, self._workers = self._workers, []
         if not (workers and ray.is_initialized()):  # `ray.shutdown` has ended them
             return
         with self._undo:
+            answers = [worker.site.remote() for worker in workers]
             leaving = [worker.leave.remote() for worker in workers]
-            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVE_SECONDS)
+            _, busy = ray.wait(answers, num_returns=len(workers), timeout=_BUSY_SECONDS)
+            if not busy:
+                ray.wait(leaving, num_returns=len(workers), timeout=_LEAVE_SECONDS)
+            for answer in answers:  # or Ray would log the error of each that was lost
+                answer.future()
 
     def _layout(self) -> Layout:
         given = f"num_workers={self.num_workers} and num_hosts={self.num_hosts}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from hvd import _bootstrap, _executors, _runtime
+from hvd import _bootstrap, _core, _executors, _runtime
 from hvd._bootstrap import network
 
 
@@ -18,7 +18,7 @@ class Site(NamedTuple):
 
 
 class BaseHorovodWorker:
-    """`RayExecutor` makes an actor of this class for each rank."""
+    """The actor that `RayExecutor` makes for each rank. Only the executor calls its methods."""
 
     def __init__(self) -> None:
         self.executable: Any = None
@@ -30,6 +30,7 @@ class BaseHorovodWorker:
         return type(self).__name__ + ("" if self._rank is None else f"(rank {self._rank})")
 
     def site(self) -> Site:
+        """Where this actor runs."""
         node = ray.get_runtime_context().get_node_id()
         return Site(node, ray.util.get_node_ip_address(), [str(gpu) for gpu in ray.get_gpu_ids()])
 
@@ -43,20 +44,25 @@ class BaseHorovodWorker:
         return self._store.enter_context(store)
 
     def take_place(self, rank: int, variables: Mapping[str, str]) -> None:
+        """Set the variables from which `init` learns its rank."""
         self._rank = rank
         for name in _executors.outer_places(os.environ):
             del os.environ[name]
         os.environ.update(variables)
 
     def build(self, make: Callable[[], Any]) -> None:
+        """Keep the result of `make()` as `executable`."""
         self.executable = make()
 
     def call(self, function: Callable[[], Any]) -> Any:
+        """Return `function()`."""
         return function()
 
     def execute(self, function: Callable[[Any], Any]) -> Any:
+        """Return `function(executable)`."""
         return function(self.executable)
 
     def leave(self) -> None:
-        """Complete the timeline, since Ray kills an actor without running its exit handlers."""
+        """Complete the timeline and the report, since Ray runs no exit handler in an actor."""
         _runtime.shutdown()
+        _core.await_departures()  # with which the other ranks' parts reach rank 0

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def log(info_dict: Mapping[str, Any]) -> None:
-    """Only warns, once, as in any of Horovod's jobs that is not elastic."""
+    """Do nothing but warn, once: only Horovod's elastic jobs on Ray have callbacks to reach."""
     _warn()
 
 

@@ -56,6 +56,29 @@ def test_a_finding_can_fail_the_job_once_all_is_written(launch, tmp_path):
     assert (tmp_path / "r.svg").read_text().endswith("</svg>\n")
 
 
+@pytest.mark.parametrize("transport", ["mpi", "tcp"])
+def test_ctrl_c_shows_no_traceback(launch):
+    script = """
+        import os, signal, sys
+        import hvd
+        from hvd.bench import cli
+        from hvd.bench._links.measuring import Meter
+
+        def measure(self, steps):
+            if hvd.rank() == 1:
+                signal.default_int_handler(signal.SIGINT, None)
+            hvd.barrier()
+
+        Meter.measure = measure
+        os.environ["HVD_HOST"] = f"host{os.getpid()}"
+        sys.exit(cli.main(["links"]))
+    """
+    result = launch(2, script)
+    assert result.returncode != 0
+    assert "Measuring all 2 links" in result.stdout
+    assert "Traceback" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -85,6 +85,20 @@ def test_a_signal_to_the_launcher(tmp_path, launcher, name):
     assert [row["size"] for row in content["results"][:3]] == [1024, 4096, 1024]
 
 
+def test_the_sweep_ends_quietly_when_its_reader_leaves(tmp_path):
+    command = [*mpi.python_on(None), "-m", "hvd.bench", "-e", "4", "-N", "0", "-J", "r.json"]
+    env = {name: value for name, value in mpi.environment().items() if name != "PYTHONUNBUFFERED"}
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=env, cwd=tmp_path, **pipes) as job:
+        try:
+            job.stdout.readline()
+            job.stdout.close()
+            assert (job.wait(120), job.stderr.read()) == (128 + signal.SIGPIPE, b"")
+        finally:
+            job.kill()
+    assert json.loads((tmp_path / "r.json").read_text())["complete"] is False
+
+
 def test_a_signal_to_one_other_rank(tmp_path):
     result = run_with(1, "signal.raise_signal(signal.SIGTERM)", ENDLESS, tmp_path)
     content = incomplete_result(tmp_path)

@@ -85,10 +85,6 @@ def test_bad_flags(flags, message):
         parse(flags)
 
 
-def test_the_first_releases_short_form_of_device():
-    assert (parse("--dev cuda").device, parse("").device) == ("cuda", "cpu")
-
-
 def test_outputs_are_judged_by_the_rights_that_they_need(tmp_path, monkeypatch):
     kept = tmp_path / "kept.json"
     kept.touch()

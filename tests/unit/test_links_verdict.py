@@ -8,7 +8,7 @@ import pytest
 
 from hvd.bench._links import text
 from hvd.bench._links.document import document
-from hvd.bench._links.heat_map import plot
+from hvd.bench._links.heat_map import draw
 from hvd.bench._links.measuring import Reading
 from hvd.bench._links.schedule import tournament
 from hvd.bench._links.survey import survey
@@ -181,8 +181,8 @@ def test_rows_are_senders():
 
 
 @pytest.mark.parametrize("hosts", [3, 300])
-def test_a_heat_map_labels_the_slow_host_as_text(hosts, tmp_path):
+def test_a_heat_map_labels_the_slow_host_as_text(hosts):
     matplotlib = pytest.importorskip("matplotlib")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        plot(tmp_path / "links.svg", "", simulate(hosts, send={2: 0.5}, name=r"$\bad{}$"))
-    assert (tmp_path / "links.svg").read_text().count(r">$\bad2$<") == 4
+        picture = draw("", simulate(hosts, send={2: 0.5}, name=r"$\bad{}$"), "svg")
+    assert picture.decode().count(r">$\bad2$<") == 4

@@ -1,6 +1,7 @@
 """What rank 0 says for the whole job."""
 
 import contextlib
+import os
 import sys
 
 from hvd import _collectives, _runtime
@@ -9,9 +10,17 @@ from hvd._common import launchers
 from hvd.exceptions import HorovodInternalError
 
 
+def show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # Python would fail again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
 def say(text: str) -> None:
     if _runtime.rank() == 0:
-        print(text, flush=True)
+        show(text)
 
 
 def complain(problem: str) -> None:

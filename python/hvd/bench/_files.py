@@ -22,6 +22,11 @@ def is_replaceable(path: Path) -> bool:
     return not os.path.islink(path) and (os.path.isfile(path) or not os.path.exists(path))
 
 
+def suffix_of(path: str) -> str:
+    """In lower case, as matplotlib names a format."""
+    return path.rpartition(".")[2].lower()
+
+
 class OutputFile:
     def __init__(self, path: str, content: Callable[[], bytes]) -> None:
         self.path, self._content = Path(path), content

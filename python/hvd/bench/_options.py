@@ -18,7 +18,7 @@ _LONGEST_ALARM = 2**31 - 1
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The options, with `sizes` and the `notes` for the table. Raises UsageError."""
-    parser = _parser()
+    parser = make_parser()
     options = parser.read(argv)
     options.notes = _nccl_tests.review_idle_flags(parser, options)
     options.sizes = _sizes(options)
@@ -50,18 +50,21 @@ def _sizes(options: argparse.Namespace) -> list[int]:
     return [each for each in sizes if each <= last]
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         prog="hvd-bench",
         usage="%(prog)s [COLLECTIVES] [FLAGS]\n       %(prog)s links [FLAGS]",
         description="Time hvd's collectives and check their results. Start it like a training "
         "script: mpirun -n 4 hvd-bench -b 8 -e 128M -f 2. To find a slow host or link, see "
         "`hvd-bench links --help`.",
-        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G.",
+        epilog="A LIST is separated by commas, or is `all`. Sizes take the suffixes K, M and G. "
+        "The exit status is 1 if an element was wrong or a rank failed, 2 for what cannot be run "
+        "or saved, 124 after -T, and 128 plus the number of a signal.",
     )
     parser.add_argument(
         "collective",
         nargs="?",
+        metavar="COLLECTIVES",
         type=_list_of(COLLECTIVES),
         default="allreduce",
         help=f"a LIST of {', '.join(COLLECTIVES)}, also spelled like all_reduce or all_reduce_perf "
@@ -78,43 +81,64 @@ def _add_workloads(group: argparse._ArgumentGroup) -> None:
     def add_size(*flags: str, default: int | None = None, text: str) -> None:
         group.add_argument(*flags, type=_size, default=default, metavar="SIZE", help=text)
 
-    def add_list(*flags: str, choices: Collection[str], default: str | None, note: str) -> None:
-        text = f"of {', '.join(choices)} (default: {note})"
+    def add_list(
+        *flags: str, what: str, choices: Collection[str], default: str | None, note: str
+    ) -> None:
+        text = f"{what}: {', '.join(choices)} (default: {note})"
         group.add_argument(
             *flags, type=_list_of(choices), default=default, metavar="LIST", help=text
         )
 
     add_size("-b", "--minbytes", default=4, text="first size (default: 4)")
     add_size("-e", "--maxbytes", text="last size (default: 64M)")
-    _add_number(group, "-f --stepfactor", None, "factor between sizes (default: 4); 1 means -i")
-    add_size("-i", "--stepbytes", text="fixed step between sizes (with -f 1: 1M)")
-    add_list("-d", "--datatype", choices=DTYPES, default="float32", note="float32")
-    add_list("-o", "--op", choices=OPS, default="sum", note="sum")
+    _add_number(
+        group, "-f --stepfactor", None, "factor between sizes (default: 4, unless -i is given)"
+    )
+    add_size(
+        "-i",
+        "--stepbytes",
+        text="fixed step between sizes, unless -f is 2 or more (default with -f 1: 1M)",
+    )
+    add_list("-d", "--datatype", what="dtypes", choices=DTYPES, default="float32", note="float32")
+    add_list("-o", "--op", what="reductions", choices=OPS, default="sum", note="sum")
     group.add_argument(
-        "-r", "--root", type=_root, default=0, metavar="RANK", help="a rank, or all (default: 0)"
+        "-r",
+        "--root",
+        type=_root,
+        default=0,
+        metavar="RANK",
+        help="the root rank, or `all` for each in turn (default: 0)",
     )
     _add_number(group, "-u --unalign", 0, "elements by which inputs are moved off their alignment")
-    add_list("--algorithm", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM")
+    add_list(
+        "--algorithm", what="algorithms", choices=ALGORITHMS, default=None, note="HVD_ALGORITHM"
+    )
     group.add_argument(
         "--device", choices=DEVICES, default="cpu", help="where the arrays lie (default: cpu)"
     )
-    # The first release took this for short, and nccl-tests' --device_* would make it ambiguous.
-    group.add_argument("--dev", dest="device", choices=DEVICES, help=argparse.SUPPRESS)
-    add_list("--gpu", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
-    group.add_argument("--mpi", action="store_true", help="also the MPI library's own collective")
+    add_list("--gpu", what="GPU back ends", choices=GPU_SETTINGS, default=None, note="HVD_GPU")
+    group.add_argument(
+        "--mpi", action="store_true", help="also time the MPI library's own collective"
+    )
 
 
 def _add_timing(group: argparse._ArgumentGroup) -> None:
     _add_number(group, "-n --iters", 20, "timed iterations", least=1)
-    _add_number(group, "-w --warmup_iters", 5, "iterations before those")
-    _add_number(group, "-m --agg_iters", 1, "calls in an iteration, in flight together", least=1)
+    _add_number(group, "-w --warmup_iters", 5, "warm-up iterations")
+    _add_number(
+        group,
+        "-m --agg_iters",
+        1,
+        "calls in an iteration, in flight together up to 256 MiB",
+        least=1,
+    )
     _add_number(group, "-N --run_cycles", 1, "whole sweeps; 0 goes on until it is interrupted")
-    _add_number(group, "-c --check", 1, "rounds of counting wrong elements")
+    _add_number(group, "-c --check", 1, "how often each result is checked; 0 for never")
     _add_number(
         group,
         "-T --timeout",
         0,
-        "seconds after which a row ends the sweep; 0 for never",
+        "end the sweep if a row takes this many seconds; 0 for never",
         most=_LONGEST_ALARM,
     )
     _add_number(
@@ -140,15 +164,16 @@ def _add_outputs(group: argparse._ArgumentGroup) -> None:
     add(
         "--percentiles",
         action="store_true",
-        help="the median, the 99th percentile and the slowest rank",
+        help="add the median and the 99th percentile of the iterations, each taken at its slowest "
+        "rank, and the rank with the highest mean",
     )
     _add_number(group, "-I --per_iter_timing", 0, "1 means --percentiles", dest="percentiles")
-    _add_number(group, "-K --per_iter_skip", 0, "first iterations to leave out of those")
+    _add_number(group, "-K --per_iter_skip", 0, "first iterations to leave out of the percentiles")
     _add_number(group, "-C --report_cputime", 0, "1 shows times without the last wait for the GPU")
     _add_number(group, "-S --report_timestamps", 0, "1 ends each row with the time of day")
     add("-J", "--json", "--output_file", metavar="FILE", help="write the results as JSON")
-    add("--plot", metavar="FILE", help="draw them, in the format that the suffix names")
-    add("--compare", metavar="FILE", help="set them beside the JSON of an earlier run")
+    add("--plot", metavar="FILE", help="draw the results, as .png, .svg or .pdf")
+    add("--compare", metavar="FILE", help="compare the times with the JSON of an earlier run")
 
 
 def _add_number(

@@ -9,8 +9,8 @@ from typing import Any
 
 from hvd.bench import _hosts, _results, _table
 from hvd.bench._baseline import Baseline
-from hvd.bench._console import complain
-from hvd.bench._files import OutputFile
+from hvd.bench._console import complain, show
+from hvd.bench._files import OutputFile, suffix_of
 from hvd.bench._results import Row
 
 
@@ -33,7 +33,7 @@ class Report:
         if options.plot:
             from hvd.bench._plot import draw  # now, as that takes longer than a signal leaves
 
-            suffix = options.plot.rpartition(".")[2].lower()
+            suffix = suffix_of(options.plot)
             self._plot = [
                 OutputFile(options.plot, lambda: draw(self._rows, self._title(), baseline, suffix))
             ]
@@ -44,14 +44,14 @@ class Report:
             lines.append(f"Old: {self._baseline.path}, {self._baseline.title}")
         if self._replaced:
             lines.append(f"Only a complete sweep replaces it. Any other is in {self._json[0].path}")
-        print("\n".join(f"# {line}" for line in lines + self._options.notes), flush=True)
+        show("\n".join(f"# {line}" for line in lines + self._options.notes))
 
     def begin_section(self, collective: str, method: str) -> None:
-        print(_table.heading(collective, method, self._options), flush=True)
+        show(_table.heading(collective, method, self._options))
 
     def add(self, row: Row) -> None:
         self._rows.append(self._baseline.compared(row) if self._baseline else row)
-        print(_table.line(self._rows[-1], self._options), flush=True)
+        show(_table.line(self._rows[-1], self._options))
         for file in self._json + self._plot:
             file.refresh()
 
@@ -65,7 +65,7 @@ class Report:
         if self._replaced and self._is_complete and (is_saved := _save(self._replaced)):
             self._json[0].path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            print(_table.ending(self._rows, stopped_by, self._options), flush=True)
+            show(_table.ending(self._rows, stopped_by, self._options))
         return _save(self._plot, may_be_killed=stopped_by is not None) and is_saved
 
     @property

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import itertools
 import os
+import signal
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,12 +24,17 @@ from hvd.exceptions import HorovodInternalError, PeerLostError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if an element was wrong or a rank failed, 2 for what cannot be
-    run here, 124 for -T, and 128 plus the number of a signal.
-    """
+    """Run a command line, by default this process's, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "links":
-        return _links.main(argv[1:])
+    try:
+        return _links.main(argv[1:]) if argv and argv[0] == "links" else _sweep_main(argv)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has left, as `head` does
+        return 128 + signal.SIGPIPE
+
+
+def _sweep_main(argv: Sequence[str]) -> int:
     try:
         options = _options.parse(argv)
     except UsageError as error:

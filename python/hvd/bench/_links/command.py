@@ -7,27 +7,38 @@ from typing import Any
 from hvd import _collectives, _runtime
 from hvd._core import __version__
 from hvd.bench._arguments import output_problem
-from hvd.bench._console import refuse, refuse_command_line, say, transport_name
+from hvd.bench._console import complain, refuse, refuse_command_line, say, transport_name
+from hvd.bench._files import OutputFile, suffix_of
 from hvd.bench._links import text
-from hvd.bench._links.document import write_json
-from hvd.bench._links.heat_map import plot
+from hvd.bench._links.document import as_json
+from hvd.bench._links.heat_map import draw
 from hvd.bench._links.measuring import Meter
 from hvd.bench._links.options import parse
 from hvd.bench._links.schedule import rounds_for_all_pairs, tournament
 from hvd.bench._links.survey import Survey, survey
 from hvd.bench._parser import UsageError
+from hvd.exceptions import PeerLostError
 
 _TITLE = "hvd {version}, {ranks} ranks on {count} hosts, {transport}"
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns the exit status: 1 for a finding under --fail-if-slow, and 2 for a refusal."""
+    """Returns the exit status: 1 for a lost rank or for --fail-if-slow, and 2 for a refusal."""
     try:
         options = parse(argv)
     except UsageError as error:
         return refuse_command_line(str(error))
     _runtime.init()
     world = _runtime.require_world("hvd-bench links")
+    try:
+        return _run(options, world)
+    except PeerLostError as error:  # as at Ctrl-C, when another rank is the first to leave
+        if world.rank == 0:
+            complain(str(error))
+        return 1
+
+
+def _run(options: argparse.Namespace, world: _runtime.World) -> int:
     is_first = world.rank == 0
     if problem := _collectives.broadcast_object(_problem(options, world) if is_first else None):
         return refuse(problem, world.rank)
@@ -78,9 +89,9 @@ def _report(
     say(f"{text.matrices(result)}\n\n{text.verdict(result)}")
     try:
         if options.json:
-            write_json(options.json, setup, result)
+            OutputFile(options.json, lambda: as_json(setup, result)).save()
         if options.plot:
-            plot(options.plot, title, result)
+            OutputFile(options.plot, lambda: draw(title, result, suffix_of(options.plot))).save()
     except OSError as error:
         return f"cannot write the results: {error}"
     return None

@@ -14,10 +14,9 @@ _KEYS: dict[Measure, str] = {"bandwidth": "bandwidth_gbit_per_s", "latency": "la
 _DIRECTIONS = {"bandwidth": ("sending", "receiving"), "latency": ("both",)}
 
 
-def write_json(path: str, setup: Mapping[str, Any], survey: Survey) -> None:
+def as_json(setup: Mapping[str, Any], survey: Survey) -> bytes:
     entries = [_entry(key, value) for key, value in {**setup, **document(survey)}.items()]
-    with open(path, "w", encoding="utf-8") as file:
-        file.write("{\n" + ",\n".join(entries) + "\n}\n")
+    return ("{\n" + ",\n".join(entries) + "\n}\n").encode()
 
 
 def _entry(key: str, value: Any) -> str:

@@ -1,5 +1,6 @@
 """The results as a picture."""
 
+import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ _ALARM = "#b2182b"
 _WORST_TO_BEST = ["#67001f", _ALARM, "#e8845f", "#fbe3d0", "#d5e6f1", "#92c0dc"]
 
 
-def plot(path: str, title: str, survey: Survey) -> None:
+def draw(title: str, survey: Survey, suffix: str) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -41,12 +42,14 @@ def plot(path: str, title: str, survey: Survey) -> None:
             title += ". A sample: white was not measured"
         picture.supxlabel(title, fontsize=9, color="0.35")
         for panel, measure in zip(picture.subplots(1, 2), _TITLES, strict=True):
-            _draw(panel, survey, measure, block)
+            _draw_cells(panel, survey, measure, block)
             _label(panel, survey, block)
-        picture.savefig(path)
+        content = io.BytesIO()
+        picture.savefig(content, format=suffix)
+    return content.getvalue()
 
 
-def _draw(panel: Any, survey: Survey, measure: Measure, block: int) -> None:
+def _draw_cells(panel: Any, survey: Survey, measure: Measure, block: int) -> None:
     """The scale is set by the median, so that only what counts as slow looks red."""
     from matplotlib.colors import LinearSegmentedColormap
 

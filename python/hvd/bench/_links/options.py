@@ -13,6 +13,10 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Raises UsageError."""
+    return make_parser().read(argv)
+
+
+def make_parser() -> Parser:
     parser = Parser(
         prog="hvd-bench links",
         description="Measure bandwidth and latency between each pair of hosts, and name the slow "
@@ -20,7 +24,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "hvd-bench links",
     )
     add = parser.add_argument
-    add("-J", "--json", type=_file, metavar="FILE", help="write the matrices and the findings")
+    add(
+        "-J",
+        "--json",
+        type=_file,
+        metavar="FILE",
+        help="write the matrices and the findings as JSON",
+    )
     add("--plot", type=_file, metavar="FILE", help="draw a heat map, as .png, .svg or .pdf")
     add("--fail-if-slow", action="store_true", help="exit with status 1 if anything is slow")
     add(
@@ -29,20 +39,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         default="70",
         dest="threshold",
         metavar="PERCENT",
-        help="a bandwidth under this part of the median is slow (default: %(default)s)",
+        help="a link is slow under this share of the median bandwidth (default: %(default)s)",
     )
     add(
         "--rounds",
         type=whole_number(_FEWEST_ROUNDS, _MOST_ROUNDS),
         default=_ROUNDS,
         metavar="N",
-        help="the most rounds, in each of which a host meets one peer. More hosts than that "
-        f"covers are sampled (default: {_ROUNDS}, for all pairs of {_ROUNDS + 1} hosts)",
+        help="the most rounds to run, in each of which a host meets one peer. If all pairs need "
+        f"more, the links are sampled (default: {_ROUNDS}, which covers {_ROUNDS + 1} hosts)",
     )
     add(
         "--seed", type=whole_number(0), default=0, metavar="N", help="picks the sample (default: 0)"
     )
-    return parser.read(argv)
+    return parser
 
 
 def _file(text: str) -> str:

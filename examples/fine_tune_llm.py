@@ -7,6 +7,7 @@ Any number of ranks gives the losses of one process, unless the model has dropou
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
@@ -49,6 +50,8 @@ def main():
     hvd.init()
     torch.manual_seed(0)
     k = args.tensor_parallel or hvd.size()
+    if BATCH * k % hvd.size():
+        sys.exit(f"Groups of {k} of the {hvd.size()} ranks cannot share {BATCH} sequences evenly.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     data = batches(tokenizer, args.text.read_text(encoding="utf-8"))
 

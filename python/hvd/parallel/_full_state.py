@@ -80,6 +80,7 @@ def groups_of(values: Iterable[object]) -> list[Group]:
 
 
 def _own_part(operation: str, key: str, full: Any, current: object) -> Any:
+    """Checked, and unlike a layer's own cut a view where it can be: a table may fill the memory."""
     if not isinstance(current, torch.Tensor) or nn.parameter.is_lazy(current):
         return full
     placement = placement_of(current)

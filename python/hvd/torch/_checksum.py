@@ -29,11 +29,20 @@ def joint_checksum(tensors: Iterable[Tensor]) -> int:
             runs.append([tensor])
     for alike in small.values():
         runs += [alike[i : i + _MOST_JOINED] for i in range(0, len(alike), _MOST_JOINED)]
-    return zlib.crc32(repr(_crcs(runs)).encode())
+    return digest(_crcs(runs))
+
+
+def digest(value: object) -> int:
+    """Of plain Python data. Unlike `hash`, it is the same in every process."""
+    return zlib.crc32(repr(value).encode())
 
 
 def _crcs(runs: list[list[Tensor]]) -> list[int]:
-    """Of each run's bytes, whose rows are first added up as integers, which is far faster."""
+    """Of each run's bytes, whose rows are first added up as integers, which is far faster.
+
+    So it misses changes that cancel within a column, such as a swap of two elements that lie a
+    multiple of `_ROW_BYTES` apart.
+    """
     crcs = []
     with torch.no_grad():
         for run in runs:

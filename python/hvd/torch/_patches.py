@@ -107,6 +107,7 @@ def _unscale_reduced(unscale: Any, scaler: Any, optimizer: Any, *args: Any, **kw
 
     The scaler checks for infinities before it calls the optimizer, and offers no hook there. So
     the one method in which it reads the gradients is wrapped. Other optimizers pass through.
+    Shards and tables wrap it too, each only once a program has one, to share an overflow.
     """
     run = functools.partial(unscale, scaler, optimizer, *args, **kwargs)
     around = getattr(optimizer, "_around_unscaling", None)

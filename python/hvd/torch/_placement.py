@@ -76,16 +76,17 @@ def replicas_of(tensor: torch.Tensor, within: ProcessSet) -> ProcessSet | None:
 
 def placements_of(values: Iterable[object]) -> list[Placement | None]:
     """As `placement_of`, but it also knows a shard's gradient, and any alias of either."""
-    by_memory = {}
+    by_extent = {}
     with torch._C.DisableTorchFunctionSubclass():
         for tensor, placement in list(_placements.items()):
-            by_memory[_memory(tensor)] = placement
+            by_extent[_extent(tensor)] = placement
             if tensor.is_leaf and (grad := raw_grad(tensor)) is not None:
-                by_memory[_memory(grad)] = placement
-        return [by_memory.get(_memory(value)) if by_memory else None for value in values]
+                by_extent[_extent(grad)] = placement
+        return [by_extent.get(_extent(value)) if by_extent else None for value in values]
 
 
-def _memory(value: object) -> object:
+def _extent(value: object) -> object:
+    """Where a tensor's elements lie, which is the same for a reshaped alias."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return id(value)
     # The storage's identity and not its address, which empty shards lack.

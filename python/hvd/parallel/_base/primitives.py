@@ -62,9 +62,9 @@ def joined(
     rows = shard.reshape(shard.shape[dim], math.prod(shape[:dim] + shape[dim + 1 :]))
     gathered = exchange(_collectives.grouped_allgather, placement.group, rows)
     full = shard.new_empty(shape)
-    lengths = [[len(part) for part in share] for share in placement.shares]
-    for member, theirs in enumerate(gathered.split(list(map(sum, lengths)))):
-        parts = theirs.view(placement.shard_shape(member)).split(lengths[member], dim)
+    lengths = [sum(map(len, share)) for share in placement.shares]
+    for member, theirs in enumerate(gathered.split(lengths)):
+        parts = placement.pieces(theirs.view(placement.shard_shape(member)), member)
         for target, part in zip(placement.views(full, member), parts, strict=True):
             target.copy_(part)
     return full

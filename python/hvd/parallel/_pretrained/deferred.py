@@ -1,7 +1,9 @@
 """Tensors whose values lie elsewhere: in a file, or in the shards of a group.
 
 transformers loads and saves a plain model of these by its own rules for names, ties and dtypes, and
-no memory is spent on it. Only then are the parts that a rank needs read.
+no memory is spent on it. Only then are the parts that a rank needs read. A loader of our own would
+have to follow those rules for every family; this costs two swapped names, `safe_open` and
+`safe_save_file`.
 """
 
 import math

@@ -26,8 +26,9 @@ class WordEmbedding(ParallelEmbedding, nn.Embedding):
 class SharedHeadsLinear(ColumnParallelLinear):
     """Keys or values for more ranks than they have heads, so that several need the same head.
 
-    The weight is still split evenly, and no row lies twice. The members gather the output, which is
-    narrow, and each keeps its head. That costs one more allgather, and one allreduce in backward.
+    No row of the weight lies twice, so optimizers, clipping and checkpoints need no case for copies
+    within a group. The members gather the output, which is narrow, and each keeps its head.
+    Cost: one more allgather, and one allreduce in backward.
     """
 
     _kept: range  # the features of this rank's head

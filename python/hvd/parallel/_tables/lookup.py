@@ -5,7 +5,6 @@ pass is one. A rank asks for each distinct id once.
 """
 
 import itertools
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from hvd._common import explain
 from hvd.parallel._base import collective
 from hvd.parallel._tables import scaling
 from hvd.parallel._tables.shard import TableShard
+from hvd.torch._checksum import digest
 from hvd.torch._sharding import Group
 
 Counts = Sequence[Sequence[int]]  # by table, then by member
@@ -82,15 +82,15 @@ def _announce(
     if group.size == 1:
         return wanted, 0
     own = [
-        _digest([shard.table.name for shard in shards]),
-        _digest(trained) if torch.is_grad_enabled() else -1,
+        digest([shard.table.name for shard in shards]),
+        digest(trained) if torch.is_grad_enabled() else -1,
         next(_numbers) % _NUMBERS,
     ]
     sent = torch.tensor([[*own, *counts] for counts in zip(*wanted, strict=True)], device="cpu")
     names, training, numbers, *served = collective(_collectives.alltoall, group, sent).t().tolist()
     _require_alike(group, names, "looked up different tables. Make the lookups in one order.")
     reference = max(training)
-    training = [reference if digest == -1 else digest for digest in training]
+    training = [reference if each == -1 else each for each in training]
     _require_alike(group, training, "have frozen different tables. Call requires_grad_ on all.")
     return served, numbers[0]
 
@@ -147,10 +147,6 @@ def _require_alike(group: Group, values: Sequence[float], problem: str) -> None:
     for rank, value in zip(group.ranks, values, strict=True):
         if value != values[0]:
             raise RuntimeError(explain(NAME, f"ranks {group.ranks[0]} and {rank} {problem}"))
-
-
-def _digest(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
 
 
 def _swap(

@@ -12,12 +12,11 @@ from torch.nn import functional
 from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import ProcessSet, global_process_set
-from hvd.parallel._base import check_ids, check_rate, checking, initial, named_group
-from hvd.parallel._tables import accumulators, files, patches, scaling
+from hvd.parallel._base import check_ids, check_rate, checking, named_group
+from hvd.parallel._tables import files, patches, rmsprop, scaling
 from hvd.parallel._tables.bags import Bags, checked_lengths, pooled
 from hvd.parallel._tables.config import Table
 from hvd.parallel._tables.lookup import NAME, Request, fetch
-from hvd.parallel._tables.optimizers import RMSProp
 from hvd.parallel._tables.shard import TableShard
 from hvd.torch._sharding import Siblings
 
@@ -173,17 +172,12 @@ class ShardedEmbeddingTables(nn.Module):
         """
         operation = "load_rmsprop_parameters"
         with all_or_none(operation, self._group.process_set) as same:
-            shard = self._rmsprop_shard(operation, num_shards, shard_id, table_id, table_name)
+            self._check_configured(operation)
+            where = num_shards, shard_id, table_id, table_name
+            shard = rmsprop.chosen_shard(operation, self.shards, *where)
             same["the table"] = shard.table.name
-            shape = shard.placement.shard_shape()
-            given = {"parameters": parameters, "ms": ms, "mom": mom}
-            matrices = [initial.matrix_like(operation, *item, shape) for item in given.items()]
-            pending = None
-            if gradient_accumulators is not None:
-                dense = initial.matrix_like(
-                    operation, "gradient_accumulators", gradient_accumulators, shape
-                )
-                pending = accumulators.from_dense(dense)
+            state = {"parameters": parameters, "ms": ms, "mom": mom}
+            matrices, pending = rmsprop.checked(operation, shard, state, gradient_accumulators)
         for target, matrix in zip(shard.state().values(), matrices, strict=True):
             target.copy_(matrix)
         shard.zero_grad()
@@ -195,9 +189,11 @@ class ShardedEmbeddingTables(nn.Module):
     ) -> RMSPropParameters:
         """A copy of this rank's shard of one table, as `load_rmsprop_parameters` takes it."""
         operation = "retrieve_rmsprop_parameters"
-        shard = self._rmsprop_shard(operation, num_shards, shard_id, table_id, table_name)
+        self._check_configured(operation)
+        where = num_shards, shard_id, table_id, table_name
+        shard = rmsprop.chosen_shard(operation, self.shards, *where)
         parameters, ms, mom = (tensor.clone() for tensor in shard.state().values())
-        return RMSPropParameters(parameters, ms, mom, accumulators.to_dense(shard))
+        return RMSPropParameters(parameters, ms, mom, rmsprop.to_dense(shard))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write weights, optimizer state and pending gradients. Each rank writes its own shards."""
@@ -254,27 +250,6 @@ class ShardedEmbeddingTables(nn.Module):
                 lengths[feature] = checked_lengths(operation, given)
             ids[self._features[feature]][feature] = own.reshape(-1).to(shard.weight.device)
         return ids, lengths
-
-    def _rmsprop_shard(
-        self, operation: str, num_shards: int, shard_id: int, table_id: int, table_name: str
-    ) -> TableShard:
-        self._check_configured(operation)
-        names, group = [shard.table.name for shard in self.shards], self._group
-        if (table_id != -1) == (table_name != ""):
-            problem = f"table_id is {table_id} and table_name is {table_name!r}. Pass exactly one."
-        elif table_name not in names and table_id not in range(len(names)):
-            problem = f"there is no table {table_name or table_id!r}. In order, they are {names}."
-        elif (num_shards, shard_id) != (group.size, group.index):
-            problem = (
-                f"shard_id is {shard_id} and num_shards is {num_shards}, but this rank holds shard "
-                f"{group.index} of {group.size}. To change the number, use save and load."
-            )
-        else:
-            shard: TableShard = self.shards[names.index(table_name) if table_name else table_id]
-            if isinstance(shard.table.optimizer, RMSProp):
-                return shard
-            problem = f"{shard.table.name!r} has {shard.table.optimizer}. Name an RMSProp table."
-        raise ValueError(explain(operation, problem))
 
 
 def _numbered_features(

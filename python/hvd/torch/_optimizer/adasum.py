@@ -7,8 +7,9 @@ from weakref import WeakSet
 import torch
 
 from hvd._runtime import recovery
+from hvd.torch._optimizer.names import name_parameters, wire_names
 from hvd.torch._optimizer.options import Options
-from hvd.torch._optimizer.reducers import name_parameters, release, wire_names
+from hvd.torch._optimizer.reducers import release
 from hvd.torch._optimizer.taps import attached
 from hvd.torch._sharding import parameters_of
 

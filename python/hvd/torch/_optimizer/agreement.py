@@ -46,7 +46,13 @@ class Standing(NamedTuple):
 
 
 def summons(position: int) -> bool:
-    """Whether other ranks may well be waiting elsewhere for one that stands there."""
+    """Whether other ranks may well be waiting elsewhere for one that stands there.
+
+    A reader cannot go on with what the others have sent, since they may have more passes to run,
+    nor wait for their step, since they may be waiting for it. So it summons them. A rank that finds
+    the summoner absent from its own request is certain to be stuck, so where it answers does not
+    depend on timing.
+    """
     return 0 < position < ANSWERING or position == JOINING
 
 

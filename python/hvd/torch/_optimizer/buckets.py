@@ -4,7 +4,7 @@ The ranks learn the plan from a step without one: which gradients are dense, and
 backward completes them. Those that no rank uses, and sparse ones, then hold up no bucket.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from torch import Tensor
@@ -63,17 +63,7 @@ class Buckets:
         else:
             left = {id(params[index]): index for index in order}
             runs = [[left.pop(id(p)) for p in group if id(p) in left] for group in groups or ()]
-            room = 0
-            for index in left.values():
-                if room <= 0:
-                    runs.append([])
-                    room = (
-                        _NCCL_BUCKET_BYTES
-                        if _runtime.uses_nccl() and params[index].is_cuda
-                        else _BUCKET_BYTES
-                    )
-                runs[-1].append(index)
-                room -= params[index].nbytes
+            runs += _runs_by_size(left.values(), params)
         strided = {i for i in order if not params[i].is_contiguous()}
         if self._options.shard_state:
             strided.clear()  # slices are cut in row-major order
@@ -123,6 +113,18 @@ class Buckets:
         more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
         name = self._gradients.names[indices[0]] + more
         self.sent[number] = self._reduction.start(grads, name, self._options.shard_state, exclusive)
+
+
+def _runs_by_size(indices: Iterable[int], params: Sequence[Tensor]) -> list[list[int]]:
+    runs, room = list[list[int]](), 0
+    for index in indices:
+        if room <= 0:
+            runs.append([])
+            on_nccl = _runtime.uses_nccl() and params[index].is_cuda
+            room = _NCCL_BUCKET_BYTES if on_nccl else _BUCKET_BYTES
+        runs[-1].append(index)
+        room -= params[index].nbytes
+    return runs
 
 
 def _by_stride(tensor: Tensor) -> list[int]:

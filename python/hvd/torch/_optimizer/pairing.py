@@ -6,7 +6,6 @@ that differs between ranks, one model's gradients are reduced with another's.
 
 import contextlib
 import weakref
-import zlib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from hvd import _collectives, _runtime
 from hvd._arrays import adapter_of
 from hvd._process_set import ProcessSet
+from hvd.torch._checksum import digest
 from hvd.torch._optimizer.options import OPERATION, bad_argument
 from hvd.torch._sharding import parameters_of, placement_of
 
@@ -48,7 +48,7 @@ class Pairing:
             return
         request = f"{min(names)}.pairing"
         given = sorted(name.partition("#")[0] for name in names)
-        own = _Report(_runtime.rank(), _digest(given), _digest(sorted(names)), self._fingerprint())
+        own = _Report(_runtime.rank(), digest(given), digest(sorted(names)), self._fingerprint())
         first, *others = _collectives.gather_objects(own, request, process_set, joinable=True)
         for other in others:
             if (
@@ -78,17 +78,13 @@ class Pairing:
                 if placement_of(param) is None:
                     values = adapter_of(OPERATION, param).buffer(OPERATION, param, written=False)
                     parts.append(repr(values.view(-1)[:_SAMPLE].tolist()))
-        return _digest(sorted(parts))
+        return digest(sorted(parts))
 
 
 def repeat_checks() -> None:
     """After a join, during which only some ranks may have made theirs."""
     for pairing in list(_pairings):
         pairing._checked_in = None
-
-
-def _digest(parts: list[str]) -> int:
-    return zlib.crc32(repr(parts).encode())
 
 
 def _mixed(one: _Report, other: _Report) -> Exception:

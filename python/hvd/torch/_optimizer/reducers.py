@@ -6,7 +6,6 @@ lasts while any needs it, so that a live optimizer never depends on when a rank 
 
 import itertools
 import operator
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
@@ -17,13 +16,13 @@ from torch.optim import Optimizer, SparseAdam
 from hvd import _core, _runtime
 from hvd._process_set import ProcessSet
 from hvd.torch._optimizer.agreement import summons
+from hvd.torch._optimizer.names import forget_names, name_parameters, wire_names
 from hvd.torch._optimizer.options import OPERATION, Options, bad_argument
 from hvd.torch._optimizer.pairing import repeat_checks
 from hvd.torch._optimizer.reducer import Reducer
 from hvd.torch._optimizer.taps import Tap, attached, listeners
 from hvd.torch._sharding import Route, parameters_of, routes
 
-_name_uses: Counter[tuple[object, str]] = Counter()
 _all: "WeakValueDictionary[int, Reducers]" = WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -165,29 +164,6 @@ def _check_reusable(owner: Reducer, options: Options) -> None:
         raise bad_argument(problem)
 
 
-def name_parameters(optimizer: Optimizer, options: Options) -> None:
-    for group_index, group in enumerate(optimizer.param_groups):
-        for index, param in enumerate(group["params"]):
-            options.names.setdefault(param, f"allreduce.noname.{group_index}.{index}")
-
-
-def wire_names(params: Sequence[Tensor], options: Options, known: dict[int, str]) -> dict[int, str]:
-    """By id, the parameters' names in requests. Those that are `known` stay.
-
-    Two models often use the same names, so a name's later uses in the job are numbered.
-    """
-    # By ranks, since a removed set's id passes to a set with other members.
-    scope = _runtime.require_world(OPERATION).token, tuple(options.process_set.ranks or ())
-    names = {id(param): known[id(param)] for param in params if id(param) in known}
-    for param in params:
-        if id(param) not in names:
-            name = options.names[param]
-            _name_uses[scope, name] += 1
-            uses = _name_uses[scope, name]
-            names[id(param)] = name if uses == 1 else f"{name}#{uses}"
-    return names
-
-
 def has_peers(process_set: ProcessSet) -> bool:
     """Whether this rank takes part in reductions over `process_set`."""
     return _runtime.size() > 1 and process_set.included() is not False
@@ -238,7 +214,7 @@ def _start_afresh() -> None:
     held = {id(each.params[i]): grad for each in listeners for i, grad in each.held.items()}
     for reducers in everyones:
         reducers.close()
-    _name_uses.clear()
+    forget_names()
     for reducers, params in everyones.items():
         drop_gradients(params, held)
         reducers._doze(params)
@@ -248,6 +224,7 @@ _runtime.recovery.fresh_starts.append(_start_afresh)
 
 
 def _answer(absent: list[int]) -> None:
+    """Called while this rank waits in any collective for `absent`, who may be reading gradients."""
     if listeners and (world := _runtime.current_world()):
         world.core.attend()
         # Ranks that read different optimizers' gradients must take them in the same order.

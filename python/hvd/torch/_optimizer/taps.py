@@ -1,7 +1,8 @@
 """How a reducer hears of all that happens to a parameter's gradient.
 
 Autograd has hooks, and the program's every use goes through the attribute `Tensor.grad`, which is
-intercepted. Both are native (csrc/bindings/python/torch.cpp), and call Python only when they must.
+intercepted, since torch's constructors and C++ extensions bypass any check on the gradient itself.
+Both are native (csrc/bindings/python/torch.cpp), and call Python only when they must.
 """
 
 import functools

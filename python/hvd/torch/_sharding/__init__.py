@@ -12,17 +12,15 @@ from hvd.torch._placement import (
 from hvd.torch._sharding import slices
 from hvd.torch._sharding.broadcast import Source, broadcast_all, broadcast_placed, sources
 from hvd.torch._sharding.devices import broadcast_onto, first_gpu, onto
+from hvd.torch._sharding.elementwise import base_class, is_distributed, parameters_of
 from hvd.torch._sharding.guards import guard_shards
 from hvd.torch._sharding.optimizers import retire, share_overflow
 from hvd.torch._sharding.routes import Route, routes
 from hvd.torch._sharding.state import (
     Sharding,
-    base_class,
     has_step_hooks,
-    is_distributed,
     local_state_dict,
     looks_like_slice,
-    parameters_of,
     shard,
     sharded_optimizers,
     sharding_of,

@@ -13,7 +13,7 @@ from hvd._common import explain, ops
 from hvd._process_set import ProcessSet
 from hvd.torch._patches import GradScaler, wrap
 from hvd.torch._placement import Placement, placement_of
-from hvd.torch._sharding.state import check_elementwise, parameters_of
+from hvd.torch._sharding.elementwise import check_elementwise, parameters_of
 from hvd.torch._sharding.tensors import MARK, check_own, mark, unmarked
 
 _retired: Any = WeakIdKeyDictionary()  # the name of each parameter that shards have replaced

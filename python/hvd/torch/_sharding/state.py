@@ -6,14 +6,13 @@ is *whole*, as after `load_state_dict`, and the next step cuts it.
 """
 
 import functools
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
@@ -21,74 +20,16 @@ from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.torch import _patches
 from hvd.torch._placement import all_shards, placement_of, replicas_of
+from hvd.torch._sharding.elementwise import ELEMENTWISE, base_class, check_shardable, parameters_of
 from hvd.torch._sharding.layout import Cut, Layout
 from hvd.torch._sharding.slices import gather_into, is_cut, own_span
 from hvd.torch._sharding.stepping import GATHER, STEP_HOOKS, step_slices
 from hvd.torch._sharding.tensors import unmarked
 
-_ELEMENTWISE = (
-    optim.ASGD,
-    optim.Adadelta,
-    optim.Adagrad,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adamax,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Rprop,
-    optim.SGD,
-)
 _COPIED_ON = "_hvd_copied_on"  # on a copy until its first step: the rank whose slices it holds
 _SAVE_HOOKS = "_optimizer_state_dict_pre_hooks"
 
 _sharded: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def base_class(optimizer: Optimizer) -> type:
-    """The optimizer's class before DistributedOptimizer wrapped it."""
-    return getattr(optimizer, "_base_class", type(optimizer))
-
-
-def is_distributed(optimizer: Optimizer) -> bool:
-    return base_class(optimizer) is not type(optimizer)
-
-
-def check_shardable(operation: str, optimizer: Optimizer) -> None:
-    """Raise unless the optimizer does the same to a slice as to those elements of the whole."""
-    kind = base_class(optimizer)
-    if kind not in _ELEMENTWISE and getattr(optimizer, "elementwise", None) is not True:
-        problem = (
-            f"{kind.__qualname__} cannot be sharded, as it is not known to update each element on "
-            f"its own. Use one of {', '.join(known.__name__ for known in _ELEMENTWISE)}; or if it "
-            "does, give its class the attribute `elementwise = True`."
-        )
-        raise ValueError(explain(operation, problem))
-
-
-def check_elementwise(optimizer: Optimizer) -> None:
-    """Raise if the optimizer has a shard of a parallel layer, and might treat it as a whole."""
-    kind = base_class(optimizer)
-    if _steps_elementwise(kind) or getattr(optimizer, "elementwise", None) is True:
-        return
-    for placement in filter(None, map(placement_of, parameters_of(optimizer))):
-        problem = (
-            f"{kind.__qualname__} is not known to update each element on its own, and would take "
-            f"a shard of the {placement.shape} tensor for the whole. Train parallel layers with an "
-            "optimizer such as AdamW; or if this one does, set `optimizer.elementwise = True`."
-        )
-        raise NotImplementedError(explain("step", problem))
-
-
-@functools.cache
-def _steps_elementwise(kind: Any) -> bool:
-    """Whether its `step` is that of such an optimizer, which torch may have wrapped."""
-    known = [inspect.unwrap(each.step) for each in (*_ELEMENTWISE, optim.SparseAdam)]
-    return inspect.unwrap(kind.step) in known
 
 
 def sharding_of(optimizer: Optimizer) -> "Sharding | None":
@@ -175,12 +116,9 @@ class Sharding:
         ranks = replicas_of(param, self.process_set) if self.process_set.included() else None
         return ranks if ranks and is_cut(param, ranks) else None
 
-    def is_slice(self, value: object, param: Tensor) -> bool:
+    def is_slice(self, value: Any, param: Tensor) -> bool:
         """Whether `value`, from the state of `param`, has been cut."""
-        if not isinstance(value, Tensor) or value.ndim != 1 or value.shape == param.shape:
-            return False
-        owners = self.owners(param)
-        if owners is None:
+        if not looks_like_slice(value, param) or (owners := self.owners(param)) is None:
             return False
         span = own_span(param, owners)
         return bool(len(value) == span.stop - span.start)
@@ -220,7 +158,7 @@ class Sharding:
         cut = self._cut_among(parameters_of(optimizer))
         if self._layout is None or not self._layout.fits(optimizer, cut):
             # Another class may tell its parameters apart, as by their positions in a group.
-            self._layout = Layout(optimizer, cut, in_runs=base_class(optimizer) in _ELEMENTWISE)
+            self._layout = Layout(optimizer, cut, in_runs=base_class(optimizer) in ELEMENTWISE)
         return step_slices(optimizer, plain_step, self._layout)
 
     def _cut_among(self, params: list[Tensor]) -> Cut:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd._process_set import engine_of
+from hvd.torch._sharding.elementwise import parameters_of
 from hvd.torch._sharding.layout import Layout
 from hvd.torch._sharding.packs import gather_packs
 from hvd.torch._sharding.runs import Entry
@@ -104,5 +105,4 @@ def _keep_state(
         if state.get(key := params.get(id(stand_in), stand_in)) is not entry:
             new[key] = entry
     if new:  # in the order of the parameters, as the plain optimizer adds them
-        listed = [param for group in optimizer.param_groups for param in group["params"]]
-        state.update({param: new[param] for param in listed if param in new} | new)
+        state.update({p: new[p] for p in parameters_of(optimizer) if p in new} | new)

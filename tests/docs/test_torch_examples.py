@@ -3,14 +3,15 @@
 import torch
 
 import hvd
-from tests.docs.fragments import a_model, alike_on_all_ranks, run_page
+from tests.docs.fragments import alike_on_all_ranks, run_page
 from tests.parallel import pretrained
 
 
 def pytorch(sources):
-    names = a_model()
-    exec(sources.pop(0), names)
+    torch.manual_seed(hvd.rank())
+    exec(sources.pop(0), names := {})
     assert alike_on_all_ranks(names["model"])
+    torch.testing.assert_close(names["model"].weight, torch.ones(1, 4), rtol=0, atol=0.01)
 
 
 def test_pytorch(on_ranks, tmp_path):

@@ -34,11 +34,13 @@ def vocab_parallel_cross_entropy(
     num_partitions: int | None = None,
     process_set: ProcessSet | None = None,
 ) -> torch.Tensor:
-    """torch's `cross_entropy`, on the logits of a ColumnParallelLinear that does not gather.
+    """torch's `cross_entropy`, on the logits of a `ColumnParallelLinear` that does not gather.
 
     `logits` is [..., own classes], and `target` is [...] and the same on all members. Name the
-    group as for the layer; by default it is all ranks. The loss is in float32 at least.
-    Costs two allgathers of a few numbers per target, and no communication in backward.
+    layer's group by `num_partitions` or `process_set`; by default it is all ranks. The loss is in
+    float32 at least.
+
+    Cost: two allgathers of a few numbers per target, and no communication in backward.
     """
     group = chosen_group(_OPERATION, num_partitions, process_set)
     with checking(group, "allgather", grouped=True):

@@ -22,10 +22,12 @@ from hvd.torch._sharding import Placement
 
 
 class ParallelEmbedding(ParallelLayer):
-    """An embedding split by rows over tensor-parallel groups of `world_size` ranks, or over all.
+    """An embedding split by rows over groups of `world_size` ranks; by default over all.
 
-    All members of a group pass the same ids and get all their vectors, for one allreduce. `rank`
-    is only checked: it is this rank's position in its group, or its rank in the job.
+    All members of a group pass the same ids and get all their vectors, for one allreduce. `rank` is
+    only checked: it is this rank's position in its group, or its rank in the job. `weight_attr`,
+    `name` and `process_set` work as `ColumnParallelLinear`'s `param_attr`, `name` and
+    `process_set`.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class ParallelEmbedding(ParallelLayer):
             self.weight.detach()[self._options["padding_idx"]] = 0
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """The vectors of the ids in `input`. One out of range raises on all members."""
         with checking(self.placement.group, "allreduce", grouped=True):
             check_ids(self._label(), "the ids", input, self.num_embeddings)
             self._note(input)

@@ -17,7 +17,7 @@ from hvd.torch._sharding import Group, mark, placement_of, unmarked
 
 @torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """A copy of the state on the CPU, with every shard joined into its full tensor.
+    """The unsplit model's state dict, as a copy on the CPU.
 
     All members of a group call it, and each gets all of it. Tied weights stay tied.
     """
@@ -37,10 +37,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> Any:
-    """As `model.load_state_dict`, from the plain model's state or a `full_state_dict`.
+    """As `model.load_state_dict`, from the unsplit model's state or a `full_state_dict`.
 
     All members of a group pass the state, and read only their shards of it, so it may be mapped
     from a file. If it does not fit on any of them, all raise and nothing is loaded.
+
+    A layer's own `load_state_dict` also cuts a full tensor, but without that check. If only some
+    members load, or all load one unmarked shard, the next forward pass raises.
     """
     operation = "load_full_state_dict"
     current = model.state_dict(keep_vars=True)

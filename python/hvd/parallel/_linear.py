@@ -109,11 +109,23 @@ class ParallelLinear(ParallelLayer, nn.Linear):
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """A linear layer of `size` = (in_features, out_features), split by output features.
+    """An `nn.Linear` of `size` = (in_features, out_features), split by output features.
 
     All members of a group pass the same input. Each gets the whole output, or without `gather_out`
-    its own features, which suit a RowParallelLinear with `input_is_parallel`.
-    Costs one allgather if it gathers, and one allreduce in backward.
+    its own features, which suit a `RowParallelLinear` with `input_is_parallel`. Shards are those of
+    `torch.tensor_split`, and may be empty. `ColumnParallelLiner`, PaddleNLP's spelling, is an
+    alias.
+
+    - The group is `num_partitions` consecutive ranks, and all ranks build the layer together. Or it
+      is `process_set`, whose members alone need to.
+    - By default the weight is Xavier-uniform and the bias zero, and no rank draws the whole matrix.
+    - `param_attr` and `bias_attr` are the full tensor, in torch's layout [out_features,
+      in_features], or an initialiser such as `nn.init.orthogonal_`. That fills a full tensor, which
+      each rank holds on its host for the moment. `bias_attr=False` means no bias.
+    - `name` appears in errors.
+
+    Cost: one allgather if it gathers, and one allreduce in backward, which column layers with the
+    same input share.
     """
 
     _SPLIT_DIM = 0
@@ -137,6 +149,7 @@ class ColumnParallelLinear(ParallelLinear):
         self._build(size, num_partitions, process_set, attrs, name, device=device, dtype=dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """All output features, or without `gather_out` this rank's."""
         if self.gather_out:
             return self._all_features(input)
         own = self._own_features(input)  # nobody waits for this rank here
@@ -167,11 +180,13 @@ class ColumnParallelLinear(ParallelLinear):
 
 
 class RowParallelLinear(ParallelLinear):
-    """A linear layer of `size` = (in_features, out_features), split by input features.
+    """An `nn.Linear` of `size` = (in_features, out_features), split by input features.
 
     All members of a group pass the same input, or with `input_is_parallel` their own features of
-    it. Each gets the whole output, and holds the whole bias.
-    Costs one allreduce, and one allgather in backward unless the input is parallel.
+    it. Each gets the whole output, and holds the whole bias. The other arguments are those of
+    `ColumnParallelLinear`. `RowParallelLiner`, PaddleNLP's spelling, is an alias.
+
+    Cost: one allreduce, and one allgather in backward unless the input is parallel.
     """
 
     _SPLIT_DIM = 1
@@ -195,6 +210,7 @@ class RowParallelLinear(ParallelLinear):
         self._build(size, num_partitions, process_set, attrs, name, device=device, dtype=dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """The whole output, on every member."""
         matrix, bias, group = self._matrix(), self.bias, self.placement.group
         with checking(group, "allreduce", grouped=True):
             own = as_plain(input) if group.size > 1 else input

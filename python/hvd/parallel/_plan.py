@@ -24,12 +24,16 @@ def parallelize(
     *,
     process_set: ProcessSet | None = None,
 ) -> M:
-    """Split the submodules that `plan` names over tensor-parallel groups.
+    """Split the submodules that `plan` names over tensor-parallel groups, and return `model`.
 
-    A group is `num_partitions` consecutive ranks; by default all.
-    In a name, `*` matches within one level: "layers.*.mlp.up". The shards are cut from the weights
-    of each group's first rank. `model` is changed in place, or on an error not at all, and is
-    returned. Build the optimizer afterwards.
+    A group is `num_partitions` consecutive ranks or `process_set`; by default all ranks. `plan`
+    maps names to `ColumnSplit`, `RowSplit`, `VocabSplit` or `HeadSplit`. In a name, `*` matches
+    within one level: `"layers.*.mlp.up"`. The shards are cut from the weights of each group's first
+    rank. `model` is changed in place, or on an error not at all. An optimizer that was built before
+    raises at its step.
+
+    Tied weights stay tied, and all their users must be in the plan. A layer with hooks or a
+    `forward` of its own raises `ValueError`, as does the inside of `nn.MultiheadAttention`.
     """
     with building("parallelize", num_partitions, process_set) as (group, same):
         conversion = Conversion(model, matches(model, plan), group)

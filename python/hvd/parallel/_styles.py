@@ -18,10 +18,11 @@ Shards = dict[str, nn.Parameter]
 
 @dataclass(frozen=True)
 class ColumnSplit:
-    """Make a linear layer a ColumnParallelLinear.
+    """In a plan: make an `nn.Linear`, or transformers' `Conv1D`, a `ColumnParallelLinear`.
 
     `fused` says that the output joins several projections, such as Q, K and V: their number, or
-    their widths. Each is split on its own. `heads` keeps each one's so many equal blocks whole.
+    their widths. Each is split on its own. `heads` cuts each into so many equal blocks, which stay
+    whole; for grouped-query attention, pass the number of key heads.
     """
 
     _LAYER: ClassVar[type[ColumnParallelLinear]] = ColumnParallelLinear
@@ -43,7 +44,10 @@ class ColumnSplit:
 
 @dataclass(frozen=True)
 class RowSplit:
-    """Make a linear layer a RowParallelLinear. `heads` is that of the ColumnSplit before it."""
+    """In a plan: make an `nn.Linear`, or transformers' `Conv1D`, a `RowParallelLinear`.
+
+    `heads` is that of the `ColumnSplit` before it.
+    """
 
     input_is_parallel: bool = False
     heads: int | None = None
@@ -60,7 +64,10 @@ class RowSplit:
 
 @dataclass(frozen=True)
 class VocabSplit:
-    """Make an embedding a ParallelEmbedding. An output layer tied to it takes a ColumnSplit."""
+    """In a plan: make an `nn.Embedding` a `ParallelEmbedding`, with the same options.
+
+    An output layer that is tied to it takes a `ColumnSplit`.
+    """
 
     _LAYER: ClassVar[type[ParallelEmbedding]] = ParallelEmbedding
 
@@ -85,7 +92,7 @@ class VocabSplit:
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """Tell an attention module of `heads` heads that it now has only this rank's.
+    """In a plan: tell an attention module of `heads` heads that it has only this rank's.
 
     Each of its integer `attributes`, such as a number of heads or their total width, is scaled.
     """

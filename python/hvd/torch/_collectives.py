@@ -28,7 +28,11 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """`hvd.allreduce`. A sum's or an average's gradient is the same allreduce of the output's."""
+    """`hvd.allreduce`, differentiable with `Sum`, `Average`, `Min` and `Max`.
+
+    A sum's or an average's gradient is the same allreduce of the output's. An extreme's is the
+    scaled sum of the output's, shared among the ranks that hold that extreme.
+    """
     if average is not None:
         op = ops.resolve("allreduce", op, average)
     arguments = op, prescale_factor, postscale_factor, process_set
@@ -165,7 +169,11 @@ def reducescatter(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`hvd.reducescatter`. Its gradient is the gathered gradients, times the ranks for Sum."""
+    """`hvd.reducescatter`, differentiable with `Sum` and `Average`.
+
+    Its gradient is the gathered gradients, times the scale factors, and for `Sum` times the number
+    of ranks.
+    """
     arguments = op, process_set, prescale_factor, postscale_factor
     if not is_recorded(tensor):
         return _collectives.reducescatter(tensor, name, compression, *arguments, out=out)

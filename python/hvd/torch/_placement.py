@@ -19,9 +19,11 @@ _placements: Any = WeakIdKeyDictionary()
 
 @dataclass(frozen=True)
 class Placement:
-    """A tensor of `shape`, split along `dim` among `group`.
+    """Which part of a larger tensor a shard is.
 
-    Member i's shard joins the indices in `shares[i]`, in that order.
+    The full tensor has `shape`, and is split along `dim` among `group`. Member i's shard joins the
+    indices in `shares[i]`, in that order. `group.process_set` has the members, and
+    `group.replicas()`, which all ranks call, the ranks that hold the same shard, or None.
     """
 
     shape: tuple[int, ...]
@@ -50,7 +52,7 @@ class Placement:
         return tuple(shard.split(list(map(len, ranges)), self.dim))
 
     def take(self, full: torch.Tensor, member: int | None = None) -> torch.Tensor:
-        """A copy of a member's shard of `full`."""
+        """A copy of a member's shard of `full`; by default this rank's."""
         return torch.cat(list(self.views(full, member)), self.dim)
 
 
@@ -59,7 +61,7 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
 
 
 def placement_of(tensor: torch.Tensor) -> Placement | None:
-    """Where a parameter or a buffer lies in the full tensor, or None if it is whole."""
+    """The `Placement` of a parameter or a buffer that is a shard, or None if it is whole."""
     placement: Placement | None = _placements.get(tensor)
     return placement
 

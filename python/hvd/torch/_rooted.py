@@ -24,7 +24,11 @@ def reduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | None:
-    """`hvd.reduce`. Every rank's gradient is the root's, scaled as its input was."""
+    """`hvd.reduce`, differentiable. Every rank's gradient is the root's, scaled as its input was.
+
+    If `tensor` requires a gradient, the other ranks get an empty tensor in place of None, from
+    which they must run backward too.
+    """
     arguments = op, prescale_factor, postscale_factor, process_set
     if not is_recorded(tensor):
         return _collectives.reduce(tensor, root_rank, name, *arguments)
@@ -51,7 +55,11 @@ def gather(
     *,
     out: Tensor | None = None,
 ) -> Tensor | None:
-    """`hvd.gather`. Each row's gradient returns to where the row came from."""
+    """`hvd.gather`, differentiable. Each row's gradient returns to where the row came from.
+
+    If `tensor` requires a gradient, the other ranks get an empty tensor in place of None, from
+    which they must run backward too.
+    """
     if not is_recorded(tensor):
         return _collectives.gather(tensor, root_rank, name, process_set, out=out)
     refuse_out("gather", out)

@@ -20,9 +20,11 @@ __all__ = [
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """Overwrite tensors with the root's: a state dict, (name, tensor) pairs or bare tensors.
+    """Overwrite tensors in place with the root's.
 
-    A shard comes from the rank that holds the same shard in the root's group.
+    `params` is a state dict, or an iterable of tensors or of (name, tensor) pairs. An entry that is
+    no tensor or None raises `ValueError`. A shard of a parallel layer comes from its replica in the
+    root's group.
     """
     if not isinstance(params, Iterable) or isinstance(params, torch.Tensor | str | set):
         problem = f"got a {type(params).__qualname__}. Pass model.state_dict(), or a list."
@@ -45,8 +47,11 @@ def broadcast_optimizer_state(
 ) -> None:
     """Give every rank the root's optimizer state and options. Only the root need have any.
 
-    An optimizer without state is left with gradients of zeros in place of None. They are sparse
-    for SparseAdam, and for the sparse embeddings in `model`.
+    The state of a parallel layer's shard comes from its replica in the root's group, so all of that
+    group must have loaded theirs.
+
+    As in Horovod, an optimizer without state is left with gradients of zeros in place of None. They
+    are sparse for `SparseAdam`, and for the sparse embeddings in `model`.
     """
     was_fresh = not optimizer.state
     _optimizer.broadcast_state(optimizer, root_rank)

@@ -172,7 +172,10 @@ __all__ = [
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Start to reduce a COO tensor. Call the result to wait for all ranks' entries, uncoalesced."""
+    """Start to reduce a sparse COO tensor, and return a function that waits for the result.
+
+    The result has the entries of all ranks, uncoalesced.
+    """
     if not _sparse.is_sparse(tensor):
         problem = "the tensor is not a sparse COO tensor. Use allreduce_async."
         raise ValueError(explain("sparse_allreduce_async", problem))

@@ -52,19 +52,42 @@ def DistributedOptimizer(
     *,
     shard_state: bool = False,
 ) -> Any:
-    """Return an optimizer like `optimizer`, and sharing its state, that steps in unison.
+    """Wrap a torch optimizer so that it steps on gradients reduced over the ranks.
 
-    Gradients are sent in buckets as their `backward_passes_per_step`-th pass completes them, and
-    `.grad` shows only results. A step may follow any number of passes. A missing gradient counts
-    as zeros.
+    The result is of a subclass of the optimizer's class, and shares its groups and state. Dense
+    gradients are reduced in place, in buckets, as backward completes them, and a read of `.grad`
+    waits for the result. A missing gradient counts as zeros.
 
-    `groups`, a count or lists of parameters, chooses the buckets.
-    `gradient_predivide_factor` moves part of Average's division ahead of the sum. With
-    `op=Adasum` each rank steps on its own gradients, and the updates are combined.
+    - `named_parameters` gives the names that pair gradients across ranks and appear in errors and
+      timelines; by default they are paired by position. A name's later use in the job gets a
+      suffix, as in `0.weight#2`.
+    - `compression` applies to dense gradients: `Compression.fp16`, `Compression.bf16` or your own.
+    - `backward_passes_per_step` is the pass after which gradients are sent. Passes are summed, and
+      a step may follow any number of them.
+    - `op` may also be `Sum`, `Min`, `Max` or `Product`; with the last three, a pass after a read of
+      `.grad` raises. With `Adasum` each rank steps on its own gradients and the updates are
+      combined, which takes a copy of the parameters.
+    - `gradient_predivide_factor` divides before `Average`'s sum, and multiplies after it.
+    - `groups` is a number of buckets, or lists of parameters that travel together. By default a
+      bucket has 1 MiB, or 25 MiB under NCCL. `num_groups` is its deprecated form.
+    - `sparse_as_dense` sends sparse gradients as dense ones, and makes the result sparse again.
+      Otherwise they travel sparse, unless some rank's is dense.
+    - Ranks outside `process_set` step on their own gradients.
+    - With `shard_state`, each of n ranks keeps and steps 1/n of an elementwise optimizer's state.
 
-    A shard of a parallel layer is reduced only among the ranks that hold the same shard.
+    A shard of a parallel layer is reduced among its replicas, and with `Sum` a group's batch counts
+    once. `op`, `process_set` (except with `shard_state`), `backward_passes_per_step`,
+    `gradient_predivide_factor` and `sparse_as_dense` are also attributes, which all ranks may
+    assign between steps. The optimizer has these methods:
 
-    With `shard_state`, each of n ranks keeps and steps 1/n of an elementwise optimizer's state.
+    - `step(closure=None)` reduces after each call of the closure, and gives LBFGS the reduced loss.
+      It raises `AssertionError` on all ranks if they have changed or dropped gradients differently.
+      A rank that has run no pass and read nothing takes the others' gradients.
+    - `synchronize()` finishes the reduction, on all ranks together. Nothing is reduced twice.
+    - `skip_synchronize()` is a context in which `step` relies on that call, and does not compare
+      the ranks' gradients.
+    - `consolidate_state_dict()`, on all ranks, makes sharded state whole until the next step.
+    - `set_backward_passes_per_step(passes)` assigns that attribute.
     """
     if not isinstance(optimizer, Optimizer):
         raise bad_argument(f"got a {type(optimizer).__qualname__}. Pass an Optimizer.", TypeError)

@@ -26,11 +26,16 @@ _OPERATION, _NAME = "SyncBatchNorm", "sync_batch_norm"
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Like torch's BatchNorm on the joined batch. Ranks' batches may differ in size, or be empty.
+    """Batch normalisation over the batches of all ranks, on any device.
 
-    It costs one allgather forward and one allreduce backward, of a few numbers per channel. The
-    gradients of `weight` and `bias` stay local, for the optimizer to reduce. A backward pass
-    that makes a graph costs two more allreduces.
+    It takes the arguments and the state dict of torch's `BatchNorm`. Its outputs, running
+    statistics and reverse-mode derivatives of any order are those of one process on all the
+    batches. These may differ in size or be empty, as a joined rank's is; that rank's running
+    statistics wait for the broadcast after `join`. The gradients of `weight` and `bias` stay local,
+    for the optimizer to reduce.
+
+    Cost: one allgather forward and one allreduce backward, of a few numbers per channel. A backward
+    pass that makes a graph costs two more allreduces.
     """
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -42,6 +47,7 @@ class SyncBatchNorm(_BatchNorm):
         return (self.training or self.running_mean is None) and _runtime.size() > 1
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalise `input`, of shape (batch, channels, ...). In training, all ranks call this."""
         if not self._needs_peers():
             return super().forward(input)
         self._check_input_dim(input)

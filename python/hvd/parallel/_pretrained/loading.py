@@ -52,11 +52,32 @@ def from_pretrained(
     process_set: ProcessSet | None = None,
     **options: Any,
 ) -> Any:
-    """A Hugging Face model, split over groups of `tensor_parallel` ranks; by default over all.
+    """Load a transformers model, split over groups of `tensor_parallel` ranks; by default over all.
 
-    `plan` replaces the model's own `tp_plan`, and `extra_plan` overrides some of its entries.
-    `model_class` is by default the one that the model was saved from, and its `from_pretrained`
-    gets the `options`. All ranks call this. Each reads only its shards and the whole tensors.
+    All ranks call this, or the members of `process_set`, which is then the group. Each reads only
+    its shards and the tensors that stay whole, and holds at most 1.3 times its share and one
+    tensor. Weights that no file holds, such as a new head, are the first rank's everywhere.
+
+    `model_class`, such as `AutoModelForSequenceClassification`, is by default the one that saved
+    the model. Its `from_pretrained` gets the `options`, such as `dtype` and `revision`. `device`
+    takes the place of `device_map`.
+
+    `plan` replaces the model's own `tp_plan`, and `extra_plan` overrides some of its entries. Both
+    map names, as in `parallelize`, to:
+
+    - `"colwise"` or `"rowwise"`: the first layers and the last of a block, such as an attention or
+      an MLP. A block whose split form fails a trial gathers its activations, with a warning.
+    - `"packed_colwise"` or `"qkv_colwise"`: a column layer that fuses two, or three, projections of
+      one width.
+    - `"colwise_gather_output"` or `"rowwise_split_input"`: a layer that takes and gives whole
+      activations.
+    - `"embedding_rowwise"`: an embedding, split by vocabulary.
+    - None: the layer stays whole, and so do those tied to it.
+    - A `ColumnSplit`, `RowSplit`, `VocabSplit` or `HeadSplit`, which is applied without a trial.
+
+    A planned layer raises `ValueError` if it has a `forward` of its own, or if the model uses its
+    weight directly. With more ranks than key heads, the key and value layers gather their outputs;
+    with more ranks than query heads, the attention does.
     """
     among, device = process_set or global_process_set, torch.device(device)
     with building(_OPERATION, tensor_parallel, process_set) as (group, _):

@@ -44,9 +44,13 @@ _WEIGHTS: Final = re.compile(
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     """Write a folder that plain transformers loads, or for a PEFT model plain PEFT.
 
-    All ranks call this, and rank 0 writes; for a model on a `process_set`, its members and the
-    first of them. The `options` go to the model's own `save_pretrained`. If that fails, all ranks
-    raise, and what was in the folder is as before.
+    All ranks call this, and rank 0 writes; for a model on a `process_set`, its members call it and
+    the first of them writes. The writer fetches 1 MiB of a split tensor at a time. The `options`,
+    such as `max_shard_size`, go to the model's own `save_pretrained`. If that fails, all ranks
+    raise, and the folder is as before.
+
+    A split model's `save_pretrained` method calls this function, unless it is given a full
+    `state_dict`, which one rank can save alone.
     """
     model = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
     state = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else {}

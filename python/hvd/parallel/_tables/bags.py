@@ -11,10 +11,11 @@ from hvd.parallel._base import check_integers
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    """1-D `ids`, cut into bags by `lengths` or by `offsets`; or 2-D `ids`, with a bag in each row.
+    """Lists of ids, each of which a lookup pools into one vector.
 
-    `offsets` are where the bags start, as for torch's EmbeddingBag. `weights` has the shape of
-    `ids`. `combiner` overrides the table's.
+    Pass 1-D `ids` with either `lengths` or `offsets`, which are where the bags start, as for
+    torch's `EmbeddingBag`; or 2-D `ids`, with a bag in each row. `weights` has the shape of `ids`.
+    `combiner` overrides the table's.
     """
 
     ids: torch.Tensor

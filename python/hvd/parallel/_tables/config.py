@@ -13,10 +13,12 @@ from hvd.parallel._tables.optimizers import TableOptimizer
 class Table:
     """A table of `num_embeddings` rows, trained by `optimizer`, or frozen if that is None.
 
-    `combiner` pools a bag: "sum", "mean" or "sqrtn". `sharding` is "div", for consecutive rows on
-    each rank, or "mod", for row i on rank i % n. `initializer` is the full tensor, or a function
-    that fills any block of rows. The default is a normal of deviation 1/sqrt(embedding_dim), cut at
-    two deviations.
+    - `combiner` pools a bag's vectors e with weights a. `"sum"` is Σ a·e, `"mean"` divides that by
+      Σ a, and `"sqrtn"` by √Σ a². A zero divisor gives zeros.
+    - `sharding` is `"div"`, for consecutive rows on each rank, or `"mod"`, for row i on rank i % n,
+      which spreads ids that are sorted by frequency.
+    - `initializer` is the full tensor, or a function that fills any block of rows. The default is a
+      normal of deviation 1/√`embedding_dim`, cut at two deviations.
     """
 
     name: str

@@ -22,7 +22,12 @@ from hvd.torch._sharding import Siblings
 
 
 class RMSPropParameters(NamedTuple):
-    """One shard of a table. Each matrix is [the shard's rows, embedding_dim]."""
+    """One shard of an RMSProp table. Each matrix is [the shard's rows, embedding_dim].
+
+    `gradient_accumulators` has the pending gradients. A row without any is +0.0, and one whose
+    gradients summed to zero is -0.0. A load also takes TensorFlow's marker for the former, the
+    float32 with bits 0x00000001.
+    """
 
     parameters: torch.Tensor
     ms: torch.Tensor
@@ -33,8 +38,13 @@ class RMSPropParameters(NamedTuple):
 class ShardedEmbeddingTables(nn.Module):
     """Embedding tables whose rows, and their optimizer state, are split among the ranks.
 
-    Every rank brings its own batch to each lookup, and runs backward through it if any does.
-    Without `tables`, call `configure` later. The tables train by their own `step`.
+    `tables` and `features` are those of `configure`; without them, call that later. The rows are
+    split over all ranks, or over `process_set`. Tables on different sets are not replicas: each set
+    trains its own.
+
+    The tables are buffers, and train by their own `step`. `state_dict()` has this rank's shards,
+    without pending gradients. For any optimizer, `shards[table_id]` has `state()`, which is the
+    weight and the slots themselves, `gradients()` and `set_gradients(rows, values)`.
     """
 
     def __init__(
@@ -77,7 +87,15 @@ class ShardedEmbeddingTables(nn.Module):
         self.shards.extend(shards)
 
     def forward(self, inputs: Mapping[str, torch.Tensor | Bags]) -> dict[str, torch.Tensor]:
-        """Each feature's vectors: [*ids.shape, dim] for a tensor of ids, [bags, dim] for Bags."""
+        """Each feature's vectors: [*ids.shape, dim] for a tensor of ids, [bags, dim] for `Bags`.
+
+        Every rank brings its own batch to each lookup, and runs backward through it if any does.
+        Bad input on one rank, or lookups in different orders, raise on all. A lookup cannot be
+        traced, and has no forward-mode derivative.
+
+        Cost: three alltoalls, and one in backward, however many tables there are. A rank asks for
+        each distinct id once.
+        """
         with checking(self._group, "alltoall"):
             ids, lengths = self._checked(inputs)
             requests = []
@@ -122,13 +140,15 @@ class ShardedEmbeddingTables(nn.Module):
         learning_rate_factor: float = 1.0,
         gradient_scale: float = 1.0,
     ) -> None:
-        """Update each row that has gradients once, and clear them.
+        """Update each row that was looked up, once, even if its gradient is zero.
 
-        A row's gradient is summed over the backward passes, averaged over the ranks and multiplied
-        by `gradient_scale`. For this step, `learning_rate` replaces the tables' own, and
-        `learning_rate_factor` multiplies it.
+        A row's gradient is summed over the backward passes, averaged over the ranks, multiplied by
+        `gradient_scale` and then cleared. For this step, `learning_rate` replaces the tables' own,
+        and `learning_rate_factor` multiplies it.
 
-        It needs no communication, unless a GradScaler has yet to check the gradients.
+        Under a `GradScaler`, gradients are unscaled as they arrive, so `gradient_scale` is refused,
+        and the tables must be on all of the optimizer's ranks. The step needs no communication,
+        unless the scaler has yet to check the gradients.
         """
         operation = f"{NAME}.step"
         self._check_configured(operation)
@@ -166,9 +186,12 @@ class ShardedEmbeddingTables(nn.Module):
         table_id: int = -1,
         table_name: str = "",
     ) -> None:
-        """Copy this rank's shard of one table in. Every rank calls it; if one fails, none loads.
+        """Copy in this rank's shard of one table. Every rank calls it; if one fails, none loads.
 
-        The matrices are tensors or arrays. Without `gradient_accumulators`, none are pending.
+        Name the table by `table_id` or by `table_name`. `num_shards` and `shard_id` are only
+        checked against the number of ranks and this one. The matrices are tensors or arrays, as in
+        `RMSPropParameters`. With `gradient_accumulators`, a run that stopped between backward and
+        the step resumes exactly; without them, no gradients are pending.
         """
         operation = "load_rmsprop_parameters"
         with all_or_none(operation, self._group.process_set) as same:
@@ -196,12 +219,20 @@ class ShardedEmbeddingTables(nn.Module):
         return RMSPropParameters(parameters, ms, mom, rmsprop.to_dense(shard))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write weights, optimizer state and pending gradients. Each rank writes its own shards."""
+        """Write weights, optimizer state and pending gradients to a folder that all ranks share.
+
+        All ranks call it, and each writes its own shards. A save that fails leaves the previous one
+        whole. Other files in the folder, such as a checkpoint, are left alone.
+        """
         self._check_configured(f"{NAME}.save")
         files.save(self.shards, self._group, folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """Read what `save` wrote, at any number of ranks. If one rank cannot, none changes."""
+        """Read what `save` wrote, at any number of ranks and either sharding.
+
+        All ranks call it, and none holds more than its own shards. If a file is missing, cut or
+        altered, or of a later version, all raise and nothing changes.
+        """
         self._check_configured(f"{NAME}.load")
         files.load(self.shards, self._group, folder)
 

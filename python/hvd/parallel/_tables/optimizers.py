@@ -27,7 +27,7 @@ class TableOptimizer:
 
 @dataclass(frozen=True)
 class SGD(TableOptimizer):
-    """w -= learning_rate * g"""
+    """A table's optimizer: `w -= learning_rate * g`."""
 
     def _change(self, grad: torch.Tensor, rate: float, *slots: torch.Tensor) -> torch.Tensor:
         return grad * rate
@@ -35,7 +35,13 @@ class SGD(TableOptimizer):
 
 @dataclass(frozen=True)
 class Adagrad(TableOptimizer):
-    """accumulators += g * g;  w -= learning_rate * g / sqrt(accumulators)"""
+    """A table's optimizer, by TensorFlow's formula.
+
+    The accumulators start at `initial_accumulator`, which cannot be 0:
+
+        accumulators += g * g
+        w -= learning_rate * g / sqrt(accumulators)
+    """
 
     initial_accumulator: float = 0.1
 
@@ -55,11 +61,13 @@ class Adagrad(TableOptimizer):
 
 @dataclass(frozen=True)
 class RMSProp(TableOptimizer):
-    """Unlike torch's, with epsilon inside the root and the learning rate inside the momentum:
+    """A table's optimizer, by TensorFlow's formula.
 
-    ms = rho * ms + (1 - rho) * g * g
-    mom = momentum * mom + learning_rate * g / sqrt(ms + epsilon)
-    w -= mom
+    Unlike torch's, it has epsilon inside the root and the learning rate inside the momentum:
+
+        ms = rho * ms + (1 - rho) * g * g
+        mom = momentum * mom + learning_rate * g / sqrt(ms + epsilon)
+        w -= mom
     """
 
     rho: float = 0.9

@@ -36,8 +36,8 @@ class NumPyAdapter:
             raise ValueError(explain(operation, problem))
         if type(value) is not np.ndarray and np.ma.is_masked(value):
             problem = (
-                f"the array has {np.ma.count_masked(value)} masked elements, and its mask would be "
-                "lost. Pass array.filled(value), or use broadcast_object or allgather_object."
+                f"the array has {np.count_nonzero(value.mask)} masked elements, and its mask "
+                "would be lost. Pass array.filled(value), or send it as an object."
             )
             raise ValueError(explain(operation, problem))
         if flags.c_contiguous and flags.aligned and dtype.isnative:

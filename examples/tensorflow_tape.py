@@ -13,9 +13,8 @@ BATCH, EPOCHS, HELD_OUT = 32, 10, 360
 
 def main():
     hvd.init()
-    tf.keras.utils.set_random_seed(
-        hvd.rank()
-    )  # the ranks start apart, and the broadcast unites them
+    # The ranks start apart, and the broadcast unites them.
+    tf.keras.utils.set_random_seed(hvd.rank())
 
     images, labels = load_digits(return_X_y=True)
     images = (images / 16).astype("float32")

@@ -65,6 +65,24 @@ def test_warm_up_and_schedules(on, setup):
     on(setup, 2, run)
 
 
+def test_momentum_correction_spares_moments_that_hold_no_rate(on):
+    """Muon has a `momentum`, but averages plain gradients, and keeps Adam's moments beside them."""
+
+    def run():
+        if not hasattr(keras.optimizers, "Muon"):
+            return
+        model, plain = oracle.build_model(), oracle.build_model()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Muon(0.1)), "mse")
+        plain.compile(keras.optimizers.Muon(0.1), "mse")
+        ours = hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5)
+        theirs = keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.1 * 0.5**epoch)
+        for each, schedule in (model, ours), (plain, theirs):
+            oracle.fit(each, oracle.own, range(2), epochs=3, callbacks=[schedule])
+        oracle.assert_close(model.get_weights(), plain.get_weights())
+
+    on("keras3", 1, run)
+
+
 def test_a_model_that_its_first_batch_builds_is_broadcast(on, setup):
     def run():
         model = keras.Sequential([keras.layers.Dense(2), keras.layers.BatchNormalization()])

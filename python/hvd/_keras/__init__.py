@@ -1,11 +1,11 @@
 """What `hvd.keras` and `hvd.tensorflow.keras` share, for Keras 2 and Keras 3."""
 
-from hvd._keras import batches, extras, loss_scaling, patches, records, slots, values
+from hvd._keras import batches, extras, loss_scaling, patches, records, values
 from hvd._keras.broadcast import broadcast_model
 from hvd._keras.elastic_state import KerasState
 from hvd._keras.optimizer import DistributedOptimizer, by_name, distribute, distribute_in_place
 from hvd._keras.progress import BatchIndex, Progress, Resumption
-from hvd._keras.state import optimizers_of
+from hvd._keras.state import ids_of, optimizers_of, without
 from hvd._keras.uneven import UnevenEpoch
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import (
@@ -17,7 +17,12 @@ from hvd._keras.versions import (
     keras_of,
     overrides_train_step,
 )
-from hvd._keras.wrappers import has_distributed_optimizer, is_distributed
+from hvd._keras.wrappers import (
+    has_distributed_optimizer,
+    pending_passes_in,
+    wrapper_in,
+    wrappers_in,
+)
 
 __all__ = [
     "BatchIndex",
@@ -36,8 +41,8 @@ __all__ = [
     "distribute_in_place",
     "extras",
     "has_distributed_optimizer",
+    "ids_of",
     "innermost",
-    "is_distributed",
     "is_keras_3",
     "is_optimizer",
     "keras_of",
@@ -45,7 +50,10 @@ __all__ = [
     "optimizers_of",
     "overrides_train_step",
     "patches",
+    "pending_passes_in",
     "records",
-    "slots",
     "values",
+    "without",
+    "wrapper_in",
+    "wrappers_in",
 ]

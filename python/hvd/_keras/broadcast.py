@@ -7,8 +7,9 @@ from hvd import _runtime
 from hvd._collectives import all_or_none, allgather_object, broadcast_object
 from hvd._gradients import identity
 from hvd._keras import extras, slots, values
-from hvd._keras.state import build, optimizers_of, state_of, variables_of
+from hvd._keras.state import build, ids_of, optimizers_of, state_of, variables_of, without
 from hvd._keras.versions import backend_of, keras_of
+from hvd._keras.wrappers import pending_passes
 
 
 def broadcast_model(model: Any, root_rank: int, local_variables: Sequence[Any] = ()) -> None:
@@ -22,19 +23,19 @@ def broadcast_model(model: Any, root_rank: int, local_variables: Sequence[Any] =
         _build_like_others(optimizer, model.trainable_variables)
     # Not `variables`, which in Keras 3 would give every rank the same dropout masks.
     weights = extras.variables_among(model.weights)
-    named = {id(identity(variable)) for variable in local_variables}
+    named = ids_of(local_variables)
     own = [weight for weight in weights if id(identity(weight)) in named]
     local = slots.with_slots(optimizers_of(model), [*own, *local_variables])
-    shared = [weight for weight in weights if id(identity(weight)) not in local]
+    shared = without(weights, local)
     for optimizer in optimizers_of(model):
         found = {
             id(identity(v)): v for v in (*state_of(optimizer), *slots.unlisted(optimizer).values())
         }
-        state = [variable for key, variable in found.items() if key not in local]
+        state = without(found.values(), local)
         # Only its first step can build another optimizer, whose variables are unknown.
         if len(set(allgather_object(len(state)))) == 1:
             shared += state
-        if passes := slots.pending_passes(optimizer):
+        if passes := pending_passes(optimizer):
             passes.broadcast(root_rank)
     keras = keras_of(model)
     fixed = [variable for variable in shared if not _is_resizable(variable)]

@@ -7,16 +7,18 @@ from hvd import _collectives, _runtime
 from hvd._common import explain
 from hvd._gradients import identity
 from hvd._keras import extras, slots, values
-from hvd._keras.state import build, optimizers_of, state_of, variables_stepped_by
+from hvd._keras.state import build, ids_of, optimizers_of, state_of, variables_stepped_by, without
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import innermost, is_keras_3, keras_of
+from hvd._keras.wrappers import pending_passes
 
 
 class KerasState(VariablesState):
-    """An ObjectState with the weights of `model` and the variables of `optimizer`.
+    """An `ObjectState` that also holds a model and its optimizers.
 
-    That is by default the model's own. Any further ones, as in a GAN, are kept too. `backend`
-    is accepted for Horovod's sake.
+    That is all that `BroadcastGlobalVariablesCallback` sends, and the backward passes that await
+    their step. `optimizer` is by default the model's own; any further ones of the model, as in a
+    GAN, are kept too. `backend` is ignored. Raises `ValueError` if `model` is not built.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class KerasState(VariablesState):
         """From another rank's snapshot, local weights and their slots stay as they are."""
         weights, layers = self._weights(), extras.layers_of(self.model)
         kept = [] if is_own else self._local_weights()
-        self._assign("the model", weights, snapshot["model"], slots.with_slots([], kept))
+        self._assign("the model", weights, snapshot["model"], ids_of(kept))
         pairs = [(self.optimizer, snapshot)]
         if "extras" in snapshot:  # which commits of 0.1.0 lack, with the further optimizers
             others = self._other_optimizers()
@@ -63,7 +65,7 @@ class KerasState(VariablesState):
             pairs += zip(others, snapshot["others"], strict=True)
         for optimizer, saved in pairs:
             self._write_optimizer(optimizer, saved, kept)
-            passes, pending = slots.pending_passes(optimizer), saved.get("passes")
+            passes, pending = pending_passes(optimizer), saved.get("passes")
             # A rank that has taken as many passes as rank 0 has the sums of its own batches.
             if passes and pending and (is_own or passes.save()["taken"] != pending["taken"]):
                 passes.restore(pending)
@@ -76,7 +78,7 @@ class KerasState(VariablesState):
         """A commit is one rank's, so it gets the average of all ranks' pending passes."""
         optimizers = [self.optimizer, *self._other_optimizers()]
         parts = [self._snapshot, *self._snapshot["others"]]
-        for passes, saved in zip(map(slots.pending_passes, optimizers), parts, strict=True):
+        for passes, saved in zip(map(pending_passes, optimizers), parts, strict=True):
             if passes and len(set(_collectives.allgather_object(saved["passes"]["taken"]))) == 1:
                 passes.share()
                 saved["passes"] = passes.save()
@@ -92,8 +94,7 @@ class KerasState(VariablesState):
         super()._import(contents)
 
     def _shared_values(self) -> list[Any]:
-        local = {id(identity(weight)) for weight in self._local_weights()}
-        shared = [w for w in self.model.trainable_weights if id(identity(w)) not in local]
+        shared = without(self.model.trainable_weights, ids_of(self._local_weights()))
         return values.read(keras_of(self.model), shared)
 
     def _weights(self) -> list[Any]:
@@ -110,7 +111,7 @@ class KerasState(VariablesState):
     def _read_optimizer(self, optimizer: Any) -> dict[str, Any]:
         keras, unlisted = keras_of(self.model), slots.unlisted(optimizer)
         positions = {id(identity(weight)): index for index, weight in enumerate(self._weights())}
-        passes = slots.pending_passes(optimizer)
+        passes = pending_passes(optimizer)
         return {
             "passes": passes and passes.save(),
             "optimizer": values.read(keras, state_of(optimizer)),

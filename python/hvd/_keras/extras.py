@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hvd._gradients import identity
 from hvd._keras import values
+from hvd._keras.state import ids_of
 from hvd._keras.versions import is_keras_3, keras_of
 
 Extras = dict[str, Any]  # one layer's, as NumPy arrays
@@ -59,10 +59,10 @@ def write(
 
     That is so of a layer without weights too, since nobody can name it as local.
     """
-    own = {id(identity(weight)) for weight in kept}
+    own = ids_of(kept)
     changed = False
     for layer, new in zip(layers, extras, strict=True):
-        weights = {id(identity(weight)) for weight in layer.weights}
+        weights = ids_of(layer.weights)
         if not (own and (own & weights or not weights)) and _differ(read(layer), new):
             _write(layer, new)
             changed = changed or not _buffers(layer)

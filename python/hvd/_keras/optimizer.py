@@ -8,7 +8,7 @@ from hvd import _collectives, _runtime
 from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import ReductionPlan
-from hvd._keras import patches, records, slots
+from hvd._keras import patches, records
 from hvd._keras.versions import (
     backend_of,
     innermost,
@@ -21,6 +21,7 @@ from hvd._keras.wrappers import (
     ReducesWhenApplying,
     ReducesWhenComputing,
     is_wrappers_own,
+    pending_passes,
 )
 from hvd._process_set import ProcessSet, global_process_set
 
@@ -41,7 +42,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """`hvd.keras.DistributedOptimizer`, with the arguments of `horovod.tensorflow.keras`."""
+    """`hvd.keras.DistributedOptimizer`, with `horovod.tensorflow.keras`'s order of arguments."""
     return distribute(optimizer, ReductionPlan.of("DistributedOptimizer", locals()))
 
 
@@ -66,7 +67,7 @@ def distribute(optimizer: Any, plan: ReductionPlan) -> Any:
         fresh, wrapped = vars(wrapped), _sharing_state(optimizer, type(wrapped))
         vars(wrapped)["_hvd_fresh_state"] = lambda: fresh
         records.resume(wrapped, records.take(optimizer))
-        earlier = slots.pending_passes(optimizer)
+        earlier = pending_passes(optimizer)
         if earlier and wrapped._hvd_passes:
             wrapped._hvd_passes.restore(earlier.save())
     _begin(wrapped)

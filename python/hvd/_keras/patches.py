@@ -1,14 +1,14 @@
-"""Where Keras decides without asking the optimizer. A lone process sees no change."""
+"""Wraps the methods where Keras has no hook that hvd could use. A lone process sees no change."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from hvd import _runtime
-from hvd._keras import loss_scaling, records, slots
+from hvd._keras import loss_scaling, records
 from hvd._keras.state import optimizers_of
 from hvd._keras.versions import is_keras_3, overrides_train_step
-from hvd._keras.wrappers import has_distributed_optimizer
+from hvd._keras.wrappers import has_distributed_optimizer, pending_passes_in
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def _tell_passes_of_epochs(callbacks: Any) -> None:
         @functools.wraps(original)
         def announce(self: Any, *args: Any, **kwargs: Any) -> Any:
             model = getattr(self, "model", None)
-            for passes in slots.pending_passes_in(() if model is None else optimizers_of(model)):
+            for passes in pending_passes_in(() if model is None else optimizers_of(model)):
                 tell(passes, getattr(self, "params", None) or {})
             return original(self, *args, **kwargs)
 

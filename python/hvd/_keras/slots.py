@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from hvd._gradients import identity
+from hvd._keras.state import ids_of, positions_in
 from hvd._keras.versions import innermost
-from hvd._keras.wrappers import wrapper_in
+from hvd._keras.wrappers import wrappers_in
 
 
 def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
@@ -15,7 +15,7 @@ def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
     if hasattr(optimizer, "get_slot"):  # a legacy optimizer
         return [slot for w in weights for slot in optimizer._slots.get(_legacy_key(w), {}).values()]
     # The others have a list for each kind of slot, with an item for each weight, or else a dict.
-    positions = _positions(optimizer)
+    positions = positions_in(optimizer)
     keys = {optimizer._var_key(weight) for weight in weights}
     paths = {getattr(weight, "path", None) for weight in weights}
     found = []
@@ -34,7 +34,7 @@ def weights_built_for(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
         by_key = {_legacy_key(weight): weight for weight in weights}
         return [by_key[key] for key in optimizer._slots if key in by_key]
     by_key = {optimizer._var_key(weight): weight for weight in weights}
-    return [by_key[key] for key in _positions(optimizer) if key in by_key]
+    return [by_key[key] for key in positions_in(optimizer) if key in by_key]
 
 
 def unlisted(optimizer: Any) -> dict[str, Any]:
@@ -60,29 +60,10 @@ def unreduced(optimizers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
     return [weight for weight in weights if id(weight) in ids]
 
 
-def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:
-    """The distributed ones, which may be inside a LossScaleOptimizer."""
-    return [wrapper for wrapper in map(wrapper_in, optimizers) if wrapper is not None]
-
-
-def pending_passes(optimizer: Any) -> Any:
-    """The backward passes that await its step, if it accumulates them."""
-    return getattr(wrapper_in(optimizer), "_hvd_passes", None)
-
-
-def pending_passes_in(optimizers: Sequence[Any]) -> list[Any]:
-    return list(filter(None, map(pending_passes, optimizers)))
-
-
 def with_slots(optimizers: Sequence[Any], weights: Sequence[Any]) -> set[int]:
-    """`weights` and their slots, each as the id of its `identity`."""
+    """The ids of `weights` and of their slots."""
     slots = [slot for optimizer in optimizers for slot in slots_of(optimizer, weights)]
-    return {id(identity(variable)) for variable in (*weights, *slots)}
-
-
-def _positions(optimizer: Any) -> dict[Any, int]:
-    own = vars(optimizer)
-    return dict(own.get("_trainable_variables_indices") or own.get("_index_dict") or {})
+    return ids_of((*weights, *slots))
 
 
 def _legacy_key(weight: Any) -> Any:

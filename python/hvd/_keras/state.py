@@ -1,8 +1,19 @@
 """Where a model keeps its optimizers, and they their state."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from hvd._gradients import identity
 from hvd._keras.versions import innermost, is_optimizer
+
+
+def ids_of(variables: Iterable[Any]) -> set[int]:
+    return {id(identity(variable)) for variable in variables}
+
+
+def without(variables: Iterable[Any], ids: set[int]) -> list[Any]:
+    """Those of `variables` that are not among `ids`, which come from `ids_of`."""
+    return [variable for variable in variables if id(identity(variable)) not in ids]
 
 
 def variables_of(optimizer: Any) -> list[Any]:
@@ -15,6 +26,12 @@ def variables_stepped_by(optimizer: Any) -> list[Any]:
     if hasattr(optimizer, "_trainable_variables"):
         return list(optimizer._trainable_variables)
     return list(optimizer._agg_helper.variables) if hasattr(optimizer, "_agg_helper") else []
+
+
+def positions_in(optimizer: Any) -> dict[Any, int]:
+    """By `_var_key`, the order of the weights that it was built for. A legacy one has none."""
+    own = vars(optimizer)
+    return dict(own.get("_trainable_variables_indices") or own.get("_index_dict") or {})
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:

@@ -9,6 +9,7 @@ from hvd._keras import extras, slots, values
 from hvd._keras.broadcast import broadcast_model
 from hvd._keras.state import optimizers_of
 from hvd._keras.versions import innermost, keras_of, overrides_train_step
+from hvd._keras.wrappers import wrappers_in
 from hvd._process_set import global_process_set
 
 _OPERATION = "MetricAverageCallback"
@@ -25,7 +26,7 @@ class UnevenEpoch:
         self, model: Any, steps: int | None, was_broadcast: bool, local_variables: Sequence[Any]
     ) -> None:
         self._model, self._steps, self._local_variables = model, steps, local_variables
-        self._wrappers = slots.wrappers_in(optimizers_of(model))
+        self._wrappers = wrappers_in(optimizers_of(model))
         if self._wrappers:
             sets = [wrapper._hvd_plan.process_set for wrapper in self._wrappers]
             is_replica = all(len(each.ranks or ()) == _runtime.size() for each in sets)

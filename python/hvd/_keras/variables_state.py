@@ -16,14 +16,17 @@ class VariablesState(ObjectState):
         self._snapshot = self._read()
 
     def save(self) -> None:
+        """Remember the variables' values and the other attributes, in memory."""
         self._snapshot = self._read()
         super().save()
 
     def restore(self) -> None:
+        """Return to the values that were last saved."""
         self._write(self._snapshot)
         super().restore()
 
     def sync(self) -> None:
+        """Give every rank the values of rank 0, except for those of local variables."""
         self._snapshot = self._bcast_object(self._read() if self._rank() == 0 else None)
         if self._rank() != 0:
             self._adopt_snapshot()

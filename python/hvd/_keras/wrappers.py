@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from hvd._gradients import ReductionPlan
 from hvd._keras.passes import PendingPasses
+from hvd._keras.state import positions_in
 from hvd._keras.versions import backend_of, innermost, keras_of
 
 _PASSES_KEY = "horovod_passes"  # in a tf.train.Checkpoint
@@ -187,16 +188,26 @@ class ReducesWhenComputing(Distributed):
 
 
 def has_distributed_optimizer(model: Any) -> bool:
-    return is_distributed(getattr(model, "optimizer", None))
-
-
-def is_distributed(optimizer: Any) -> bool:
-    return wrapper_in(optimizer) is not None
+    return wrapper_in(getattr(model, "optimizer", None)) is not None
 
 
 def wrapper_in(optimizer: Any) -> Any:
     """Whichever of `optimizer` and the one inside its loss scale is distributed; else None."""
     return next((o for o in (optimizer, innermost(optimizer)) if isinstance(o, Distributed)), None)
+
+
+def wrappers_in(optimizers: Sequence[Any]) -> list[Any]:
+    """The distributed ones, which may be inside a LossScaleOptimizer."""
+    return [wrapper for wrapper in map(wrapper_in, optimizers) if wrapper is not None]
+
+
+def pending_passes(optimizer: Any) -> Any:
+    """The backward passes that await its step, if it accumulates them."""
+    return getattr(wrapper_in(optimizer), "_hvd_passes", None)
+
+
+def pending_passes_in(optimizers: Sequence[Any]) -> list[Any]:
+    return list(filter(None, map(pending_passes, optimizers)))
 
 
 def is_wrappers_own(attribute: str) -> bool:
@@ -205,6 +216,5 @@ def is_wrappers_own(attribute: str) -> bool:
 
 def _can_step(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Once built, any optimizer but a legacy one takes only the variables that it was built for."""
-    state = vars(optimizer)
-    known = state.get("_trainable_variables_indices") or state.get("_index_dict")
+    known = positions_in(optimizer)
     return not known or all(optimizer._var_key(variable) in known for variable in variables)

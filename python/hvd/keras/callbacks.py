@@ -18,7 +18,7 @@ __all__ = [
 
 
 class BestModelCheckpoint(api.BestModelCheckpoint):
-    """A ModelCheckpoint that keeps only the best model. Assign its `filepath` before training."""
+    """A `ModelCheckpoint` that keeps only the best model. Assign its `filepath` before training."""
 
     def __init__(
         self,

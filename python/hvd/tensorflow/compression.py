@@ -15,10 +15,12 @@ class _CastingCompressor(Compressor):
 
     @classmethod
     def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        """Return the tensor to send, and the context that `decompress` needs."""
         return tf.cast(tensor, cls._dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
+        """Return `tensor` in the dtype that it had before `compress`."""
         return tf.cast(tensor, ctx) if ctx.is_floating else tensor
 
 
@@ -35,7 +37,7 @@ class BF16Compressor(_CastingCompressor):
 
 
 class Compression:
-    """The compressors, by Horovod's names."""
+    """The values of a `compression` argument: `none`, `fp16` and `bf16`."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -15,9 +15,9 @@ __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "r
 
 
 class TensorFlowState(VariablesState):
-    """An ObjectState with the values of `variables`, by default a v1 graph's global ones.
+    """An `ObjectState` that also holds `variables`, by default a v1 graph's global ones.
 
-    In a v1 graph it uses `session`, or else the default one, and adds no op.
+    In a v1 graph it reads and writes them in `session`, or else in the default one, and adds no op.
     """
 
     def __init__(

@@ -66,16 +66,19 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Overwrite `variables` with the root's. In a v1 graph, returns the op that does so.
+    """Overwrite `variables` with the root's. They may hold numbers or strings.
 
-    `inplace` makes no difference.
+    In a v1 graph, this returns the op that does so. `inplace` makes no difference.
     """
     assigned = broadcast_(variables, root_rank, None, process_set)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(assigned)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    """The op that overwrites a v1 graph's global variables with the root's."""
+    """Return the op that overwrites a v1 graph's global variables with the root's.
+
+    Raises `RuntimeError` in eager execution, which has no global variables.
+    """
     if tf.executing_eagerly():
         problem = (
             "eager execution has no global variables. Call broadcast_variables on the model's and "

@@ -17,9 +17,10 @@ _keras = default_keras()
 
 
 class SyncBatchNormalization(_keras.layers.BatchNormalization):  # type: ignore[name-defined]
-    """Keras's BatchNormalization, with the statistics of all ranks.
+    """Keras's `BatchNormalization`, with the statistics of all ranks' samples.
 
-    Their batches may differ in size, or be empty. A rank that has joined has an empty one.
+    The ranks' batches may differ in size or be empty, as a joined rank's is. Raises `ValueError`
+    unless `fused` is false, or if the ranks use a Keras backend other than TensorFlow.
     """
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:

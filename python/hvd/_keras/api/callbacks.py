@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 
 from hvd import _collectives
 from hvd._common import explain
-from hvd._gradients import identity
 from hvd._keras import (
     broadcast_model,
     default_keras,
     has_distributed_optimizer,
+    ids_of,
     keras_of,
     overrides_train_step,
     values,
+    without,
 )
 from hvd._runtime import recovery, size
 
@@ -54,11 +55,14 @@ class Callback(_keras.callbacks.Callback):  # type: ignore[name-defined]
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives every rank the root's weights and optimizer state, except for `local_variables`.
+    """Gives every rank the root's model, before training and again after the first batch.
 
-    It does so before training, so that the first step counts, and again after the first batch, for
-    whatever that has built. It raises if nothing reduces the gradients, and the ranks end an epoch
-    apart.
+    It sends the weights, the optimizers' state, and what layers have adapted to, such as a
+    vocabulary. The second broadcast is for whatever the first batch has built. Each rank keeps its
+    `local_variables` and their optimizer slots. `device` is ignored.
+
+    If nothing reduces the gradients, and the ranks end an epoch with different weights, it raises
+    `ValueError` on all of them. Leave it out if they should differ, as in federated averaging.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -121,8 +125,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _digest(self) -> bytes | None:
         """Of the weights that all ranks should train alike; None if there are none."""
-        local = {id(identity(variable)) for variable in self._local_variables}
-        shared = [w for w in self.model.trainable_weights if id(identity(w)) not in local]
+        shared = without(self.model.trainable_weights, ids_of(self._local_variables))
         digest = hashlib.sha256()
         for weight in shared:
             digest.update(values.read(keras_of(self.model), [weight])[0].tobytes())
@@ -140,7 +143,7 @@ recovery.fresh_starts.append(_broadcast_again)
 
 
 class BestModelCheckpoint(_keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
-    """A ModelCheckpoint that keeps only the best model. Assign its `filepath` before training."""
+    """A `ModelCheckpoint` that keeps only the best model. Assign its `filepath` before training."""
 
     def __init__(
         self,

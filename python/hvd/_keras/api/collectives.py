@@ -21,7 +21,11 @@ def allreduce(
     op: int | None = None,
     compression: Any = NoneCompressor,
 ) -> Any:
-    """Combine `value` over the ranks, element by element. `op` is Average by default."""
+    """Combine `value` over the ranks, element by element. `op` is `Average` by default.
+
+    Like the other collectives here, it takes numbers, arrays and tensors, and returns a tensor of
+    Keras's backend, or a NumPy array in a v1 graph.
+    """
     return _backend.collective(
         _keras,
         "allreduce",
@@ -50,7 +54,7 @@ def reducescatter(value: Any, name: str | None = None, op: int = ops.Average) ->
 
 
 def broadcast_global_variables(root_rank: int) -> None:
-    """Overwrite a v1 graph's global variables with the root's."""
+    """Overwrite a v1 graph's global variables with the root's. Elsewhere, raise `RuntimeError`."""
     variables = _backend.global_variables()
     if variables is None:
         problem = "only v1 graphs have global variables. Use BroadcastGlobalVariablesCallback."

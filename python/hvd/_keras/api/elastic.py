@@ -11,8 +11,9 @@ from hvd._keras import (
     batches,
     keras_of,
     optimizers_of,
-    slots,
+    pending_passes_in,
     values,
+    wrappers_in,
 )
 from hvd._keras.api.callbacks import Callback
 from hvd._keras.api.metrics import MetricAverageCallback
@@ -59,7 +60,7 @@ class CommitStateCallback(Callback):
         self.state.commit()
 
     def _can_commit(self) -> bool:
-        wrappers = slots.wrappers_in(optimizers_of(self.model)) if self.model is not None else []
+        wrappers = wrappers_in(optimizers_of(self.model)) if self.model is not None else []
         if any(wrapper._hvd_passes and int(wrapper._agg_helper.counter) for wrapper in wrappers):
             return False
         epochs = [averager._epoch for averager in self._peers(MetricAverageCallback)]
@@ -69,8 +70,14 @@ class CommitStateCallback(Callback):
 class UpdateBatchStateCallback(Callback):
     """Keeps `state.batch` at the index of the last finished batch, and at 0 between epochs.
 
-    An epoch that resumes trains on the batches that are left, whether the script gives it all of
-    its data or only those. `fit` still takes a step for a batch that is done, but an idle one.
+    What an interrupted epoch trains on depends on the data that the script then gives `fit`:
+
+    - Only the rest, as in `data.skip(state.batch + 1)`: all of it.
+    - The whole epoch: the batches that are left. The finished steps train nothing, though other
+      callbacks see them. On another number of ranks, the same share of the epoch counts as
+      finished.
+    - Data of unknown length counts as the whole epoch if its first batch is the same as before.
+    - In a v1 graph, or if the script has set `state.batch` itself: all of it.
     """
 
     def __init__(self, state: Any) -> None:
@@ -124,7 +131,7 @@ class UpdateBatchStateCallback(Callback):
             batches.discard(data, count)
         elif batch == 0:
             self._held = data
-        for passes in slots.pending_passes_in(optimizers_of(self.model)):
+        for passes in pending_passes_in(optimizers_of(self.model)):
             passes.skip(count)
         return dict(self._resumed.logs)
 

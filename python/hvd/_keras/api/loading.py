@@ -10,15 +10,15 @@ from hvd._keras import (
     by_name,
     default_keras,
     distribute_in_place,
-    is_distributed,
     is_keras_3,
     optimizers_of,
     patches,
     records,
+    wrapper_in,
 )
 from hvd._keras.api import keras_3_loading
 
-# Now, because a program may load with Keras, and only then wrap.
+# On import, because a program may load with Keras, and only then wrap.
 patches.install(default_keras())
 
 
@@ -31,8 +31,13 @@ def load_model(
 ) -> Any:
     """Load a saved model, with its optimizers wrapped as they were and their state restored.
 
-    `compression` is for a compressor of the program's own, and replaces the saved one.
-    `legacy_opts` is for a `.keras` file that Horovod saved with one of `keras.optimizers.legacy`.
+    - `custom_optimizers` lists your own optimizer classes. `custom_objects` is as in Keras.
+    - `compression` replaces the saved one. A compressor of your own is not saved, so pass it again.
+    - `legacy_opts` is for a `.keras` file that Horovod saved with one of `keras.optimizers.legacy`.
+      Such a file holds no optimizer state, and Keras 2 restores none from a SavedModel folder.
+
+    Under Keras 3 it also restores the optimizers that Keras 2 saved, a legacy one's `decay`
+    included, and raises `ValueError` if their state does not fit the model's trainable weights.
     """
     keras = default_keras()
     custom = by_name([*backend_of(keras).LAYERS, *(custom_optimizers or ())])
@@ -47,7 +52,7 @@ def load_model(
         model = keras.models.load_model(filepath, custom_objects=known)
     for part in model._flatten_layers():  # the model first, then any compiled ones inside it
         for optimizer in optimizers_of(part):
-            if not is_distributed(optimizer):
+            if wrapper_in(optimizer) is None:
                 _wrap_as_saved(optimizer, part, compression)
     if keras.backend.backend() == "tensorflow" and getattr(model, "jit_compile", False):
         model.jit_compile = False  # the file holds what "auto" chose for a lone process

@@ -23,10 +23,13 @@ class _Tally(NamedTuple):
 class MetricAverageCallback(Callback):
     """Replaces each metric with its value on all ranks' data, at the end of each epoch.
 
-    A sum, a count, or an entry that no `Metric` computes, becomes its mean over the ranks that have
-    it. Put this before the callbacks that should see the results.
+    That holds for a loss, an accuracy, an AUC and any other ratio of sums, whatever the sizes of
+    the ranks' shards. A sum, a count, or a number that no `Metric` computes becomes its mean over
+    the ranks that have it. List this before callbacks that read the logs, save the model or call a
+    collective. `device` is ignored.
 
-    A rank whose epoch is shorter joins the others' steps, and then takes over their model.
+    A rank whose epoch is shorter joins the others' steps, and takes over their model before
+    validation. Its backward passes that missed their step go into the next one.
     """
 
     def __init__(self, device: str = "") -> None:

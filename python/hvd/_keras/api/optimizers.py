@@ -26,10 +26,18 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """A new optimizer like `optimizer`, which steps on gradients reduced over the ranks.
+    """Return an optimizer like `optimizer`, with its state, that steps on reduced gradients.
 
-    With `backward_passes_per_step=k`, gradients are summed locally, and every k-th call reduces
-    and applies them, divided by k if `average_aggregated_gradients`.
+    - `op` is `Average` or `Sum`.
+    - With `backward_passes_per_step=k`, gradients are summed locally, and every k-th call reduces
+      and applies them, divided by k if `average_aggregated_gradients`. `iterations` counts every
+      call. On TensorFlow, embeddings then need `sparse_as_dense`.
+    - `name` is ignored. The other arguments are those of `hvd.tensorflow.DistributedGradientTape`.
+
+    The result has two further methods. `register_local_var(variable)` leaves a variable's gradient
+    unreduced, and `drop_pending_passes()` forgets the gradients summed since the last step. With
+    both local and shared variables, `global_clipnorm` raises `ValueError`, since each rank would
+    have its own norm.
     """
     return distribute(optimizer, ReductionPlan.of("DistributedOptimizer", locals()))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
-from hvd._keras import Resumption, innermost, is_keras_3, keras_of, slots
+from hvd._keras import Resumption, innermost, is_keras_3, keras_of, wrappers_in
 from hvd._keras.api.callbacks import Callback
 from hvd._keras.api.elastic import UpdateBatchStateCallback
 
@@ -14,9 +14,14 @@ from hvd._keras.api.elastic import UpdateBatchStateCallback
 class LearningRateScheduleCallback(Callback):
     """Sets the rate to `initial_lr * multiplier(epoch)` for `start_epoch <= epoch < end_epoch`.
 
-    A number c as `multiplier` stands for `c ** (epoch - start_epoch)`. With `staircase` the rate
-    changes once an epoch; without, at every batch, by the fractional epoch. `momentum_correction`
-    scales the momentum that was gathered at the old rate to the new one.
+    - A number `c` as `multiplier` stands for `c ** (epoch - start_epoch)`.
+    - With `staircase` the rate changes once an epoch. Without, it changes at every batch, by the
+      fractional epoch; `steps_per_epoch` is then by default that of the ranks' longest epoch, and
+      must be given if `fit` does not know it.
+    - `momentum_correction` rescales the velocity of `SGD` and `RMSprop` from the old rate to the
+      new.
+
+    At the end of an epoch it logs the rate as `lr`.
     """
 
     def __init__(
@@ -58,9 +63,11 @@ class LearningRateScheduleCallback(Callback):
             steps = params["samples"] // params["batch_size"]
         # Replicas need one rate, even if their epochs differ in length.
         lengths: list[Any] = [steps]
-        for wrapper in slots.wrappers_in([self.model.optimizer]):
+        for wrapper in wrappers_in([self.model.optimizer]):
             if (plan := wrapper._hvd_plan).reduces():
-                lengths = _collectives.gather_objects(steps, "epoch", plan.process_set, True)
+                lengths = _collectives.gather_objects(
+                    steps, "epoch", plan.process_set, joinable=True
+                )
         self._fit_steps = max(lengths) if all(lengths) else self._fit_steps
         if not self._fit_steps:
             raise self._refusal("the length of an epoch is unknown. Pass steps_per_epoch.")
@@ -108,11 +115,8 @@ class LearningRateScheduleCallback(Callback):
             optimizer.momentum = self._usual_momentum * new / old
             return
         # Here it is a constant of the traced step, and scaling what it multiplies does as well.
-        for velocity in getattr(optimizer, "momentums", None) or getattr(
-            optimizer, "_momentums", ()
-        ):
-            if velocity is not None:
-                velocity.assign(velocity * (new / old))
+        for velocity in _velocities(optimizer):
+            velocity.assign(velocity * (new / old))
 
     def _read(self, name: str) -> float:
         optimizer = innermost(self.model.optimizer)
@@ -125,7 +129,11 @@ class LearningRateScheduleCallback(Callback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate from `initial_lr / size()` to `initial_lr`, batch by batch."""
+    """Raises the rate from about `initial_lr / size()` to `initial_lr`, batch by batch.
+
+    With `verbose`, rank 0 prints a line after `warmup_epochs`. The other arguments are those of
+    `LearningRateScheduleCallback`.
+    """
 
     def __init__(
         self,
@@ -150,3 +158,12 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         if epoch + 1 == self.end_epoch and self.verbose and _runtime.rank() == 0:
             rate = self._read("learning_rate")
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {rate:g}.")
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    """The slots that hold past gradients times the rate. Others, such as Muon's, hold no rate."""
+    optimizers = keras_of(optimizer).optimizers
+    if not isinstance(optimizer, optimizers.SGD | optimizers.RMSprop):
+        return []
+    slots = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
+    return [slot for slot in slots if slot is not None]

@@ -1,4 +1,8 @@
-"""Runs the core's TensorFlow ops, through TensorFlow's private interfaces."""
+"""Runs the core's TensorFlow ops, through TensorFlow's private interfaces.
+
+The core finds TensorFlow's C API in the running process, so nothing links to TensorFlow. A graph's
+kernels are asynchronous, and hold none of TensorFlow's threads while they wait.
+"""
 
 import re
 import signal

@@ -76,9 +76,11 @@ def alltoall(
 
 
 def join() -> Any:
-    """Declare this rank out of data, and give the last rank to do so, once all have.
+    """Declare this rank out of data, wait until all are, and return the last rank to have joined.
 
-    Meanwhile this rank adds zeros to the others' allreduces.
+    Meanwhile this rank adds zeros to the others' allreduces, and no rows to their sparse gradients.
+    In a `tf.function`, `join` waits for all that comes before it, and all that follows waits for
+    it.
     """
     return kernels.join()
 

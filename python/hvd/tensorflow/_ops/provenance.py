@@ -189,6 +189,8 @@ def _current_function() -> Any:
 
 
 def _noting_sources(gradient: Any) -> Any:
+    """Tells a tape's zeros, which need reducing, from those by which a program makes slots."""
+
     @functools.wraps(gradient)
     def noting(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         for source in tf.nest.flatten(sources):

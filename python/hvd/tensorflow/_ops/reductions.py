@@ -29,8 +29,15 @@ def allreduce(
 ) -> Any:
     """Combine `tensor` over the ranks, element by element, and return the result on all of them.
 
-    The result is `postscale_factor * op(prescale_factor * tensor)`; `op` is Average by default.
-    Of IndexedSlices, all ranks' rows are gathered instead.
+    The result is `postscale_factor * op(prescale_factor * tensor)`, where `op` is `Average` by
+    default; `average` is Horovod's older way to choose it. The gradient of `Min` or `Max` goes to
+    the ranks that hold the extreme, and `Product` and `Adasum` have none.
+
+    - Of `IndexedSlices`, all ranks' rows are gathered. They take only `Average` or `Sum`, and no
+      scale factors.
+    - In a graph, ranks pair their calls by `name`, which includes the name scope unless
+      `ignore_name_scope`. Eager calls are paired by their order.
+    - `device_dense` and `device_sparse` place the ops around the collective, such as compression.
     """
     op = ops.resolve("allreduce", op, average)
     _check_known(process_set)
@@ -98,6 +105,7 @@ def reducescatter(
     """Reduce as `allreduce` does, and return this rank's share of the rows.
 
     The shares are consecutive. Where the rows do not divide evenly, the first ranks get one more.
+    Only `Average` and `Sum` have a gradient.
     """
     arguments = device_dense, compression, op, process_set, prescale_factor, postscale_factor
     return grouped_reducescatter(

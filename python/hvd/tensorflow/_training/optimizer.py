@@ -31,9 +31,17 @@ def DistributedOptimizer(
 ) -> Any:
     """Wrap a v1 or Keras optimizer so that it steps on gradients reduced over the ranks.
 
-    With `backward_passes_per_step=k`, gradients are summed locally, and every k-th call reduces
-    and applies them, divided by k if `average_aggregated_gradients`. `op=Adasum` combines the
-    changes that a v1 optimizer makes. The rest is as for `DistributedGradientTape`.
+    - With `backward_passes_per_step=k`, gradients are summed locally, and every k-th call reduces
+      and applies them, divided by k if `average_aggregated_gradients`. `iterations` and
+      `global_step` count every call. `IndexedSlices` then need `sparse_as_dense`, and a v1
+      optimizer needs a graph.
+    - A Keras optimizer takes `Average` or `Sum` as `op`, and a v1 optimizer any. With `Adasum` it
+      steps on local gradients, and then combines the changes that the ranks have made.
+    - The other arguments are those of `DistributedGradientTape`.
+
+    The result's `register_local_var(variable)` leaves a variable's gradient unreduced. All ranks
+    apply gradients together, except that one alone may hand a v1 or Keras 2 optimizer zeros before
+    training, to create its slots. `hvd.keras.DistributedOptimizer` says more of Keras optimizers.
     """
     plan = ReductionPlan.of("DistributedOptimizer", locals())
     if is_optimizer(optimizer):

@@ -67,6 +67,7 @@ class Reducer:
             carrier = max(carriers, key=lambda i: _form_of(results[i]))
             results[carrier] = _overflowing_with(results[carrier], own)
         buckets = self.plan.buckets([variables[i] for i in shared])
+        # Fenced gradients all travel after the backward pass, and so are all in memory at once.
         is_fenced = len(buckets) > 1 and _has_no_core_to_overlap(self.plan.process_set)
         fenced = [i for i in shared if is_fenced and _form_of(results[i]) == _DENSE]
 

@@ -14,7 +14,7 @@ from hvd.tensorflow.compression import Compression
 
 _Pairs = list[tuple[Any, Any]]
 
-# Now, because a model is compiled before its `train_step` makes the first tape.
+# On import, because a model is compiled before its `train_step` makes the first tape.
 patches.install(default_keras())
 
 
@@ -93,9 +93,17 @@ def DistributedGradientTape(
 ) -> Any:
     """Wrap a `tf.GradientTape` so that `gradient` returns gradients reduced over the ranks.
 
-    `groups` says which gradients travel together: a number of equal groups, or lists of variables.
-    `gradient_predivide_factor` divides before the sum and multiplies after it. With
-    `scale_local_gradients`, those of local sources are divided by the number of ranks.
+    - `compression` applies to dense gradients. `sparse_as_dense` makes `IndexedSlices` dense first.
+    - `gradient_predivide_factor` divides before the sum and multiplies after it, for `Average`.
+    - `groups` says which gradients travel as one request: a number of groups, or lists of
+      variables. By default they are runs of up to 4 million elements. `num_groups` is Horovod's
+      older form.
+    - Ranks outside `process_set` keep their own gradients.
+    - `scale_local_gradients` divides the gradients of local sources by the number of ranks.
+
+    The tape may record before or after it is wrapped. Its `register_local_source(variable)` leaves
+    a variable's gradient unreduced. Its `get_local_and_global_gradients(target, sources)` returns
+    two lists of `(variable, gradient)`: the local sources and the others. Jacobians stay local.
     """
     return _distribute(gradtape, ReductionPlan.of("DistributedGradientTape", locals()))
 

@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
 # Installs hvd as users do, each time in a clean venv outside the checkout, and runs it there.
-# Usage: matrix.sh [CASE...], by default all. docs/install.md lists the cases and what they need.
+# Usage: matrix.sh [CASE...], by default all. docs/install.md lists the cases.
+#
+# It needs python3.10, python3.13 and clang++, or others named in OLDEST_PYTHON, RECENT_PYTHON and
+# CLANG. `system_mpi` needs the system's Open MPI, and the Slurm cases what slurm.sh names.
+# WHEEL names a wheel to use in place of a new build.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 
 : "${PYTHON:=python3}" "${OLDEST_PYTHON:=python3.10}" "${RECENT_PYTHON:=python3.13}"
 : "${CLANG:=clang++}"
 OLDEST_TORCH=('torch==2.1.*' 'numpy==1.24.*')
-CASES=(wheel sdist git_url no_mpi system_mpi openmpi mpich impi oldest_torch newest_torch
-  oldest_c10d slurm_mpich slurm_openmpi)
+CASES=(wheel sdist git_url no_mpi torchrun system_mpi openmpi mpich impi oldest_torch newest_torch
+  oldest_c10d oldest_tensorflow newest_tensorflow slurm_mpich slurm_openmpi)
 export MPIEXEC_TIMEOUT=600
 
 # Makes a venv with the interpreter $1, puts it first on PATH and installs the other arguments.
@@ -32,6 +36,21 @@ enter_venv_with_wheel() {
   enter_venv "$PYTHON" "$wheel" pytest "$@"
 }
 
+# With the versions that hvd is developed on.
+enter_pinned_venv() {
+  local wheel
+  wheel=$(the_wheel)
+  enter_venv "$PYTHON" --constraint "$root/constraints.txt" "${wheel}[$1]" scikit-learn "${@:2}"
+}
+
+bounded() { timeout "$MPIEXEC_TIMEOUT" "$@"; }
+
+# Runs a command, and fails unless its output has the text $1.
+expect() {
+  bounded "${@:2}" | tee output
+  grep --quiet --fixed-strings "$1" output
+}
+
 run_demo() {
   horovodrun --check-build
   mpiexec -n 2 python "$root/examples/pytorch_digits.py"
@@ -53,10 +72,21 @@ run_torch_tests() {
     tests/torch/test_{collective_gradients,optimizer,sparse_and_join}.py
 }
 
+run_tensorflow_tests() {
+  pip list | grep -iE '^(tensorflow|keras|numpy)'
+  run_tests -k 'not keras3-torch' tests/tensorflow/test_{examples,collectives,tape}.py \
+    tests/keras/test_{training,saving}.py
+}
+
+# Ranks that each trained alone would succeed too, so these look for the size of the job.
+run_under_torchrun() {
+  local torchrun=(torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint localhost:0)
+  expect 'with 2 rank(s)' "${torchrun[@]}" "$root/examples/pytorch_digits.py"
+  expect 'on 2 x hvd' "${torchrun[@]}" "$root/examples/torch_distributed.py"
+}
+
 wheel() {
-  local wheel
-  wheel=$(the_wheel)
-  enter_venv "$PYTHON" --constraint "$root/constraints.txt" "${wheel}[mpich,torch]" scikit-learn mypy
+  enter_pinned_venv mpich,torch mypy
   run_demo
   for command in horovodrun hvdrun hvd-bench; do "$command" --help | grep -i "^usage: "; done
   # An import without type information, or a result of type Any, is an error here.
@@ -85,7 +115,7 @@ git_url() {
 }
 
 no_mpi() {
-  enter_venv_with_wheel
+  enter_pinned_venv torch pytest
   export MPI4PY_LIBMPI=/absent/libmpi.so PYTHONPATH=$root
   local check='
 import sys, hvd
@@ -94,8 +124,16 @@ hvd.init()
 assert hvd.size() == int(sys.argv[1])
 cases.check_many(seed=0, batches=100)'
   python -c "$check" 1
-  timeout "$MPIEXEC_TIMEOUT" horovodrun -np 3 python -c "$check" 3
+  bounded horovodrun -np 3 python -c "$check" 3
+  expect 'with 2 rank(s)' horovodrun -np 2 python "$root/examples/pytorch_digits.py"
   horovodrun --check-build | grep -A1 '^To mend' | grep nothing
+}
+
+torchrun() {
+  enter_pinned_venv torch
+  MPI4PY_LIBMPI=/absent/libmpi.so run_under_torchrun
+  pip install --quiet mpich
+  run_under_torchrun
 }
 
 system_mpi() { enter_venv_with_wheel; run_collective_tests; }
@@ -108,6 +146,17 @@ newest_torch() { enter_venv_with_wheel mpich torch safetensors tqdm; run_torch_t
 oldest_c10d() {
   enter_venv_with_wheel mpich 'torch==2.7.*'
   run_tests tests/c10d/test_{registration,start}.py
+}
+
+oldest_tensorflow() {
+  enter_venv_with_wheel mpich scikit-learn 'tensorflow-cpu==2.15.*'
+  run_tensorflow_tests
+}
+
+newest_tensorflow() {
+  enter_venv_with_wheel mpich scikit-learn tensorflow-cpu
+  pip install --quiet --no-compile --no-deps tf-keras # which would bring `tensorflow` too
+  run_tensorflow_tests
 }
 
 run_under_slurm() {
@@ -124,10 +173,12 @@ failed=()
 for name in "${@:-${CASES[@]}}"; do
   [[ " ${CASES[*]} " == *" $name "* ]] || { echo "No case $name. Choose from: ${CASES[*]}"; exit 2; }
   echo "=== $name"
+  SECONDS=0
   mkdir "$work/$name"
   # In the background, because a subshell whose status is tested would ignore `set -e`.
   (cd "$work/$name" && "$name") &
   wait $! || failed+=("$name")
+  echo "=== $name took $SECONDS s"
   rm -rf "${work:?}/$name"
 done
 echo "=== Failed: ${failed[*]:-none}"

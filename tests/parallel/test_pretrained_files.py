@@ -189,3 +189,24 @@ def test_a_deferred_tensor_reads_only_when_it_must_and_keeps_what_is_written():
     param.detach().add_(1)
     assert param.read().tolist() == [[1, 1, 1], [4, 5, 6]]
     assert len(reads) == 1
+
+
+def test_a_save_that_stops_between_two_files_never_leaves_a_mixture(on_ranks, tmp_path):
+    def run():
+        plain = saved(tmp_path, max_shard_size="20KB")
+        model, replace, had_index = load(tmp_path), Path.replace, []
+        parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
+        train(model, 2, 1)
+
+        def failing(source, target):
+            if source.name.startswith("model-00002") and source.parent != tmp_path:
+                had_index.append((tmp_path / "model.safetensors.index.json").exists())
+                raise OSError("the disk has gone")
+            return replace(source, target)
+
+        with mock.patch.object(Path, "replace", failing), pytest.raises(OSError, match="has gone"):
+            parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
+        close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
+        return had_index  # with which a job that was killed there would have left a mixture
+
+    assert on_ranks(2, run) == [[False], []]

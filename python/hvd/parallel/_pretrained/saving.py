@@ -154,9 +154,19 @@ def _write(model: Any, folder: Path, state: dict[str, Any], options: dict[str, A
 def _move_in(staged: Path, folder: Path) -> None:
     """Then remove an earlier save's other files of weights, which a load might prefer."""
     new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
-    for path in sorted(new, key=lambda path: path.suffix != ".safetensors"):
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (staged / path).replace(folder / path)
+    new.sort(key=lambda path: path.suffix != ".safetensors")
+    with ExitStack() as undo:
+        if any(".safetensors.index" in path.name for path in new):
+            # Several files cannot be replaced at once. The old index goes first and the new one
+            # comes last, so a job that is killed between them leaves no mixture that would load.
+            for number, path in enumerate(reversed(new)):
+                if _save_of(str(path)) and (folder / path).exists():
+                    aside = (folder / path).replace(staged.with_name(f"old-{number}-{path.name}"))
+                    undo.callback(aside.replace, folder / path)
+        for path in new:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (staged / path).replace(folder / path)
+        undo.pop_all()
     saves = {_save_of(str(path)) for path in new} - {None}
     for old in folder.iterdir():
         if _save_of(old.name) in saves and Path(old.name) not in new:

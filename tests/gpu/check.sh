@@ -14,7 +14,13 @@ prefix=$out/prefix
 SKIPPED=77 TIMED_OUT=124
 
 # Each step and its limit in seconds, the most telling first. The limits are for hangs, and add up
-# to more than the deadline.
+# to more than the deadline. `versions`, `mpi` and any `build` that a chosen step needs always run.
+#   nccl-alone     torch's own NCCL on two ranks. If it fails, the other nccl- steps are skipped
+#   torch ... rest the files of tests/gpu, on 1 to 4 ranks; the nccl- twins set HVD_GPU=nccl
+#   kernels        their rate as a share of cudaMemcpy's, which must reach 90% from 16 MiB
+#   bench          time against size, for each value of HVD_GPU
+#   gloo           a 256 MiB allreduce beside torch's Gloo, where the aim is 10 times faster
+#   nccl-peer      the same beside torch's NCCL
 plan=(
   versions:60 mpi:30 nccl-alone:40 build:"$deadline"
   torch:60 nccl-torch:60 training:70 nccl-training:70 kernels:20 nccl-backend:70

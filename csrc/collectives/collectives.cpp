@@ -16,13 +16,14 @@
 #include "collectives/algorithms/shared.h"
 #include "collectives/algorithms/sums.h"
 #include "collectives/algorithms/tree.h"
+#include "reduce/integer_sums.h"
 
 namespace hvd {
 namespace {
 
 void reduce_alone(Memory& memory, const Pieces& data, const Reduction& reduction) {
   data.for_each(data.all(), [&](Piece piece, std::size_t) {
-    if (reduction.prescale == 1 && reduction.postscale == 1) return piece.keep(memory);
+    if (reduction.prescale == 1 && !reduction.scales_result()) return piece.keep(memory);
     memory.convert(reduction, {piece.in, Form::kTensor}, {piece.out, Form::kTensor},
                    piece.bytes / size_of(reduction.dtype));
   });
@@ -125,6 +126,28 @@ void broadcast_within_host(Group& group, Memory& memory, const Pieces& data, int
   group.routes().take_quicker(shm, kBroadcast, data.size(), std::cref(direct), std::cref(buffered));
 }
 
+// An integer Average whose sum may not fit its dtype. The host sums it as int64, a segment at a
+// time, in the workspace: an allreduce of a single tensor makes no use of that.
+// Cost: an allreduce of 8 bytes an element, or of 16 for 64-bit integers.
+void average_as_int64(Group& group, Memory& memory, const Pieces& data, const Reduction& reduction,
+                      bool writes) {
+  const IntegerSums sums{reduction};
+  const std::size_t segment_bytes = group.tuning().segment_bytes;
+  for (std::size_t index = 0; index < ceil_div(data.size(), segment_bytes); ++index) {
+    const Range range = data.segment(index, segment_bytes);
+    const ByteSpan totals = group.workspace(sums.length(range.size()));
+    for_each_on_host<Access::kRead>(memory, data, range, [&](Piece piece, std::size_t at) {
+      sums.begin(piece.in, piece.bytes, totals.data() + sums.length(at));
+    });
+    const Piece all{totals.data(), totals.data(), totals.size()};
+    allreduce(group, group.host(), {&all, 1}, {DType::kInt64, Op::kSum, group.size()});
+    if (!writes) continue;
+    for_each_on_host<Access::kWrite>(memory, data, range, [&](Piece piece, std::size_t at) {
+      sums.end(totals.data() + sums.length(at), piece.bytes, piece.out);
+    });
+  }
+}
+
 // Whether this many bytes are summed in the order of recursive doubling. Like all else that decides
 // a tensor's bits, this depends on the tensor and the topology alone.
 bool is_small(const Group& group, const Reduction& reduction, std::size_t bytes) {
@@ -147,6 +170,9 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
     std::iota(all.ranks.begin(), all.ranks.end(), 0);
     for (const Piece& tensor : tensors) adasum_allreduce(group, memory, all, tensor, reduction);
     return;
+  }
+  if (IntegerSums::are_needed(reduction)) {
+    return average_as_int64(group, memory, split_each(tensors, 1)[0], reduction, true);
   }
   // Where the bits are the same either way, only a device's lone small tensor gains by doubling.
   if (doubles_in_rank_order(group) && group.tuning().algorithm == Algorithm::kAuto &&
@@ -171,6 +197,12 @@ void allreduce(Group& group, Memory& memory, std::span<const Piece> tensors,
 
 void reducescatter(Group& group, Memory& memory, const Chunks& chunks, const Reduction& reduction) {
   if (group.size() == 1) return reduce_alone(memory, chunks[0], reduction);
+  if (IntegerSums::are_needed(reduction)) {
+    for (int rank = 0; rank < group.size(); ++rank) {
+      average_as_int64(group, memory, chunks[rank], reduction, rank == group.rank());
+    }
+    return;
+  }
   const Topology& topology = group.topology();
   if (topology.one_host()) {
     return shared_reducescatter(*group.shm(), memory, chunks, reduction, Form::kTensor);
@@ -214,21 +246,12 @@ void broadcast(Group& group, Memory& memory, const Pieces& data, int root) {
   }
 }
 
-// Across hosts: n - 1 steps, in each of which a rank sends to one peer and receives from another.
 void alltoall(Group& group, Memory& memory, std::span<const Piece> outgoing,
               std::span<const Piece> incoming, std::size_t longest) {
   if (group.topology().one_host() && group.size() > 1) {
     return alltoall_within_host(group, memory, outgoing, incoming, longest);
   }
-  const int me = group.rank();
-  Piece{outgoing[me].in, incoming[me].out, outgoing[me].bytes}.keep(memory);
-  for (int distance = 1; distance < group.size(); ++distance) {
-    const int to = (me + distance) % group.size();
-    const int from = (me + group.size() - distance) % group.size();
-    pairwise_exchange(group, memory, to, {outgoing[to].in, outgoing[to].bytes}, from,
-                      {incoming[from].out, incoming[from].bytes});
-  }
-  memory.finish();
+  pairwise_alltoall(group, memory, outgoing, incoming);
 }
 
 std::string first_error(Group& group, const std::string& own) {

@@ -3,6 +3,8 @@
 // Threads take turns at the driver. A caller that blocks takes one, because handing work to another
 // thread costs more than a small allreduce. The progress thread takes turns only while requests are
 // pending and no caller is waiting; with nothing pending, no thread runs.
+//
+// Each set has an engine of its own, so sets that overlap cannot block each other.
 #pragma once
 
 #include <condition_variable>
@@ -98,7 +100,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::vector<int> members_;
   const int rank_;
   const bool is_pair_;
-  const bool spans_hosts_;  // or else no partial sum is ever rounded
+  const bool spans_hosts_;
   const bool overlap_pays_;
   const std::shared_ptr<Services> services_;
   RequestQueue queue_;
@@ -113,6 +115,26 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool progress_has_timer_ = false, lacked_thread_ = false;
   Idleness idleness_;
   std::thread progress_;
+};
+
+// Takes the free turn, and gives up the mutex for as long as it has it.
+class Engine::Turn {
+ public:
+  Turn(Engine& engine, std::unique_lock<std::mutex>& lock) : engine_(engine), lock_(lock) {
+    engine_.turn_ = std::this_thread::get_id();
+    lock_.unlock();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    lock_.lock();
+    engine_.turn_ = {};
+    engine_.for_callers_.notify_all();
+  }
+
+ private:
+  Engine& engine_;
+  std::unique_lock<std::mutex>& lock_;
 };
 
 }  // namespace hvd

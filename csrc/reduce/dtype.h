@@ -60,6 +60,8 @@ constexpr std::size_t size_of(DType dtype) {
   return kDTypes[static_cast<std::size_t>(dtype)].bytes;
 }
 
+constexpr bool is_integer(DType dtype) { return DType::kInt8 <= dtype && dtype <= DType::kUInt64; }
+
 constexpr bool is_half(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }

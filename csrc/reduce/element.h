@@ -9,6 +9,7 @@
 
 namespace hvd {
 
+// C++20 has no 16-bit floats, and the compilers' own are missing from some that must build this.
 // Enumerations, because loops over those vectorise and loops over structures do not.
 enum class Float16 : std::uint16_t {};
 enum class BFloat16 : std::uint16_t {};
@@ -113,17 +114,21 @@ constexpr T bit_xor(T a, T b) {
   return static_cast<T>(a ^ b);
 }
 
+template <std::integral T>
+constexpr T saturate(double x) {
+  using Limits = std::numeric_limits<T>;
+  if (x >= static_cast<double>(Limits::max())) return Limits::max();
+  return x <= static_cast<double>(Limits::min()) ? Limits::min() : static_cast<T>(x);
+}
+
 // x * factor / divisor. Integers are truncated toward zero and saturate, and are divided rather
 // than multiplied by a reciprocal: 49 * (1.0 / 49) is below 1.
 template <class T>
 constexpr T scale(T x, double factor, int divisor) {
   if constexpr (std::integral<T>) {
-    using Limits = std::numeric_limits<T>;
-    using Longest = std::conditional_t<Limits::is_signed, std::int64_t, std::uint64_t>;
+    using Longest = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
     if (factor == 1) return static_cast<T>(Longest{x} / static_cast<Longest>(divisor));
-    const double scaled = static_cast<double>(x) * factor / divisor;
-    if (scaled >= static_cast<double>(Limits::max())) return Limits::max();
-    return scaled <= static_cast<double>(Limits::min()) ? Limits::min() : static_cast<T>(scaled);
+    return saturate<T>(static_cast<double>(x) * factor / divisor);
   } else if constexpr (std::floating_point<T>) {
     return x * static_cast<T>(factor / divisor);
   } else {

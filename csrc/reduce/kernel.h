@@ -32,6 +32,7 @@ class Kernel {
   HVD_INLINE explicit Kernel(const Reduction& reduction)
       : reduction_(reduction),
         divisor_(reduction.divisor()),
+        scales_result_(reduction.scales_result()),
         partial_scale_(Half<T> ? partial_scale(reduction) : 1) {}
 
   HVD_INLINE void run(std::span<const Source> sources, Sink sink, std::size_t count) {
@@ -54,7 +55,7 @@ class Kernel {
   // The same arithmetic as the tiles', kept in registers, for every hop of a ring and for two
   // ranks. Returns how many elements it has done.
   HVD_INLINE std::size_t add_two(Source first, Source second, Sink sink, std::size_t count) {
-    const bool scales = sink.form == Form::kTensor && (reduction_.postscale != 1 || divisor_ != 1);
+    const bool scales = sink.form == Form::kTensor && scales_result_;
     const W factor = scales ? scale(W{1}, reduction_.postscale, divisor_) : 1;
     const T* a = reinterpret_cast<const T*>(first.data);
     const T* b = reinterpret_cast<const T*>(second.data);
@@ -149,7 +150,7 @@ class Kernel {
   }
 
   HVD_INLINE void store(const W* values, Sink sink, std::size_t at, std::size_t n, W* spare) {
-    if (sink.form == Form::kTensor && (reduction_.postscale != 1 || divisor_ != 1)) {
+    if (sink.form == Form::kTensor && scales_result_) {
       if constexpr (Half<T>) {
         round_all(values, spare, n);
         values = spare;
@@ -220,6 +221,7 @@ class Kernel {
 
   const Reduction reduction_;
   const int divisor_;
+  const bool scales_result_;
   const float partial_scale_;
 };
 

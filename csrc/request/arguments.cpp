@@ -8,10 +8,12 @@
 #include <utility>
 
 #include "common/text.h"
+#include "reduce/integer_sums.h"
 
 namespace hvd {
 namespace {
 
+// A question about a stalled request carries its name, and must fit one control message.
 constexpr std::size_t kLongestName = 16 << 10;
 
 class Checker {
@@ -35,8 +37,7 @@ class Checker {
     switch (signature_.kind) {
       case Kind::kAllreduce: check_apart(); return check_reduction();
       case Kind::kReducescatter: check_rows(); return check_reduction();
-      case Kind::kBroadcast:
-      case Kind::kMessage: return check_root();
+      case Kind::kBroadcast: return check_root();
       case Kind::kReduce:
         check_root();
         check_apart();
@@ -45,6 +46,7 @@ class Checker {
       case Kind::kScatter: check_root(); return check_rows();
       case Kind::kAlltoall: check_rows(); return check_splits();
       case Kind::kAllgather:
+      case Kind::kMessage:  // its peer was checked as the pair was made
       case Kind::kBarrier:
       case Kind::kJoin: return;
     }
@@ -174,6 +176,25 @@ std::string RankContext::explain(Kind kind, const std::string& problem) const {
 
 void check_arguments(const Request& request, const RankContext& context) {
   Checker(request, context).run();
+}
+
+bool may_overflow(const Request& request, int ranks, bool spans_hosts) {
+  const Signature& signature = request.signature;
+  if (signature.op != Op::kAverage || ranks == 1) return false;
+  for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
+    const Layout& tensor = signature.tensors[i];
+    if (!is_integer(tensor.dtype) && tensor.dtype != DType::kFloat16) continue;
+    if (tensor.on_device) return true;  // its values are not there yet to be looked at
+    const Reduction reduction = signature.reduction(tensor, ranks);
+    const std::byte* input = request.operands[i].in;
+    // Within a host, float16 is summed in float32.
+    const bool fits = is_integer(tensor.dtype)
+                          ? IntegerSums{reduction}.fits_dtype(input, tensor.bytes())
+                          : !spans_hosts || sum_fits_float16(reduction, input,
+                                                             tensor.bytes() / tensor.item_bytes);
+    if (!fits) return true;
+  }
+  return false;
 }
 
 std::string output_misfit(const Signature& signature, std::size_t index, std::size_t rows,

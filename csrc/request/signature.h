@@ -36,7 +36,8 @@ constexpr std::string_view name_of(Kind kind) {
   return kNames[static_cast<std::size_t>(kind)];
 }
 
-// How data moves, which is all that a back end knows of a kind.
+// How data moves, which is all that a back end knows of a kind. A reduce moves as an allreduce: a
+// reducescatter and a gather would put as many bytes through the root's link.
 enum class Pattern : std::uint8_t {
   kAllreduce,
   kReducescatter,
@@ -99,7 +100,8 @@ struct Signature {
   int root = 0;           // a global rank
   bool joinable = false;  // an allgather to which a joined rank contributes no rows
   bool uneven = false;    // an alltoall with explicit splits
-  // A float16 average whose sum might not fit. One rank's saying so decides it for all.
+  // An Average whose sum might not fit its dtype. One rank's saying so decides it for all. The
+  // remedies cost float16 its smallest values and integers time, so they are for this case alone.
   bool may_overflow = false;
   // Its caller waits for it, and ranks that wait for that caller should submit it meanwhile.
   bool summons = false;

@@ -10,6 +10,7 @@
 #include "backends/nccl/reducer.h"
 #include "backends/nccl/terms.h"
 #include "backends/nccl/turn.h"
+#include "reduce/integer_sums.h"
 
 namespace hvd {
 namespace nccl {
@@ -42,6 +43,11 @@ class Session {
     Fusion on_host(group_);  // of a list that mixes devices
     for_each_tensor(tasks, false, [&](const Task& task, std::size_t i) { on_host.add(task, i); });
     on_host.run(group_.host());
+    Fusion through_host(group_);  // NCCL would let these sums wrap
+    for_each_tensor(tasks, true, [&](const Task& task, std::size_t i) {
+      if (IntegerSums::are_needed(reduction_of(task, i))) through_host.add(task, i);
+    });
+    through_host.run(memory);
     // The caller's stream may take any time, and meanwhile other sets should go ahead.
     memory.finish();
 
@@ -67,6 +73,11 @@ class Session {
   }
 
  private:
+  Reduction reduction_of(const Task& task, std::size_t index) const {
+    const Signature& signature = task.request->signature;
+    return signature.reduction(signature.tensors[index], group_.size());
+  }
+
   // NCCL's order of summation depends on all that is in a launch, and a batch depends on timing. So
   // where order matters, each request goes alone.
   void reduce(std::span<const Task> tasks) {
@@ -76,7 +87,8 @@ class Session {
     for_each_tensor(tasks, true, [&](const Task& task, std::size_t i) {
       const Request& request = *task.request;
       const Layout& tensor = request.signature.tensors[i];
-      const Reduction reduction = request.signature.reduction(tensor, group_.size());
+      const Reduction reduction = reduction_of(task, i);
+      if (IntegerSums::are_needed(reduction)) return;
       const Key key{is_exact(reduction) ? tasks.data() : &task, reduction};
       if (request.signature.pattern() == Pattern::kAllreduce) {
         allreduces[key].push_back(

@@ -11,7 +11,8 @@ namespace {
 // How many of the host's segments make one here. With fewer, a bucket of gradients takes several
 // launches; with more, packing takes memory from the model.
 constexpr std::size_t kLongerSegments = 256;
-// A tensor of this part of a segment is worth a launch of its own.
+// A tensor of this part of a segment is worth a launch of its own. With a larger part, long tensors
+// are copied for nothing; with a smaller one, launches add up.
 constexpr std::size_t kLongTensorsInSegment = 4;
 
 bool orders(Op op) { return op == Op::kMin || op == Op::kMax; }
@@ -49,12 +50,6 @@ std::optional<Arithmetic> arithmetic_of(const Reduction& reduction) {
   return {};
 }
 
-// NCCL rounds partial sums even within a host, and a GPU's values cannot be looked at first.
-Reduction guarded(Reduction reduction) {
-  reduction.may_overflow = reduction.op == Op::kAverage;
-  return reduction;
-}
-
 }  // namespace
 
 bool is_exact(const Reduction& reduction) {
@@ -77,8 +72,7 @@ void Reducer::allreduce(std::span<const Piece> tensors, Reduction reduction) {
     for (const Piece& tensor : tensors) adasum(tensor, reduction);
     return;
   }
-  if (reduction.op == Op::kAdasum) reduction.op = Op::kAverage;
-  reduction = guarded(reduction);
+  if (reduction.op == Op::kAdasum) reduction = host_mean(reduction, reduction.postscale);
   const std::optional<Arithmetic> arithmetic = arithmetic_of(reduction);
   Pieces packed;
   for (const Piece& tensor : tensors) {
@@ -107,8 +101,7 @@ void Reducer::allreduce_unpacked(Piece tensor, const Reduction& reduction, Arith
   scale_result(tensor, reduction);
 }
 
-void Reducer::reducescatter(const Chunks& chunks, Reduction reduction) {
-  reduction = guarded(reduction);
+void Reducer::reducescatter(const Chunks& chunks, const Reduction& reduction) {
   const std::optional<Arithmetic> arithmetic = arithmetic_of(reduction);
   const int me = group_.rank();
   PerRank<Piece> blocks(chunks.size());
@@ -144,11 +137,20 @@ void Reducer::reducescatter(const Chunks& chunks, Reduction reduction) {
   }
 }
 
+// What Adasum does among the ranks of one host.
+Reduction Reducer::host_mean(const Reduction& adasum, double postscale) const {
+  return {.dtype = adasum.dtype,
+          .op = Op::kAverage,
+          .ranks = static_cast<int>(topology_.neighbours().size()),
+          .prescale = adasum.prescale,
+          .postscale = postscale,
+          .may_overflow = true};
+}
+
 // Two levels, as in Horovod with NCCL: each host takes the mean, and the hosts' first ranks combine
 // those on the CPU.
 void Reducer::adasum(Piece tensor, const Reduction& reduction) {
-  const auto neighbours = static_cast<int>(topology_.neighbours().size());
-  const Reduction mean = guarded({reduction.dtype, Op::kAverage, neighbours, reduction.prescale});
+  const Reduction mean = host_mean(reduction, 1);
   Pieces data;
   data.append(tensor);
   in_segments(data, mean, [&](Piece segment) { fallback_.allreduce_within_host(segment, mean); });
@@ -195,7 +197,7 @@ void Reducer::unpack(const Pieces& data, Range range, const Reduction& reduction
 }
 
 void Reducer::scale_result(Piece result, const Reduction& reduction) {
-  if (reduction.postscale == 1 && reduction.divisor() == 1) return;
+  if (!reduction.scales_result()) return;
   memory_.convert(reduction, {result.out, Form::kPartial}, {result.out, Form::kTensor},
                   result.bytes / size_of(reduction.dtype));
 }

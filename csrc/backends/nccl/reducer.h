@@ -23,13 +23,14 @@ class Reducer {
   // Cost: a launch for each long tensor and each segment of the others, which are packed. Packing
   // or scaling is a pass over the data before it, and one after.
   void allreduce(std::span<const Piece> tensors, Reduction reduction);
-  void reducescatter(const Chunks& chunks, Reduction reduction);
+  void reducescatter(const Chunks& chunks, const Reduction& reduction);
 
   // Waits for the stream, and frees what was packed.
   void finish();
 
  private:
   void allreduce_unpacked(Piece tensor, const Reduction& reduction, Arithmetic arithmetic);
+  Reduction host_mean(const Reduction& adasum, double postscale) const;
   void adasum(Piece tensor, const Reduction& reduction);
   template <class Reduce>
   void in_segments(const Pieces& data, const Reduction& reduction, Reduce reduce);

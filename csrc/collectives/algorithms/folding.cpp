@@ -1,12 +1,12 @@
 #include "collectives/algorithms/folding.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <ranges>
 #include <utility>
 #include <vector>
 
+#include "collectives/algorithms/pairwise.h"
 #include "collectives/algorithms/ring.h"
 #include "collectives/algorithms/shared.h"
 #include "collectives/algorithms/sums.h"
@@ -18,34 +18,6 @@ namespace {
 // No share of `share_of` is longer.
 std::size_t longest_share(std::size_t bytes, std::size_t parts) {
   return round_up(ceil_div(bytes, parts), kCacheLine);
-}
-
-// Sends and receives a piece for each other member of the rail.
-void exchange_on_rail(Group& group, std::span<const Piece> outgoing,
-                      std::span<const Piece> incoming, std::size_t longest) {
-  const RingOrder& rail = group.topology().rail;
-  // A window as in the ring, but a single segment long in all. With less, each peer would begin
-  // with a handshake on an idle link; with more, senders drift apart and meet at one receiver.
-  const std::size_t segment_bytes = group.tuning().segment_bytes / Memory::kWindow;
-  std::array<std::array<Transfer, 2>, Memory::kWindow> window;
-  const auto drain = [&](std::array<Transfer, 2>& pair) {
-    for (Transfer& transfer : pair) group.wait(transfer);
-  };
-  std::size_t started = 0;
-  for (int distance = 1; distance < rail.size(); ++distance) {
-    const int to = rail.around(distance);
-    const int from = rail.around(-distance);
-    for (std::size_t at = 0; at < longest; at += segment_bytes) {
-      const Range segment{at, at + segment_bytes};
-      const Piece sent = outgoing[to].slice(segment.within(outgoing[to].bytes));
-      const Piece received = incoming[from].slice(segment.within(incoming[from].bytes));
-      auto& pair = window[started++ % window.size()];
-      drain(pair);
-      pair = {group.channel().receive(rail.ranks[from], {received.out, received.bytes}),
-              group.channel().send(rail.ranks[to], {sent.in, sent.bytes})};
-    }
-  }
-  std::ranges::for_each(window, drain);
 }
 
 // One batch of the tensors, in the group's workspace. Ranges count the tensors' bytes.
@@ -80,7 +52,7 @@ class Folding {
     } else if (is_on_rail()) {
       const RingOrder& rail = topology_.rail;
       end(fold(of_rail, rail.size(), rail.size(), rail.position,
-               [&](auto... pieces) { exchange_on_rail(group_, pieces...); }));
+               [&](auto... pieces) { pairwise_alltoall_on_rail(group_, pieces...); }));
       ring_allgather(group_, group_.host(), rail, results(of_rail, rail.size()));
     }
     if (shm != nullptr)

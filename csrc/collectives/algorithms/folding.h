@@ -6,6 +6,8 @@
 //
 // Cost, for h hosts: 2 (h - 1) steps, and 2 S (h - 1) / h bytes from each host, or 3 S (h - 1) / h
 // of 16-bit floats. Unlike in a ring, each rank talks to all the others of its rail.
+//
+// Recursive halving has these bits too, but sends more than a ring unless h is a power of two.
 #pragma once
 
 #include "collectives/group/group.h"

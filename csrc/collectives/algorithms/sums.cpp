@@ -16,9 +16,7 @@ void Sums::merge(const std::byte* lower, const std::byte* upper, std::size_t byt
 }
 
 void Sums::end(const std::byte* sum, std::size_t bytes, std::byte* out) const {
-  if (!widen() && reduction.postscale == 1 && reduction.divisor() == 1) {
-    return copy_bytes(sum, bytes, out);
-  }
+  if (!widen() && !reduction.scales_result()) return copy_bytes(sum, bytes, out);
   convert(reduction, {sum, Form::kWide}, {out, Form::kTensor}, bytes / size_of(reduction.dtype));
 }
 

@@ -25,15 +25,10 @@ struct Library {
   int (*finalized)(int*) = nullptr;
   int (*finalize)() = nullptr;
   int (*abort)(Handle, int) = nullptr;
-  Handle world = 0;
-  Handle byte = 0;
-  int any_source = 0;
-  std::size_t source_field = 0;
-  int highest_tag = INT_MAX;
-  bool thread_safe = true;
 };
 
 Library library;
+Binding bound{};
 std::mutex serializer;
 
 // The program's own symbols come first, as they do for mpi4py, so that a preloaded profiler sees
@@ -51,7 +46,7 @@ void find(void* module, const char* name, Function& function) {
 template <class Function, class... Arguments>
 void call(const char* name, Function function, Arguments... arguments) {
   std::unique_lock lock(serializer, std::defer_lock);
-  if (!library.thread_safe) lock.lock();
+  if (!bound.thread_safe) lock.lock();
   const int code = function(arguments...);
   if (code == 0) return;
   std::array<char, 8192> text{};
@@ -79,19 +74,19 @@ class MpiTransport final : public Transport {
  public:
   MpiTransport(Handle comm, int rank, int size) : Transport(rank, size), comm_(comm) {}
 
-  int highest_channel() const override { return library.highest_tag; }
+  int highest_channel() const override { return bound.highest_tag; }
 
   Token send(int channel, int peer, ByteView data) override {
     Handle request = 0;
-    call("MPI_Isend", library.isend, data.data(), count_of(data.size()), library.byte, peer,
-         channel, comm_, &request);
+    call("MPI_Isend", library.isend, data.data(), count_of(data.size()), bound.byte, peer, channel,
+         comm_, &request);
     return request;
   }
 
   Token receive(int channel, int peer, ByteSpan data) override {
     Handle request = 0;
-    call("MPI_Irecv", library.irecv, data.data(), count_of(data.size()), library.byte, peer,
-         channel, comm_, &request);
+    call("MPI_Irecv", library.irecv, data.data(), count_of(data.size()), bound.byte, peer, channel,
+         comm_, &request);
     return request;
   }
 
@@ -100,9 +95,9 @@ class MpiTransport final : public Transport {
   std::optional<Token> receive_from_any(int channel, ByteSpan data) override {
     int found = 0;
     Status status;
-    call("MPI_Iprobe", library.iprobe, library.any_source, channel, comm_, &found, status.data());
+    call("MPI_Iprobe", library.iprobe, bound.any_source, channel, comm_, &found, status.data());
     if (found == 0) return std::nullopt;
-    return receive(channel, status[library.source_field], data);
+    return receive(channel, status[bound.source_field], data);
   }
 
   bool test(Token& transfer) override {
@@ -119,7 +114,7 @@ class MpiTransport final : public Transport {
 
   bool is_open() const override { return running(); }
 
-  void abort(int status) override { library.abort(library.world, status); }
+  void abort(int status) override { library.abort(bound.world, status); }
 
  private:
   Handle comm_;
@@ -139,12 +134,7 @@ void bind(const Binding& binding) {
   find(module, "MPI_Finalize", library.finalize);
   find(module, "MPI_Abort", library.abort);
   find(module, "MPI_Finalized", library.finalized);
-  library.world = binding.world;
-  library.byte = binding.byte;
-  library.any_source = binding.any_source;
-  library.source_field = binding.source_field;
-  library.highest_tag = binding.highest_tag;
-  library.thread_safe = binding.thread_safe;
+  bound = binding;
 }
 
 std::shared_ptr<Transport> open_transport(Handle comm, int rank, int size) {

@@ -32,7 +32,8 @@ class Backend {
   // Must answer alike on all ranks. A task goes to the first back end that supports it.
   virtual bool supports(const Signature& signature) const = 0;
 
-  // Called on every member as a set is made. Set-up that waits for them belongs in the first `run`.
+  // Called on every member as a set is made. Set-up that waits for them belongs in the first `run`,
+  // where waits are watched and can be interrupted.
   virtual std::unique_ptr<Communicator> open(Group& group) = 0;
 };
 

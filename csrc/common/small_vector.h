@@ -1,5 +1,6 @@
 // A vector that holds its first few items in itself. Most calls are of one tensor among few ranks,
-// and allocating their lists would take as long as exchanging their data.
+// and allocating their lists would take as long as exchanging their data. The standard library has
+// no such vector, and Boost's would be one more thing to install before a build.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,6 @@
 // Wording shared by errors, warnings and the timeline.
+//
+// gcc 12 has no std::format.
 #pragma once
 
 #include <cstdint>

@@ -10,7 +10,8 @@ namespace hvd {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-// How far into a wait the thread spins, and how far it yields. After that it sleeps.
+// How far into a wait the thread spins, and how far it yields. After that it sleeps. Spinning
+// answers soonest but holds a core, yielding lends it to another rank, and sleeping costs no CPU.
 struct SpinPolicy {
   Clock::duration spin;
   Clock::duration yield;

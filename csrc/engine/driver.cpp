@@ -10,9 +10,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// More often, and the checks cost a waiting rank CPU; less, and short timeouts are overshot.
 constexpr auto kStallCheckInterval = 100ms;
 // A transfer that has not moved for this long gives way to a shutdown. Any that lasts this long
-// runs the caller's signal handlers.
+// runs the caller's signal handlers. Shorter, and Ctrl-C closes a set whose transfer was about to
+// end; longer, and Ctrl-C and shutdown lag.
 constexpr auto kStuck = 500ms;
 
 // A failure that the other members need not be told of: they have heard, or are about to.

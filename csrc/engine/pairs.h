@@ -1,6 +1,9 @@
 // A message is a broadcast in the *pair* of its sender and its receiver: a set of two with an
 // engine of its own, and so with all the checks, reports and back ends of any other. Each end makes
 // that engine at its first message, without a word to the other. So a pair has no shared memory.
+//
+// A protocol for messages alone would need its own matching, errors, stall reports and GPU paths.
+// The price is a round for each message, and a thread for each peer of an asynchronous one.
 #pragma once
 
 #include <cstddef>

@@ -94,7 +94,8 @@ void World::stop() {
     engines_.erase(engine->context_id());
   }
   stop_timeline();
-  // Nobody waits for the report, so it changes nothing for a rank that fails or ends early.
+  // The report travels with the departures, and nobody waits for it. A collective in an exit
+  // handler would wait for ever on a rank that is ending with sys.exit(1).
   if (!std::exchange(has_stopped_, true) && services_->settings.reports_at_end) {
     services_->health.control.post(Control::Parcel::kLedger, services_->meter.ledger().write());
   }

@@ -9,7 +9,8 @@
 namespace hvd {
 namespace {
 
-// A round among ranks that are all there takes less, even between hosts.
+// A round among ranks that are all there takes less, even between hosts. A higher limit would miss
+// a rank that is a little late at every step.
 constexpr std::chrono::microseconds kShortestDelay(500);
 
 // Past this many entries a new name counts as its kind and size, and past twice as many as its

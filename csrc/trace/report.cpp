@@ -9,7 +9,8 @@ namespace {
 
 constexpr std::size_t kTensorsShown = 5;
 
-// The share of the period that a straggler must cost the others. Healthy ranks differ by less.
+// The share of the period that a straggler must cost the others. Healthy ranks differ by less,
+// and a larger share would miss a rank that is worth replacing.
 constexpr double kLeastShare = 0.05;
 // In a short period, a few of the scheduler's time slices would make up that share.
 constexpr Seconds kLeastLoss{0.05};

@@ -25,6 +25,7 @@ class Stopwatch {
   }
 
  private:
+  // With less of either, short transfers pay for the clock; with more, a stray reading lasts.
   static constexpr Clock::duration kShort = std::chrono::microseconds(20);
   static constexpr int kMostRepeats = 16;
 

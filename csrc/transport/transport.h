@@ -1,4 +1,8 @@
 // All that the core asks of a network. An implementation is a folder beside this file.
+//
+// It is a few calls on numbered channels, and Channel keeps the books of transfers for all. Shared
+// memory is no transport: its algorithms sum straight out of each other's slots, which sends and
+// receives cannot express.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ constexpr int kRanks = 300;
 Signature random_signature(Random& random) {
   Signature signature;
   signature.kind = static_cast<Kind>(random.below(static_cast<int>(Kind::kJoin) + 1));
-  signature.op = static_cast<Op>(random.below(6));
+  signature.op = static_cast<Op>(random.below(kOpNames.size()));
   signature.prescale = random.below(2) != 0 ? 1 : 1.0 / (1 + random.below(99));
   signature.root = random.below(1 << 30);
   signature.joinable = random.below(2) != 0;
@@ -22,6 +22,7 @@ Signature random_signature(Random& random) {
   signature.error.assign(random.below(3), 'x');
   if (!signature.error.empty()) signature.error_cause.assign(random.below(3), 'y');
   signature.may_overflow = random.below(2) != 0;
+  signature.summons = random.below(2) != 0;
   signature.tensors.resize(random.below(4));
   for (Layout& tensor : signature.tensors) {
     tensor.on_device = random.below(2) != 0;

@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // How many of the host's segments make one here. With fewer, a launch and the wait for it take as
-// long as the segment spends on a fast wire.
+// long as the segment spends on a fast wire; with more, the wire idles while the first is copied.
 constexpr std::size_t kLongerSegments = 4;
 
 }  // namespace
@@ -76,6 +76,8 @@ Stream DeviceMemory::lend_stream() {
 
 void DeviceMemory::await(const Device::Event& event) { device_.await(busy_stream(), event); }
 
+// A rank that finds no room empties the frameworks' caches by itself. A retry on all ranks would
+// make one rank's `synchronize` wait for the others'.
 DeviceAllocation DeviceMemory::allocate(std::size_t bytes, const Drop& spare) {
   if (bytes == 0) return {nullptr, {&device_}};
   for (bool emptied = false;; emptied = true) {

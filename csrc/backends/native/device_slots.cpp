@@ -15,7 +15,8 @@ namespace hvd {
 namespace {
 
 // How many of the host's segments make a slot. A barrier can cost ranks that share a GPU a time
-// slice, so slots are far longer than the host's, which are made to fit a cache.
+// slice, so slots are far longer than the host's, which are made to fit a cache. Longer still, and
+// they would take memory from the model.
 constexpr std::size_t kSegmentsInSlot = 192;
 
 // The slots that this process has shared, for all process sets. Never destroyed: CUDA may be first.
@@ -45,6 +46,8 @@ class Exports {
   }
 
  private:
+  // Each set takes at most half of what is left. With less, later sets get short slots or go
+  // through the host; with more, the model has less.
   static constexpr std::size_t kBudget = std::size_t{96} << 20;
   // A smaller allocation is part of a block this long, all of which its IPC handle would share.
   static constexpr std::size_t kGranule = std::size_t{2} << 20;

@@ -22,7 +22,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // An abort frees memory and joins threads. One that takes longer is waiting for a peer, whose own
-// may be waiting for a collective with this rank.
+// may be waiting for a collective with this rank. A shorter limit would let kernels start beside an
+// ordinary abort.
 constexpr auto kLongestAbort = 5s;
 
 struct Abort {

@@ -4,6 +4,8 @@
 // ranks, though each has a thread of its own. This is Skeen's total order: every member proposes a
 // stamp above all that it has seen, the set takes the largest, and a rank begins the turn with the
 // lowest stamp, unless a mere proposal is lower.
+// One thread for all sets would order them too, but a slow set would then hold up host tensors. A
+// turn lasts until its kernels end, so nothing within it waits behind another set's.
 //
 // Cost: two butterflies.
 #pragma once

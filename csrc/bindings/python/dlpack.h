@@ -1,4 +1,5 @@
 // The structures of DLPack 1.x that are needed to borrow a tensor, declared from its specification.
+// Its header is in no package that a build may count on.
 #pragma once
 
 #include <cstdint>

@@ -11,7 +11,8 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
-// Copying a longer result takes more time than a library does to adopt its memory.
+// Copying a longer result takes more time than a library does to adopt its memory, and a shorter
+// one less.
 constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 10;
 
 std::uint64_t plain_tensors = 0;  // guarded by the GIL

@@ -7,7 +7,8 @@
 namespace hvd::tf {
 namespace {
 
-// A step that ends by itself leaves the weights whole, so it gets this long to do so.
+// A step that ends by itself leaves the weights whole, so it gets this long to do so. Longer,
+// and Ctrl-C would seem not to work.
 constexpr std::chrono::seconds kGrace{1};
 
 std::atomic<Clock::rep> latest = 0;

@@ -9,7 +9,8 @@
 namespace hvd {
 namespace {
 
-// What moves between two barriers, at which waits are watched and can be interrupted.
+// What moves between two barriers, at which waits are watched and can be interrupted. Shorter, and
+// barriers add up; longer, and an abort waits for a write that is under way.
 constexpr std::size_t kStride = std::size_t{32} << 20;
 
 // Line j of rank i's slot tells j where to copy. Line i says whether i could.

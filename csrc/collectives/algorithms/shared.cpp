@@ -99,8 +99,9 @@ void shared_allgather(ShmBuffer& shm, Memory& memory, std::span<const Pieces> ch
 }
 
 void shared_broadcast(ShmBuffer& shm, Memory& memory, const Pieces& data, int root) {
-  // The first part and the last are copied by one side alone, so a slot is posted in parts. A
-  // device copies a whole slot in less time than it takes to wait for the copy.
+  // The first part and the last are copied by one side alone, so a slot is posted in parts. Shorter
+  // ones would cost more in arrivals than they overlap. A device copies a whole slot in less time
+  // than it takes to wait for the copy.
   constexpr std::size_t kShortPart = std::size_t{16} << 10;
   const Slots& slots = memory.slots();
   const std::size_t part_bytes = !memory.is_host()           ? slots.bytes

@@ -21,7 +21,8 @@ class Routes {
  public:
   enum class Collective : std::uint8_t { kAllgather, kAlltoall, kBroadcast };
 
-  // Below this, two barriers and a system call cost more than any second copy.
+  // Below this, two barriers and a system call cost more than any second copy. A higher limit
+  // would only forgo gains, since a trial decides.
   static constexpr std::size_t kShortest = std::size_t{64} << 10;
 
   bool has_choice(std::size_t bytes) const { return bytes >= kShortest && !refused_; }

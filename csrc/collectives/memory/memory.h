@@ -15,7 +15,8 @@ namespace hvd {
 // `start` or `finish`. Every algorithm ends with a `finish`.
 class Memory {
  public:
-  // Segments in flight between two ranks. Fewer leave the wire idle while one is being reduced.
+  // Segments in flight between two ranks. Fewer leave the wire idle while one is being reduced;
+  // more push the scratch buffers out of the cache.
   static constexpr std::size_t kWindow = 4;
 
   virtual ~Memory() = default;
@@ -61,6 +62,7 @@ class HostMemory final : public Memory {
   void deliver(const std::byte* from, std::size_t bytes, std::byte* to,
                std::size_t whole) override {
     // With its input, such a result is more than a core's share of the last cache, of 2 to 4 MiB.
+    // Streaming a shorter one would send it to memory, from where its caller must fetch it back.
     constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
     (whole < kBeyondCache ? copy_bytes : stream_bytes)(from, bytes, to);
   }

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Shorter, and each checkpoint would draw a question to every rank.
+// Shorter, and each checkpoint would draw a question to every rank; longer, and the report is late.
 constexpr auto kQuiet = 3s;
 // Evidence older than this says nothing of the present.
 constexpr auto kFresh = 2s;

@@ -10,8 +10,10 @@ namespace hvd {
 namespace {
 
 // A waiting rank answers within milliseconds. One that has not by now is taken to be elsewhere.
+// Shorter, and a rank on a loaded host is blamed; longer, and every report is late.
 constexpr Seconds kTimeToAnswer{0.5};
-// Shorter, and in a large set many would ask before the first question reached them.
+// Shorter, and in a large set many would ask before the first question reached them. Longer,
+// and the report is late whenever the low ranks are the absent ones.
 constexpr Seconds kLongestDeferral{15};
 
 constexpr const char* kNotMet =

@@ -4,7 +4,7 @@
 // from that moment, which differs between them by no more than a pass of the butterfly. That also
 // shows each what rank 0's clock says.
 //
-// Cost: two butterflies, and a few bytes for each member and request.
+// Cost: two butterflies, and a few bytes for each member and request. Only a timeline asks for it.
 #pragma once
 
 #include <span>

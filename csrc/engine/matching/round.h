@@ -3,7 +3,7 @@
 // A round is *unanimous* if all submitted the same requests in the same order, as they usually do.
 // Its message then stays one rank's list, and small tensors travel in it as payloads. Otherwise
 // those are dropped, and the message becomes a list of *announcements*, each saying which ranks
-// asked for what.
+// asked for what. To keep the payloads, partial sums of different subsets would have to travel.
 //
 // A message also says who came last, which takes no clock: of two partners' blocks, the later is
 // the one whose message had to be waited for.

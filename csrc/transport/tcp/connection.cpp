@@ -13,7 +13,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // A probe cannot know whether anything is behind a large message, so it leaves that this long for
-// its receive. Sooner, and it would copy aside all that a faster sender has.
+// its receive. Sooner, and it would copy aside all that a faster sender has; later, and news of a
+// departure waits behind it.
 constexpr auto kPatience = 10ms;
 
 void require(bool is_well_formed) {

@@ -3,6 +3,9 @@
 // A message travels behind its channel and length, and is read straight into its receive. One that
 // has no receive yet stays in the kernel, which holds its sender back. It is copied aside only when
 // something behind it is wanted.
+//
+// A connection for each channel would need no matching, but a rank with many process sets would
+// hold thousands.
 #pragma once
 
 #include <array>

@@ -16,9 +16,11 @@ namespace {
 using namespace std::chrono_literals;
 
 // A rank shows its pass at once, and calls again if it is dropped. So strangers can take no more
-// than this many descriptors, and only for this long.
+// than this many descriptors, and only for this long. With less of either, a crowd of callers or a
+// slow network would keep ranks redialling.
 constexpr std::size_t kMostStrangers = 64;
 constexpr auto kProofTime = 5s;
+// Sooner, and a refused rank floods its peer; later, and a first exchange waits for it.
 constexpr auto kRedialDelay = 20ms;
 
 // In a time that does not tell how much of a guess was right.

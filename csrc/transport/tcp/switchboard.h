@@ -3,6 +3,8 @@
 // The caller shows a pass, and the answerer another. Each is derived from the job's secret, and
 // opens one line once. Until then a connection gets nothing but room for its pass. If two ranks
 // call each other at once, the lower one's call stands.
+// Python makes the passes. A challenge and a response would need cryptography here, and add nothing
+// while the traffic is not encrypted.
 //
 // It has a thread, so that a busy rank still answers and passes on the watch's news. That thread
 // sleeps in `poll`.

@@ -15,7 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// For a goodbye that stands behind an abandoned message.
+// For a goodbye that stands behind an abandoned message. Shorter, and the peer takes this rank for
+// lost; longer, and a peer that reads nothing holds up the exit.
 constexpr auto kLongestGoodbye = 1s;
 
 Operation* operation_of(Transport::Token token) {

@@ -3,6 +3,8 @@
 // Each rank keeps an idle connection to the next, which makes a ring. The kernel closes it when a
 // process dies, and probes it for a host that falls silent. Whoever sees it fail tells both
 // neighbours, who pass the news on. A rank that is busy or stopped still has a kernel that answers.
+// The data connections would not do: ranks of one host may have none, and a time limit there would
+// take a slow reader for a dead one. Heartbeats would cost CPU, and do the same to a stopped rank.
 //
 // Cost: two sockets a rank, and up to n/2 hops for the news.
 #pragma once

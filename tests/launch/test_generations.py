@@ -30,7 +30,7 @@ def place():
         print("worker", me, "dismissed")
         sys.exit(0)
     size = int(found["variables"]["HOROVOD_SIZE"])
-    print(f"worker {me} in {last}: {found['survivors']}+{found['newcomers']}={size}")
+    print(f"worker {me} in {last}: size {size}")
     caller.ask(Message.SET, b"%d/%d\\0here" % (last, me))
     Path(f"placed.{me}.{last}.{size}").touch()
     until(lambda: len(list(Path().glob(f"placed.*.{last}.{size}"))) >= size)
@@ -72,9 +72,9 @@ def test_survivors_go_on_at_once_and_a_newcomer_joins_when_it_is_ready(horovodru
     result = horovodrun("-np", 3, "--min-np", 2, *DISCOVERING, script=script)
     assert result.returncode == 0
     assert logs() == [
-        ["worker 0 in 0: 0+3=3", "worker 1 in 1: 2+0=2", "worker 1 in 2: 2+1=3"],
-        ["worker 1 in 0: 0+3=3", "worker 2 in 1: 2+0=2", "worker 2 in 2: 2+1=3"],
-        ["worker 2 in 0: 0+3=3", "worker 3 in 2: 2+1=3"],
+        ["worker 0 in 0: size 3", "worker 1 in 1: size 2", "worker 1 in 2: size 3"],
+        ["worker 1 in 0: size 3", "worker 2 in 1: size 2", "worker 2 in 2: size 3"],
+        ["worker 2 in 0: size 3", "worker 3 in 2: size 3"],
     ]
     assert "[0]<stdout>:worker 1 in 1" in result.stdout
     assert re.findall(r"Excluding (\S+)\.", result.stderr) == ["localhost"]
@@ -95,7 +95,7 @@ def test_a_withdrawn_worker_is_dismissed_and_the_job_waits_for_its_minimum(horov
     """)
     result = horovodrun("-np", 2, *DISCOVERING, script=script)
     assert result.returncode == 0
-    assert logs()[1] == ["worker 1 in 0: 0+2=2", "worker 1 dismissed", "worker 2 in 1: 1+1=2"]
+    assert logs()[1] == ["worker 1 in 0: size 2", "worker 1 dismissed", "worker 2 in 1: size 2"]
     assert "needs 2 slots, and has 1" in result.stderr
     assert "Excluding" not in result.stderr
 
@@ -114,14 +114,14 @@ def test_a_resize_restarts_all_and_blames_no_newcomer(horovodrun):
     """)
     result = horovodrun("-np", 1, "--reset-limit", 1, *DISCOVERING, script=script)
     assert result.returncode == 0
-    assert [lines[-1] for lines in logs()] == ["worker 2 in 0: 0+2=2", "worker 3 in 0: 0+2=2"]
+    assert [lines[-1] for lines in logs()] == ["worker 2 in 0: size 2", "worker 3 in 0: size 2"]
     assert "Excluding" not in result.stderr
 
 
 def test_a_job_that_is_finishing_places_its_survivors_below_the_minimum(horovodrun):
     result = horovodrun("--min-np", 2, script=worker("place()\nif me == 1: place()"))
     assert (result.returncode, result.stderr) == (0, "")
-    assert "[0]<stdout>:worker 1 in 1: 1+0=1" in result.stdout
+    assert "[0]<stdout>:worker 1 in 1: size 1" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_member_that_hangs_is_left_behind_at_the_elastic_timeout(horovodrun):
     result = horovodrun("-np", 2, "--min-np", 1, "--elastic-timeout", 0.5, script=script)
     assert result.returncode == 0
     assert "rank 1 on localhost kept the others waiting for 0.5 s" in result.stderr
-    assert "worker 0 in 1: 1+0=1" in result.stdout
+    assert "worker 0 in 1: size 1" in result.stdout
 
 
 @pytest.mark.own_job

@@ -1,7 +1,6 @@
 """Custom training loops against one process on the joined batch."""
 
 import gc
-import os
 import re
 from pathlib import Path
 from unittest import mock
@@ -9,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from hvd import _runtime
 from tests.harness.remote import hvd, keras, oracle, tf
 
 
@@ -70,8 +70,8 @@ def test_a_joined_rank_adds_zeros_and_no_rows(on, traced):
     on("tensorflow", 2, run)
 
 
-@pytest.mark.parametrize("cores", [(1, 1), (1, 8), (8, 8)], ids=str)
-def test_buckets_wait_for_the_whole_backward_pass_only_without_a_spare_core(on, cores):
+@pytest.mark.parametrize("spare", [(0, 0), (0, 6), (6, 6)], ids=str)
+def test_buckets_wait_for_the_whole_backward_pass_only_without_a_spare_core(on, spare):
     def run():
         weights = [tf.Variable([1.0, 2.0]) for _ in range(4)]
 
@@ -81,17 +81,14 @@ def test_buckets_wait_for_the_whole_backward_pass_only_without_a_spare_core(on, 
                 loss = sum(w * w * (i + hvd.rank()) for i, w in enumerate(weights))
             return tape.gradient(loss, weights)
 
-        own = cores[hvd.rank()]
-        with (
-            mock.patch.object(os, "cpu_count", return_value=8),
-            mock.patch.object(os, "sched_getaffinity", return_value=set(range(own))),
-        ):
+        own = spare[hvd.rank()]
+        with mock.patch.object(_runtime.require_world("test"), "spare_cores", own):
             nodes = gradients.get_concrete_function().graph.get_operations()
         assert [g.numpy().tolist() for g in gradients()] == [[n, 2 * n] for n in (1, 3, 5, 7)]
         buckets = [node for node in nodes if node.type == "HorovodAllreduce"]
         assert len(buckets) == 2
         sources = {tensor.op for bucket in buckets for tensor in bucket.inputs}
-        assert len(sources) == (1 if own == 1 else 4)
+        assert len(sources) == (4 if own else 1)
         for bucket in buckets:  # the engine's thread has only one node to hand on
             assert len({reader for result in bucket.outputs for reader in result.consumers()}) == 1
 

@@ -71,7 +71,7 @@ class World:
         self.token: str = tokens[0]  # random, and the same on all ranks
         # Hosts that HVD_HOST makes of one machine share its cores.
         on_host = [cores[rank] for rank, (host, _) in enumerate(places) if host == bootstrap.host]
-        spare = spare_cores(cores[self.rank], on_host)
+        self.spare_cores = spare = spare_cores(cores[self.rank], on_host)
         # A tensor that one rank moved to the host would not match the others'.
         found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(problems) if problem)
         self.gpu_problem = next(found, None)

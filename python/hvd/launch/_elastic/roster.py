@@ -93,17 +93,12 @@ class Roster:
         self.members = [worker for workers in hosts.values() for worker in workers]
         self.generation += 1
         self.is_over, self.evidence, self.table = False, Evidence(), Table()
-        survivors = sum(bool(worker.place) for worker in self.members)
-        facts = {
-            "generation": self.generation,
-            "survivors": survivors,
-            "newcomers": len(self.members) - survivors,
-        }
         places = _rank.places([worker.host for worker in self.members])
         for rank, worker in enumerate(self.members):
             worker.rank, worker.is_waiting = rank, False
             worker.joined = min(worker.joined, self.generation)
-            worker.place = json.dumps({**facts, "variables": places[rank]}).encode()
+            place = {"generation": self.generation, "variables": places[rank]}
+            worker.place = json.dumps(place).encode()
 
 
 def hosts_of(workers: Iterable[Worker]) -> list[Host]:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -152,11 +151,10 @@ def _has_no_core_to_overlap(process_set: ProcessSet) -> bool:
 
     This changes when a graph's collectives start and nothing else, so ranks need not agree.
     """
-    hosts = _runtime.require_world("allreduce").hosts
-    if len({hosts[rank] for rank in process_set.ranks or ()}) > 1:
+    world = _runtime.require_world("allreduce")
+    if len({world.hosts[rank] for rank in process_set.ranks or ()}) > 1:
         return False
-    is_full = len(os.sched_getaffinity(0)) == 1 or _runtime.local_size() >= (os.cpu_count() or 1)
-    return is_full and not tf.config.get_visible_devices("GPU")
+    return world.spare_cores <= 0 and not tf.config.get_visible_devices("GPU")
 
 
 def _form_of(gradient: Any) -> int:

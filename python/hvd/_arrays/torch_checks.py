@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 
 from hvd._common import explain
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # torch 2.1 shows no mode for a trace made there
+
 
 def check(operation: str, tensor: torch.Tensor) -> None:
     """Raise unless a collective on the memory of `tensor` is all that the caller can mean."""
@@ -69,7 +71,8 @@ def _recorder() -> str | None:
         from torch.fx.experimental import proxy_tensor  # slow to import
 
         find = getattr(proxy_tensor, "get_proxy_mode", proxy_tensor.get_innermost_proxy_mode)
-        if find() is not None:
+        is_before_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        if find() is not None or is_before_dispatch:
             return "torch.export or make_fx"
     return None
 

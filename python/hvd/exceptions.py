@@ -2,6 +2,17 @@
 
 from typing import TypeVar
 
+__all__ = [
+    "HorovodInternalError",
+    "HorovodVersionMismatchError",
+    "HostsUpdatedInterrupt",
+    "MismatchError",
+    "PeerLostError",
+    "RankError",
+    "ShutdownError",
+    "StallError",
+]
+
 
 class HorovodInternalError(RuntimeError):
     """A collective failed. Most failures raise one of the subclasses.

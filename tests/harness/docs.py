@@ -8,7 +8,7 @@ from unittest import mock
 
 from tests.harness.mpi import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def examples(page):

@@ -62,6 +62,24 @@ struct Copy {
   }
 };
 
+struct Search {
+  HVD_DEVICE static void run(const Batch& batch, std::uint32_t tile, int thread) {
+    const Share share(batch, tile, thread);
+    const auto sought = static_cast<std::uint32_t>(batch.params.sought);
+    bool found = false;
+    HVD_UNROLL
+    for (int i = 0; i < kPacksPerThread; ++i) {
+      const Window window = share.window(i);
+      const Pack pack = window.empty() ? Pack{} : load<std::uint16_t>(share.sources[0], window);
+      HVD_UNROLL
+      for (const std::uint32_t word : pack.words) {
+        found |= (word & 0x7fffU) >= sought || (word >> 16 & 0x7fffU) >= sought;
+      }
+    }
+    if (found) *share.entry->sink = std::byte{1};
+  }
+};
+
 // The same steps as reduce/kernel.h takes, and so the same bits, except those within a NaN.
 template <class T>
 class Reduce {
@@ -188,6 +206,7 @@ class Reduce {
 // Calls `visitor` with an object of the class that these parameters select.
 template <class Visitor>
 void visit_kernel(const KernelParams& params, Visitor visitor) {
+  if (params.sought >= 0) return visitor(Search{});
   // All but the product treat a complex number as two real ones.
   const bool product = params.reduction.op == Op::kProduct;
   switch (params.reduction.dtype) {

@@ -26,17 +26,19 @@ cudaError_t launch(cudaStream_t stream, const Batch& batch) {
 
 cudaError_t load_kernels() {
   cudaError_t status = cudaSuccess;
+  const auto load = [&]<class Kernel>(Kernel) {
+    cudaFuncAttributes attributes{};
+    status = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(&run<Kernel>));
+  };
   for (int dtype = 0; dtype <= static_cast<int>(DType::kOpaque); ++dtype) {
     for (const Op op : {Op::kSum, Op::kProduct}) {
       KernelParams params{};
       params.reduction = {static_cast<DType>(dtype), op};
-      visit_kernel(params, [&]<class Kernel>(Kernel) {
-        cudaFuncAttributes attributes{};
-        status = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(&run<Kernel>));
-      });
+      visit_kernel(params, load);
       if (status != cudaSuccess) return status;
     }
   }
+  load(Search{});
   return status;
 }
 

@@ -1,4 +1,4 @@
-// The argument of one kernel launch: many copies, or many reductions of one kind.
+// The argument of one kernel launch: many copies, searches, or reductions of one kind.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,9 @@ struct KernelParams {
   float partial_scale = 1;
   int sources = 1;
   Form first = Form::kTensor, others = Form::kTensor, result = Form::kTensor;  // never kWide
+  // If not negative, each source is only searched for a float16 whose magnitude has these bits or
+  // more. The sink is then one byte, which becomes 1 at a find, and which entries may share.
+  int sought = -1;
 
   // Worked out here, since most GPUs divide doubles slowly.
   int divisor = reduction.divisor();

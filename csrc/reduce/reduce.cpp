@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <ranges>
 #include <stdexcept>
 #include <tuple>
 
@@ -88,15 +89,23 @@ float partial_scale(const Reduction& reduction) {
   return 1 / static_cast<float>(std::bit_ceil(static_cast<unsigned>(reduction.ranks)));
 }
 
-bool sum_fits_float16(const Reduction& reduction, const std::byte* input, std::size_t count) {
+int least_unsafe_float16(const Reduction& reduction) {
   constexpr double kLimit = 32768;  // half the range, which leaves room for rounding
+  constexpr int kInfinity = 0x7c00;
+  const auto magnitudes = std::views::iota(0, kInfinity + 1);
+  return *std::ranges::partition_point(magnitudes, [&](int bits) {
+    const double magnitude = widen(static_cast<Float16>(bits));
+    return magnitude * std::abs(reduction.prescale) * reduction.ranks <= kLimit;
+  });
+}
+
+bool sum_fits_float16(const Reduction& reduction, const std::byte* input, std::size_t count) {
   const auto* bits = reinterpret_cast<const std::int16_t*>(input);
-  std::int16_t largest = 0;  // magnitudes are ordered as their bits are
+  std::int16_t largest = 0;
   for (std::size_t i = 0; i < count; ++i) {
     largest = std::max(largest, static_cast<std::int16_t>(bits[i] & 0x7fff));
   }
-  const double magnitude = widen(static_cast<Float16>(largest));
-  return magnitude * std::abs(reduction.prescale) * reduction.ranks <= kLimit;
+  return largest < least_unsafe_float16(reduction);
 }
 
 std::vector<std::string> vector_paths() {

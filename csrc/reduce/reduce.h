@@ -76,6 +76,10 @@ void stream_bytes(const std::byte* from, std::size_t bytes, std::byte* to);
 // `may_overflow`.
 float partial_scale(const Reduction& reduction);
 
+// The bits of the least magnitude with which a float16 sum might not stay finite. Magnitudes are
+// ordered as their bits are.
+int least_unsafe_float16(const Reduction& reduction);
+
 // Whether the sum stays finite if no rank has a larger input than these `count` float16 values.
 bool sum_fits_float16(const Reduction& reduction, const std::byte* input, std::size_t count);
 

@@ -184,7 +184,7 @@ bool may_overflow(const Request& request, int ranks, bool spans_hosts) {
   for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
     const Layout& tensor = signature.tensors[i];
     if (!is_integer(tensor.dtype) && tensor.dtype != DType::kFloat16) continue;
-    if (tensor.on_device) return true;  // its values are not there yet to be looked at
+    if (tensor.on_device) continue;  // its values are not there yet to be looked at
     const Reduction reduction = signature.reduction(tensor, ranks);
     const std::byte* input = request.operands[i].in;
     // Within a host, float16 is summed in float32.

@@ -32,7 +32,7 @@ struct RankContext {
 // Throws what Horovod does: std::invalid_argument (ValueError), Unsupported or Failure.
 void check_arguments(const Request& request, const RankContext& context);
 
-// This rank's verdict for Signature::may_overflow.
+// This rank's verdict for Signature::may_overflow, on the tensors in host memory.
 // Cost: for an Average, a pass over its integers, and across hosts over its float16 values.
 bool may_overflow(const Request& request, int ranks, bool spans_hosts);
 

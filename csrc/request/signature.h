@@ -113,7 +113,9 @@ struct Signature {
   std::string error_cause{};  // see Failure::cause
 
   Reduction reduction(const Layout& tensor, int ranks) const {
-    return {tensor.dtype, op, ranks, prescale, postscale, may_overflow};
+    // Nobody looks at a GPU's integers, since their remedy loses nothing.
+    const bool unseen = tensor.on_device && is_integer(tensor.dtype) && op == Op::kAverage;
+    return {tensor.dtype, op, ranks, prescale, postscale, may_overflow || (unseen && ranks > 1)};
   }
   Pattern pattern() const { return pattern_of(kind); }
   // Whether it is an alltoall whose splits differ from one receiver to the next.

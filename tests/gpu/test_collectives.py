@@ -70,15 +70,31 @@ def test_sums_have_the_bits_of_the_cpu_path(run):
         rng = np.random.default_rng(hvd.rank())
         lengths, dtypes = [5, 2100, longest() // 4], ["float16", "float32", "float64"]
         arrays = [rng.standard_normal(n).astype(dtype) for n in lengths for dtype in dtypes]
-        # Even prescaled, its sum is large enough that the CPU guards it as a GPU always does.
-        arrays.append(np.full(9000, 60000, np.float16))
-        on_gpu = [gpu.cupy.array(array) for array in arrays]
-        for call in (hvd.grouped_allreduce, hvd.grouped_reducescatter):
+        large = np.full(9000, 60000, np.float16)  # even prescaled, its sum has to be guarded
+        calls = hvd.grouped_allreduce, hvd.grouped_reducescatter
+        for group, call in itertools.product([arrays, [*arrays, large]], calls):
+            on_gpu = [gpu.cupy.array(array) for array in group]
             for factors in ({}, {"prescale_factor": 0.3, "postscale_factor": 1.1}):
-                pairs = zip(call(on_gpu, **factors), call(arrays, **factors), strict=True)
+                pairs = zip(call(on_gpu, **factors), call(group, **factors), strict=True)
                 assert all(ours.get().tobytes() == cpu.tobytes() for ours, cpu in pairs)
 
     run(body)
+
+
+@pytest.mark.parametrize(("hosts", "env"), [(None, {}), ("abab", {}), (None, RING | TINY)])
+def test_a_float16_average_neither_loses_tiny_values_nor_overflows(on_gpus, hosts, env):
+    def body(gpu):
+        rng, tiny = np.random.default_rng(0), np.full(20_004, 2.0**-24, np.float16)
+        for call, length in (hvd.grouped_allreduce, 20_004), (hvd.grouped_reducescatter, 5001):
+            mean, _ = call([gpu.cupy.array(tiny), gpu.cupy.array(np.arange(8))])
+            assert mean.get().tolist() == [2.0**-24] * length
+        # One value at either end, or in either half of a word, on only some ranks.
+        for index, value in (0, 40_000), (9001, -40_000), (9002, 40_000), (20_003, -40_000):
+            own = np.zeros_like(tiny)
+            own[index] = value * (hvd.rank() % 2)
+            assert hvd.allreduce(gpu.scattered(rng, own)).get()[index] == value / 2
+
+    on_gpus(4, body, hosts=hosts, env=env)
 
 
 def any_bits(rng, dtype, length):

@@ -39,6 +39,12 @@ void DeviceMemory::reduce(const Reduction& reduction, std::span<const Source> so
   add(params, sources, sink, count * size_of(reduction.dtype));
 }
 
+void DeviceMemory::search(const std::byte* data, std::size_t bytes, int least, std::byte* found) {
+  const Source source{data, Form::kTensor};
+  add({.reduction = {.dtype = DType::kFloat16}, .sought = least}, {&source, 1},
+      {found, Form::kTensor}, bytes);
+}
+
 void DeviceMemory::add(const KernelParams& params, std::span<const Source> sources, Sink sink,
                        std::size_t bytes) {
   if (bytes == 0) return;

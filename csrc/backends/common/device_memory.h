@@ -24,6 +24,8 @@ class DeviceMemory final : public Memory {
   void copy(const std::byte* from, std::size_t bytes, std::byte* to) override;
   void reduce(const Reduction& reduction, std::span<const Source> sources, Sink sink,
               std::size_t count) override;
+  // Sets `found`, in scratch, if a float16 here has a magnitude of at least these bits.
+  void search(const std::byte* data, std::size_t bytes, int least, std::byte* found);
   void start() override;
   void finish() override;
   // One poll of `finish`.

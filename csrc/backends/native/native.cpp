@@ -2,6 +2,7 @@
 
 #include "backends/common/blocks.h"
 #include "backends/common/fusion.h"
+#include "backends/common/overflow.h"
 #include "backends/common/preparation.h"
 #include "backends/native/device_slots.h"
 #include "collectives/collectives.h"
@@ -26,8 +27,12 @@ class NativeCommunicator final : public Communicator {
       on_device = std::make_unique<Fusion>(group_);
     }
     for (const Task& task : tasks) {
-      const Request& request = *task.request;
+      Request& request = *task.request;
       const std::size_t longest = prepare(group_, device_.get(), task);
+      // Within a host, float16 is summed in float32.
+      if (on_device && request.signature.op == Op::kAverage && !group_.topology().one_host()) {
+        look_for_overflow(group_, *device_, request);
+      }
       for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
         const bool is_on_device = request.signature.tensors[i].on_device;
         if (request.signature.pattern() == Pattern::kAlltoall) {  // which is never fused

@@ -6,6 +6,7 @@
 
 #include "backends/common/blocks.h"
 #include "backends/common/fusion.h"
+#include "backends/common/overflow.h"
 #include "backends/common/preparation.h"
 #include "backends/nccl/reducer.h"
 #include "backends/nccl/terms.h"
@@ -39,7 +40,11 @@ class Session {
   void run(std::span<const Task> tasks) {
     DeviceMemory& memory = means_->memory;
     const Device::Selection selection = memory.device().select();
-    for (const Task& task : tasks) prepare(group_, &memory, task);
+    for (const Task& task : tasks) {
+      prepare(group_, &memory, task);
+      const Op op = task.request->signature.op;  // Adasum begins with an average, too
+      if (op == Op::kAverage || op == Op::kAdasum) look_for_overflow(group_, memory, *task.request);
+    }
     Fusion on_host(group_);  // of a list that mixes devices
     for_each_tensor(tasks, false, [&](const Task& task, std::size_t i) { on_host.add(task, i); });
     on_host.run(group_.host());

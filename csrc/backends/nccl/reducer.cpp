@@ -144,7 +144,7 @@ Reduction Reducer::host_mean(const Reduction& adasum, double postscale) const {
           .ranks = static_cast<int>(topology_.neighbours().size()),
           .prescale = adasum.prescale,
           .postscale = postscale,
-          .may_overflow = true};
+          .may_overflow = adasum.may_overflow};
 }
 
 // Two levels, as in Horovod with NCCL: each host takes the mean, and the hosts' first ranks combine

@@ -40,7 +40,11 @@ void run(hvd::Batch batch, Resolve resolve) {
       address = resolve(address, entry.bytes);
       accesses.push_back({address, entry.bytes, index, writes});
     };
-    translate(entry.sink, true);
+    if (batch.params.sought >= 0) {
+      entry.sink = resolve(entry.sink, 1);  // all who write it write the same
+    } else {
+      translate(entry.sink, true);
+    }
     if (entry.copy != nullptr) translate(entry.copy, true);
     for (int i = 0; i < batch.params.sources; ++i) {
       translate(batch.sources[(index * batch.params.sources) + i], false);

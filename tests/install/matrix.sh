@@ -74,7 +74,7 @@ run_torch_tests() {
 
 run_tensorflow_tests() {
   pip list | grep -iE '^(tensorflow|keras|numpy)'
-  run_tests -k 'not keras3-torch' tests/tensorflow/test_{examples,collectives,tape}.py \
+  run_tests -k 'not torch' tests/tensorflow/test_{examples,collectives,tape}.py \
     tests/keras/test_{training,saving}.py
 }
 

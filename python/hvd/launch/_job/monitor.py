@@ -22,6 +22,10 @@ from hvd.launch._mpi import Family, Installation, mpiexec
 from hvd.launch._rank import Event
 from hvd.launch._spec import JobSpec, silence_seconds
 
+# Open MPI's launcher ends a job itself when a rank fails, and version 4 crashes if it is signalled
+# meanwhile. So it is stopped only if it has not ended after this long.
+_OPEN_MPI_ABORT_SECONDS = 5.0
+
 
 def run(
     job: JobSpec,
@@ -47,10 +51,11 @@ def run(
         watch = Watch(job, launcher, owns_process, on_ending)
         pump = Pump(source, launcher.input, 0, standard_input.piece_bytes(job, mpi.library.family))
         # At an abort, Open MPI's mpiexec signals the ranks that are not at fault. Hydra kills them.
-        blames_signals = mpi.library.family is not Family.OPEN_MPI
+        is_open_mpi = mpi.library.family is Family.OPEN_MPI
+        delay = _OPEN_MPI_ABORT_SECONDS if is_open_mpi else ERROR_SECONDS
         with watch.attending():
             while launcher.is_running:
-                _advance(watch, pump, ranks, blames_signals)
+                _advance(watch, pump, ranks, blames_signals=not is_open_mpi, delay=delay)
                 _warn_of_early_leaver(job, watch, ranks)
                 if ranks.has_started and ranks.have_all_started:
                     scratch.cleanup()  # or SIGKILL would leave it behind
@@ -92,7 +97,13 @@ def _over_tcp(
     return watch.outcome
 
 
-def _advance(watch: Watch, pump: Pump, ranks: HeartbeatMonitor, blames_signals: bool) -> None:
+def _advance(
+    watch: Watch,
+    pump: Pump,
+    ranks: HeartbeatMonitor,
+    blames_signals: bool,
+    delay: float = ERROR_SECONDS,
+) -> None:
     """With `blames_signals`, a rank that dies of a signal that we did not send is the cause."""
     blames_signals &= watch.outcome.status == 0
     for ending in watch.advance(pump):
@@ -100,7 +111,7 @@ def _advance(watch: Watch, pump: Pump, ranks: HeartbeatMonitor, blames_signals: 
         if ending.event is not Event.FINISHED and not is_expected:
             failure = ending.as_failure(ending.number)
             watch.outcome.failures.append(failure)
-            watch.fail(failure.status, failure.cause, ERROR_SECONDS)
+            watch.fail(failure.status, failure.cause, delay)
     if watch.outcome.status != 0:
         return
     if late := ranks.late_hosts():

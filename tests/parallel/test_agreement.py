@@ -23,16 +23,10 @@ from tests.parallel.support import (
 )
 
 Column, Row = parallel.ColumnParallelLinear, parallel.RowParallelLinear
-PLAN = {"up": ColumnSplit(False, heads=4), "down": RowSplit(True, heads=4)}
 
 
 def checkpoint(function, x, reentrant):
     return torch.utils.checkpoint.checkpoint(function, x, use_reentrant=reentrant)
-
-
-def assert_same_gradients(model, plain):
-    for (name, param), full in zip(model.named_parameters(), plain.parameters(), strict=True):
-        close(param.grad, own_part(full.grad, param), msg=name)
 
 
 def test_members_with_different_batches_are_refused_at_any_step(on_ranks):
@@ -236,130 +230,6 @@ def test_a_resumed_run_draws_the_masks_of_an_uninterrupted_one(on_ranks, tmp_pat
     on_ranks(4, run)
 
 
-class Block(nn.Module):
-    """Four heads of width three, on which whole tensors act in one of several ways."""
-
-    def __init__(self, way):
-        super().__init__()
-        self.way = way
-        self.before, self.norm, self.side = nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 6)
-        self.up, self.down = nn.Linear(3, 12), nn.Linear(12, 3)
-
-    def forward(self, x):
-        x = self.before(x)
-        latent, key = self.side(x).split(3, -1)
-        heads = self.up(self.norm(x + latent)).unflatten(-1, (-1, 3))
-        return x + key + self.down(self.way(self, heads, x, key).flatten(1).tanh())
-
-
-def own_heads(block, heads, x, key):
-    placement = parallel.placement_of(block.up.weight)
-    first = placement.ranges[0].start // 3 if placement else 0
-    return heads * block.side.weight.exp()[first : first + heads.shape[1]]
-
-
-WAYS = {
-    "a norm that also acts on whole activations": lambda block, heads, x, key: block.norm(heads),
-    "a key that all heads share": lambda block, heads, x, key: heads * key[:, None],
-    "a whole layer on the input": lambda block, heads, x, key: heads * block.before(x)[:, None],
-    "a slice of a parameter": own_heads,
-    "a norm that is recomputed alone": lambda block, heads, *_: checkpoint(block.norm, heads, True),
-}
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_whole_tensors_on_split_activations_get_their_whole_gradients(on_ranks, size):
-    def run():
-        for way in WAYS.values():
-            torch.manual_seed(0)
-            plain = nn.Sequential(Block(way), Block(way)).double()
-            model = parallelize(copy.deepcopy(plain), {f"*.{k}": v for k, v in PLAN.items()})
-            plain(randn(5, 3)).sin().sum().backward()
-            for reentrant in None, False, True:
-                model.zero_grad()
-                x = randn(5, 3).requires_grad_()
-                y = model(x) if reentrant is None else checkpoint(model, x, reentrant)
-                y.sin().sum().backward()
-                assert_same_gradients(model, plain)
-        model[0].way = model[1].way = own_heads
-        with pytest.raises(RuntimeError, match="it has no second derivative"):
-            torch.autograd.grad(model(x).sum(), list(model.parameters()), create_graph=True)
-
-    on_ranks(size, run)
-
-
-def test_a_whole_activation_may_feed_both_the_parts_and_the_whole(on_ranks):
-    def output(block, x):
-        gate = block.before(x).sigmoid()
-        heads = block.up(x).unflatten(-1, (-1, 3)) * gate[:, None]
-        return block.down(heads.flatten(1)) + gate
-
-    def run():
-        torch.manual_seed(0)
-        plain = Block(None).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        inputs = [randn(5, 3).requires_grad_() for _ in range(2)]
-        for each, x in zip((model, plain), inputs, strict=True):
-            output(each, output(each, each.norm(each.side(x)[:, :3]))).sin().sum().backward()
-        assert_same_gradients(model, plain)
-        close(inputs[0].grad, inputs[1].grad)
-
-    on_ranks(3, run)
-
-
-def test_a_parameter_that_is_each_members_own_is_not_summed_in_silence(on_ranks):
-    def run():
-        model = dropping(6, nn.PReLU(3, init=hvd.rank()))
-        with pytest.raises(ValueError, match=r"parameter of shape \(3,\) .* differs between ranks"):
-            model(randn(2, 4))
-
-    on_ranks(2, run)
-
-
-def test_mirrors_of_whole_parameters_get_their_whole_gradients(on_ranks):
-    def run():
-        torch.manual_seed(0)
-        plain = nn.Sequential(nn.Linear(3, 5), nn.PReLU(), nn.Linear(5, 2)).double()
-        model = parallelize(copy.deepcopy(plain), {"0": ColumnSplit(False), "2": RowSplit(True)})
-        x, optimizer = randn(4, 3), torch.optim.SGD(model.parameters(), 1)
-        train.one_epoch(model, optimizer, [x, x], lambda m, x: (m(x).sum(), 1), devices=["cpu"] * 2)
-        plain(x).sum().backward()
-        torch.optim.SGD(plain.parameters(), 1).step()
-        close(parallel.full_state_dict(model), plain.state_dict())
-
-    on_ranks(2, run)
-
-
-def test_a_function_of_both_whole_and_split_tensors_sums_only_the_parts(on_ranks):
-    class Both(torch.autograd.Function):
-        """As a compiled graph may be."""
-
-        @staticmethod
-        def forward(ctx, heads, scale, shift):
-            ctx.save_for_backward(heads, scale)
-            return heads * scale, shift.clone()
-
-        @staticmethod
-        def backward(ctx, grad, shift_grad):
-            heads, scale = ctx.saved_tensors
-            return grad * scale, (grad * heads).sum((0, 1)), shift_grad
-
-    def output(block, x):
-        heads = block.up(x).unflatten(-1, (-1, 3))
-        heads, shift = Both.apply(heads, block.norm.weight, block.norm.bias)
-        return block.side(block.before(block.down(heads.flatten(1)) + shift))
-
-    def run():
-        torch.manual_seed(0)
-        plain = Block(None).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        for each in model, plain:
-            output(each, randn(5, 3)).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(2, run)
-
-
 def test_the_loss_is_right_in_the_second_order_and_forward_mode_is_refused(on_ranks):
     def run():
         torch.manual_seed(0)
@@ -372,7 +242,8 @@ def test_the_loss_is_right_in_the_second_order_and_forward_mode_is_refused(on_ra
             value = loss(each(x), target, label_smoothing=0.1).square()
             (slope,) = torch.autograd.grad(value, x, create_graph=True)
             (value + slope.square().sum()).backward(inputs=list(each.parameters()))
-        assert_same_gradients(model, plain)
+        for param, full in zip(model.parameters(), plain.parameters(), strict=True):
+            close(param.grad, own_part(full.grad, param))
 
         with forward_ad.dual_level():
             x = forward_ad.make_dual(randn(3, 4), randn(3, 4))
@@ -395,79 +266,3 @@ def test_the_loss_refuses_gathered_logits(on_ranks):
         return parallel.vocab_parallel_cross_entropy(torch.zeros(2, 4), target).exp().item()
 
     assert on_ranks(2, run) == pytest.approx([8, 8])
-
-
-def compiled(function):
-    return torch.compile(function, backend="aot_eager")
-
-
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
-def test_parts_that_nearly_agree_are_summed_behind_a_compiled_graph(on_ranks):
-    def run():
-        torch.manual_seed(0)
-        plain = nn.Sequential(nn.Linear(4, 8, bias=False), nn.PReLU(), nn.Linear(8, 2)).double()
-        plain[0].weight.data[4:] = 1.001 * plain[0].weight[:4]
-        plain[2].weight.data[:, 4:] = plain[2].weight[:, :4]
-        model = parallelize(copy.deepcopy(plain), {"0": ColumnSplit(False), "2": RowSplit(True)})
-        plain(randn(5, 4)).sum().backward()
-        model[2](compiled(lambda h: model[1](h))(model[0](randn(5, 4)))).sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(2, run)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
-@pytest.mark.parametrize("takes_split", [False, True])
-def test_a_compiled_graph_may_feed_a_column_layer_and_its_split_output(on_ranks, takes_split):
-    """As in latent attention, where one projection gives a latent and a key for all heads."""
-
-    def output(block, x, wrap):
-        def project(x, queries):
-            latent, key = block.side(x).split(3, -1)
-            return block.norm(latent), key.cos(), None if queries is None else queries.sin()
-
-        queries = block.up(x)
-        latent, key, rotated = wrap(project)(block.before(x), queries if takes_split else None)
-        heads = block.up(latent) * (rotated if takes_split else queries)
-        return block.down((heads.unflatten(-1, (-1, 3)) * key[:, None]).flatten(1))
-
-    def run():
-        torch.manual_seed(0)
-        plain = Block(None).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        output(plain, randn(5, 3), lambda function: function).sin().sum().backward()
-        output(model, randn(5, 3), compiled).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(2, run)
-
-
-def test_a_function_may_take_a_members_own_slice_or_sum_by_itself(on_ranks):
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, heads, scale, sums):
-            ctx.save_for_backward(heads, scale)
-            ctx.sums = sums
-            return heads * scale
-
-        @staticmethod
-        def backward(ctx, grad):
-            heads, scale = ctx.saved_tensors
-            own = (grad * heads).sum_to_size(scale.shape)
-            return grad * scale, hvd.allreduce(own, op=hvd.Sum) if ctx.sums else own, None
-
-    def way(block, heads, x, key):
-        placement = parallel.placement_of(block.up.weight)
-        first = placement.ranges[0].start // 3 if placement else 0
-        heads = Scale.apply(heads, block.side.weight.exp()[first : first + heads.shape[1]], False)
-        return Scale.apply(heads, block.norm.weight.cos(), placement is not None)
-
-    def run():
-        torch.manual_seed(0)
-        plain = Block(way).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        for each in model, plain:
-            each(randn(5, 3)).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(3, run)

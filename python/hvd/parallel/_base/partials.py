@@ -9,12 +9,14 @@ the way there, the parts may meet a whole gradient, which must count once. So am
 computed from whole tensors alone, a part travels multiplied by the group's size, and the members
 take the mean. To end the walk early, a column layer marks its input's ancestors as whole.
 
-A Python function, such as a compiled graph, is one node that may compute both split and whole
-outputs. `_Walk` says how its gradients are told apart.
+A Python function, such as a compiled graph, is one node whose results may be split or whole. They
+are all sent parts. If some other gradient joins those, it is a stray, which no sum can count once:
+see `_is_whole` for when that is refused.
 """
 
 import enum
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,18 +25,23 @@ from torch.autograd.function import BackwardCFunction
 
 from hvd import _collectives
 from hvd._common import explain, ops
+from hvd._process_set import engine_of, global_process_set
 from hvd.parallel._base import agreement, primitives
 from hvd.parallel._base.checks import collective
 from hvd.parallel._base.randomness import SplitActivation
 from hvd.torch._sharding import Group, placement_of
 
-# In a node's metadata.
+# In a node's metadata. Hooks hold that, since one that held its node would never be freed.
+_Marks = dict[object, Any]
 _ROLE = "hvd.role"
 _SHARED = "hvd.shared"  # with an output's number, if it is known of that one alone
-_REACHED = "hvd.reached"  # with the number of an output that acts on a split activation
+_SENT = "hvd.sent"  # by an output's number, the sum of what walked nodes have sent it
+_STRAY = "hvd.stray"  # the numbers of the outputs whose gradients may have a whole term
+_SPLIT = "hvd.split"  # the edges of a checkpoint's split inputs, which no stray reaches
+_BEFORE = "hvd.before"  # the counts of messages and of sums, as a function's backward began
 
 # As a part of a gradient's norm. Less could take bfloat16's rounding for a difference.
-_TOLERANCE = 0.02
+_ROUNDING = 0.02
 
 
 class _Role(enum.Enum):
@@ -43,6 +50,19 @@ class _Role(enum.Enum):
     WHOLE = enum.auto()  # that it is whole
     MEAN = enum.auto()  # that the mean of the members' is
     PART = enum.auto()  # only that it is this member's own
+    OPAQUE = enum.auto()  # a part too, but it comes of a function and its value may be whole
+
+
+_WHOLE_VALUED = _Role.WHOLE, _Role.MEAN
+_Edges = dict[int, Any]  # the role of each edge's other end
+
+
+class _Walk:
+    """The way back from one split activation."""
+
+    def __init__(self, group: Group, label: str) -> None:
+        self.group, self.label = group, label
+        self.has_exchanged = False  # whether a function on it may have summed by itself
 
 
 def shared_copy(shared: Tensor, group: Group) -> Tensor:
@@ -73,91 +93,80 @@ def _mark_shared(copy: Tensor) -> None:
             stack += node.next_functions
 
 
-class _Walk:
-    """The way back from one split activation, and the Python functions on it that pass on parts.
-
-    A compiled graph sums nothing itself. So if each of its outputs is known to get either a part or
-    a whole gradient, dividing the whole ones among the members leaves only parts. Otherwise, and
-    behind a function of the user's, the members take a gradient on which they agree to be whole.
-    """
-
-    def __init__(self, group: Group, label: str) -> None:
-        self.group, self.label = group, label
-        # Their metadata, since a node's hook that held the node would never be freed.
-        self._functions: list[tuple[dict[object, Any], int]] = []
-
-    def add_function(self, node: Any) -> None:
-        outputs = len(getattr(node, "_input_metadata", ())) if _is_compiled(node) else 0
-        self._functions.append((node.metadata, outputs))
-        if outputs > 1:
-            node.register_prehook(partial(self._divided, node.metadata))
-
-    @cached_property
-    def has_only_parts(self) -> bool:
-        """Asked in backward, when all later layers have left their marks."""
-        return all(
-            outputs
-            and all(((_SHARED, i) in marks) ^ ((_REACHED, i) in marks) for i in range(outputs))
-            for marks, outputs in self._functions
-        )
-
-    def _divided(self, marks: dict[object, Any], grads: Any) -> tuple[Tensor | None, ...] | None:
-        if not self.has_only_parts:
-            return None
-        return tuple(
-            grad / self.group.size if grad is not None and (_SHARED, output) in marks else grad
-            for output, grad in enumerate(grads)
-        )
-
-
 def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
     """An alias of `split`, through which whole tensors get their whole gradients."""
-    if group.size == 1 or not (split.requires_grad and torch.is_grad_enabled()):
+    return _walked(_Walk(group, label), split) if group.size > 1 else split
+
+
+def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool = False) -> Tensor:
+    if not (split.requires_grad and torch.is_grad_enabled()):
         return split
-    alias, walk = split.view_as(split), _Walk(group, label)
-    start, params = alias.grad_fn, []
-    stack: list[tuple[Any, bool]] = [(start, False)]  # with whether it lies behind a function
+    alias = split.view_as(split)
+    start: Any = alias.grad_fn
+    params, stack = [], [(start, is_behind)]  # with whether it lies behind a function of the user's
+    running = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    is_inside = _is_checkpoint(running) and _ROLE not in running.metadata
     while stack:
         node, is_behind = stack[-1]
         is_function = isinstance(node, BackwardCFunction)
-        is_behind |= is_function
+        may_sum = is_function and type(node).__name__ != "CompiledFunctionBackward"
         sources = node.next_functions
+        if is_inside:
+            sources = [_outside(running, *source) for source in sources]
         roles = {edge: _role(*source) for edge, source in enumerate(sources) if source[0]}
-        if unseen := [(sources[edge][0], is_behind) for edge in roles if roles[edge] is None]:
-            stack += unseen
+        if unseen := [sources[edge][0] for edge in roles if roles[edge] is None]:
+            stack += [(source, is_behind or may_sum) for source in unseen]
             continue
         stack.pop()
-        if _ROLE in node.metadata:  # it was reached by two ways
+        marks, kinds = node.metadata, list(roles.values())
+        if _ROLE in marks:  # it was reached by two ways
             continue
-        may_sum = is_function and not _is_compiled(node)
-        is_part = may_sum or node is start or _Role.PART in roles.values()
-        node.metadata[_ROLE] = own = _Role.PART if is_part else _Role.MEAN
-        if is_function and is_part:
-            walk.add_function(node)
-        for edge, (source, output) in enumerate(sources):
-            if isinstance(source, BackwardCFunction) and roles[edge] is _Role.PART:
-                source.metadata[_REACHED, output] = True
-        if edges := {edge: role for edge, role in roles.items() if role is not own}:
-            node.register_hook(partial(_converted, walk, own, edges, is_behind and is_part))
+        own = _Role.PART if node is start else _own_role(node, kinds, is_function, may_sum)
+        marks[_ROLE] = own
+        if node is start and is_stray:
+            marks[_STRAY] = {0}
+        if own is _Role.OPAQUE:
+            marks[_SENT] = {}
+            node.register_prehook(partial(_received, walk, marks, is_function and not may_sum))
+        if may_sum:
+            node.register_prehook(partial(_entered, walk, marks))
+            node.register_hook(partial(_left, walk, marks))
+        if _Role.OPAQUE in kinds:
+            opaque = {edge: sources[edge] for edge in roles if roles[edge] is _Role.OPAQUE}
+            ends = {edge: (source.metadata, output) for edge, (source, output) in opaque.items()}
+            for theirs, output in ends.values():
+                theirs[_SENT].setdefault(output, None)
+            node.register_hook(partial(_sent, marks, ends))
+        if may_sum and _is_checkpoint(node):
+            given = [roles.get(edge) for edge in range(len(sources))]
+            node.run_function = partial(
+                _recomputed, node.run_function, walk, marks, given, is_behind
+            )
+        elif edges := {e: r for e, r in roles.items() if r is not own and r in _WHOLE_VALUED}:
+            node.register_hook(partial(_converted, walk, marks, edges, is_behind or may_sum))
             params += [getattr(sources[edge][0], "variable", None) for edge in edges]
-        if hasattr(node, "run_function"):  # a reentrant checkpoint, which has no graph yet
-            node.run_function = partial(_recomputed, node.run_function, group, label)
     for number, param in enumerate(params):
         if isinstance(param, nn.Parameter) and not placement_of(param):
-            agreement.note_parameter(group, label, number, param)
+            agreement.note_parameter(walk.group, walk.label, number, param)
     return alias
 
 
-def _is_compiled(node: object) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
+def _is_checkpoint(node: Any) -> bool:
+    """Whether it is a reentrant one, which has no graph yet. Most copy torch's name for this."""
+    return hasattr(node, "run_function")
 
 
-def _recomputed(function: Any, group: Group, label: str, *args: Any) -> tuple[Any, ...]:
-    outputs = function(*args)
-    return tuple(
-        summing_parts(output, group, label) if type(output) is SplitActivation else output
-        for output in ([outputs] if isinstance(outputs, Tensor) else outputs)
-    )
+def _outside(checkpoint: Any, node: Any, output: int) -> tuple[Any, int]:
+    """This end of an edge, or if it is a recomputation's detached input, where that came from."""
+    leaf = getattr(node, "variable", None)
+    if leaf is not None and not isinstance(leaf, nn.Parameter) and _SHARED not in node.metadata:
+        with suppress(RuntimeError):  # within another checkpoint, they may unpack only once
+            inputs = list(zip(checkpoint.saved_tensors, checkpoint.next_functions, strict=False))
+            for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
+                for saved, source in inputs:
+                    if source[0] and saved.dtype == leaf.dtype and is_same(saved, leaf):
+                        return source[0], source[1]
+    return node, output
 
 
 def _role(node: Any, output: int) -> _Role | None:
@@ -170,14 +179,94 @@ def _role(node: Any, output: int) -> _Role | None:
     return _Role.PART if leaf is not None or primitives.takes_parts(node) else marks.get(_ROLE)
 
 
+def _own_role(node: Any, sources: list[_Role | None], is_function: bool, may_sum: bool) -> _Role:
+    if may_sum and _is_checkpoint(node):
+        return _Role.OPAQUE
+    if _Role.PART not in sources:
+        return _Role.OPAQUE if may_sum or _Role.OPAQUE in sources else _Role.MEAN
+    # Of several results, some may come of the whole inputs alone.
+    if is_function and set(sources) != {_Role.PART}:
+        outputs = getattr(node, "_input_metadata", None)  # which older releases lack
+        return _Role.OPAQUE if outputs is None or len(outputs) > 1 else _Role.PART
+    return _Role.PART
+
+
+def _recomputed(
+    function: Any, walk: _Walk, marks: _Marks, roles: list[Any], is_behind: bool, *args: Any
+) -> tuple[Any, ...]:
+    """Go on with the walk inside a checkpoint, whose inputs have the `roles` that they had."""
+    inputs, remaining = list(args), iter(roles)
+    for index, arg in enumerate(args):
+        if isinstance(arg, Tensor) and (role := next(remaining, None)) in _WHOLE_VALUED:
+            inputs[index] = arg.view_as(arg)
+            inputs[index].grad_fn.metadata[_ROLE] = role
+    outputs = function(*inputs)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    marks[_SPLIT] = {edge for edge, arg in enumerate(tensors) if type(arg) is SplitActivation}
+    results = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    for index, output in enumerate(results):
+        if type(output) is SplitActivation:
+            results[index] = _walked(walk, output, is_behind)
+        elif index in marks[_SENT]:
+            results[index] = _walked(walk, output, True, index in marks.get(_STRAY, ()))
+    return tuple(results)
+
+
+def _sent(marks: _Marks, ends: dict[int, tuple[_Marks, int]], grads: Any, _: Any) -> None:
+    for edge, (theirs, output) in ends.items():
+        if (grad := grads[edge]) is not None:
+            earlier = theirs[_SENT][output]
+            theirs[_SENT][output] = grad.detach() if earlier is None else earlier + grad.detach()
+            if _STRAY in marks and edge not in marks.get(_SPLIT, ()):
+                theirs.setdefault(_STRAY, set()).add(output)
+
+
+def _received(walk: _Walk, marks: _Marks, is_compiled: bool, grads: Any) -> tuple[Any, ...]:
+    """Note the outputs whose gradients are more than walked nodes have sent."""
+    sent, results = marks[_SENT], list(grads)
+    marks[_SENT] = dict.fromkeys(sent)
+    for output, grad in enumerate(grads):
+        if grad is None:
+            continue
+        if (known := sent.get(output)) is not None:
+            is_stray = not (grad.is_set_to(known) or torch.allclose(grad, known, 0, 0, True))
+        elif is_compiled and (_SHARED, output) in marks:
+            # It sums nothing and has no hidden parameters, so the whole can be made parts.
+            results[output], is_stray = grad / walk.group.size, False
+        else:
+            is_stray = bool(grad.any())
+        if is_stray:
+            marks.setdefault(_STRAY, set()).add(output)
+    return tuple(results)
+
+
+def _counts(walk: _Walk) -> tuple[int, int]:
+    sets = walk.group.process_set, global_process_set
+    messages = sum(engine_of(each, walk.label).counters["round_messages"] for each in sets)
+    return messages, primitives.whole_gradients()
+
+
+def _entered(walk: _Walk, marks: _Marks, _: Any) -> None:
+    marks[_BEFORE] = _counts(walk)
+
+
+def _left(walk: _Walk, marks: _Marks, *_: Any) -> None:
+    (messages, sums), (messages_before, sums_before) = _counts(walk), marks.pop(_BEFORE)
+    walk.has_exchanged |= messages > messages_before
+    if sums > sums_before:  # it holds a parallel layer
+        marks.setdefault(_STRAY, set())
+
+
 def _converted(
-    walk: _Walk, own: _Role, edges: dict[int, _Role | None], is_behind: bool, grads: Any, _: Any
+    walk: _Walk, marks: _Marks, edges: _Edges, is_behind: bool, grads: Any, _: Any
 ) -> tuple[Tensor | None, ...]:
     """The gradients that leave a node, each as its edge's other end expects it."""
-    group, results = walk.group, list(grads)
-    may_be_whole = is_behind and not walk.has_only_parts
+    group, own, results = walk.group, marks[_ROLE], list(grads)
+    is_in_doubt = own is _Role.OPAQUE or (is_behind and own is _Role.PART)
     for edge, wanted in edges.items():
-        if (grad := grads[edge]) is None or (may_be_whole and _is_alike(group, grad.detach())):
+        if (grad := grads[edge]) is None:
+            continue
+        if is_in_doubt and _is_whole(walk, grad.detach(), is_behind, _STRAY in marks):
             continue
         if wanted is _Role.MEAN:
             results[edge] = grad * group.size
@@ -189,20 +278,52 @@ def _converted(
                 "where it has no second derivative. Drop create_graph, or gather that input."
             )
             raise RuntimeError(explain(walk.label, problem))
-        results[edge] = total if own is _Role.PART else total / group.size
+        results[edge] = total / group.size if own is _Role.MEAN else total
     return tuple(results)
 
 
-def _is_alike(group: Group, grad: Tensor) -> bool:
-    """Whether the members' gradients are equal but for rounding. Cost: up to three allreduces."""
+def _is_whole(walk: _Walk, grad: Tensor, is_behind: bool, is_stray: bool) -> bool:
+    """Whether `grad` is whole already, and not a part. All members raise if that cannot be told.
 
-    def greatest(*values: int) -> Any:
-        own = torch.tensor(values, device="cpu")
+    It is whole if a function has exchanged messages, and the members have the same bits.
+    Cost: one small allreduce, and behind a function of the user's another and a broadcast.
+    """
+    group = walk.group
+
+    def greatest(*values: Any) -> Any:
+        own = torch.tensor([int(value) for value in values], device="cpu")
         return collective(_collectives.allreduce, group, own, op=ops.Max).tolist()
 
-    most, negated_least = greatest(grad.numel(), -grad.numel())
-    if most != -negated_least:  # each member has taken its own slice
+    size = grad.numel()
+    most, negated_least, is_stray, has_exchanged = greatest(
+        size, -size, is_stray, walk.has_exchanged
+    )
+    if not is_stray and (not is_behind or most != -negated_least):
         return False
-    mean = collective(_collectives.allreduce, group, grad.flatten())
-    (differs,) = greatest(int(torch.dist(grad.flatten(), mean) > _TOLERANCE * grad.norm()))
-    return not differs
+    if most == -negated_least:  # or each member has taken its own slice
+        values = grad.flatten()
+        first = collective(_collectives.broadcast, group, values, group.ranks[0])
+        is_nonzero, has_overflowed, differs, is_far = greatest(
+            values.any(),
+            not values.isfinite().all(),
+            not torch.equal(values, first),
+            torch.dist(values, first) > _ROUNDING * first.norm(),
+        )
+        if has_overflowed or not is_nonzero:  # which a sum leaves so
+            return False
+        if has_exchanged and not differs:
+            return True
+        if differs and not is_stray and (is_far or not has_exchanged):
+            return False
+    cause = (
+        "has a result that serves both split and whole activations, or results of both kinds"
+        if is_stray
+        else "gives the members gradients so alike that it may have summed them"
+    )
+    problem = (
+        f"a whole tensor of shape {tuple(grad.shape)} reaches this layer's split input through an "
+        f"autograd.Function or a compiled graph that {cause}. So its gradient cannot be counted "
+        "once. Apply the tensor outside the function, or return whole and split results from "
+        "separate functions. A function that sums by itself must use hvd.allreduce."
+    )
+    raise RuntimeError(explain(walk.label, problem))

@@ -19,6 +19,8 @@ from hvd.torch._sharding import Group, Placement
 
 Exchange = Callable[..., torch.Tensor]  # as `_exchange`; a layer's also checks that members agree
 
+_whole_gradients = 0
+
 
 def _exchange(grouped: Any, group: Group, tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     result: torch.Tensor = collective(grouped, group, [tensor], **options)[0]
@@ -51,6 +53,17 @@ def takes_parts(node: Any) -> bool:
 def joins_parts(node: Any) -> bool:
     """Whether it has made of the members' parts a value that all have."""
     return getattr(node, "_forward_cls", None) in (_Reduce, _Gather)
+
+
+def whole_gradients() -> int:
+    """How many gradients `copy` and `split` have made of the members' parts so far."""
+    return _whole_gradients
+
+
+def _count(whole: torch.Tensor) -> torch.Tensor:
+    global _whole_gradients
+    _whole_gradients += 1
+    return whole
 
 
 def joined(
@@ -88,7 +101,7 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return reduce(grad, ctx.group), None
+        return _count(reduce(grad, ctx.group)), None
 
 
 class _Reduce(torch.autograd.Function):
@@ -110,7 +123,7 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gather(grad, ctx.like), None
+        return _count(gather(grad, ctx.like)), None
 
 
 class _Gather(torch.autograd.Function):

@@ -253,6 +253,10 @@ def norm_of_each_head(block, x, wrap):
     return down(block, norm(heads_of(block, x), block.norm.weight, block.norm.bias))
 
 
+def parameters_inside(block, x, wrap):
+    return down(block, wrap(lambda heads: block.norm(heads))(heads_of(block, x)))
+
+
 def rotation_and_attention(block, x, wrap):
     heads = block.norm(heads_of(block, x))
     q, k = wrap(lambda h, angle: (h * angle.cos(), h * angle.sin()))(heads, block.before.bias)
@@ -269,6 +273,12 @@ def layers_inside(block, x, wrap):
 def row_layer_inside(block, x, wrap):
     rest = wrap(lambda heads, key: down(block, heads * key[:, None]))
     return x + rest(block.norm(heads_of(block, x)), block.side(x)[:, :3])
+
+
+def nested(block, x, wrap):
+    inner = wrap(lambda heads, key: down(block, heads * key[:, None]))
+    outer = wrap(lambda heads, key: inner(heads.clone(), key))
+    return x + outer(block.norm(heads_of(block, x)), block.side(x)[:, :3])
 
 
 def separate_inputs(block, x, wrap):
@@ -306,15 +316,17 @@ def parameters_of_a_key(block, x, wrap):
 # Each program, the wraps under which it is exact, and those under which it is refused.
 PROGRAMS = [
     (norm_of_each_head, WRAPS, ()),
+    (parameters_inside, WRAPS, ()),
     (rotation_and_attention, WRAPS, ()),
-    (layers_inside, CHECKPOINTS, ()),
-    (row_layer_inside, CHECKPOINTS, ()),
+    (layers_inside, CHECKPOINTS, ("function",)),
+    (row_layer_inside, (*CHECKPOINTS, "function"), ()),
+    (nested, (*CHECKPOINTS, "function"), ()),
     (separate_inputs, CHECKPOINTS, ("function", "compiled")),
     (one_input_for_both, CHECKPOINTS, ("function", "compiled")),
     (one_result_for_both, ("checkpoint",), ("function", "compiled", "reentrant")),
     (gate_for_both, ("checkpoint", "compiled"), ("function", "reentrant")),
-    (column_layer_and_key, CHECKPOINTS, ("function",)),
-    (parameters_of_a_key, (*CHECKPOINTS, "compiled"), ()),
+    (column_layer_and_key, (*CHECKPOINTS, "function"), ()),
+    (parameters_of_a_key, WRAPS, ()),
 ]
 
 

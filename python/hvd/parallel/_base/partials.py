@@ -16,7 +16,9 @@ see `_is_whole` for when that is refused.
 
 import enum
 from contextlib import suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ from hvd._process_set import engine_of, global_process_set
 from hvd.parallel._base import agreement, primitives
 from hvd.parallel._base.checks import collective
 from hvd.parallel._base.randomness import SplitActivation
+from hvd.torch._patches import wrap
 from hvd.torch._sharding import Group, placement_of
 
 # In a node's metadata. Hooks hold that, since one that held its node would never be freed.
@@ -38,10 +41,14 @@ _SHARED = "hvd.shared"  # with an output's number, if it is known of that one al
 _SENT = "hvd.sent"  # by an output's number, the sum of what walked nodes have sent it
 _STRAY = "hvd.stray"  # the numbers of the outputs whose gradients may have a whole term
 _SPLIT = "hvd.split"  # the edges of a checkpoint's split inputs, which no stray reaches
+_INSIDE = "hvd.inside"  # how to walk a graph that a function's backward builds
 _BEFORE = "hvd.before"  # the counts of messages and of sums, as a function's backward began
 
 # As a part of a gradient's norm. Less could take bfloat16's rounding for a difference.
 _ROUNDING = 0.02
+
+# The functions, innermost first, that are in a backward pass of their own.
+_enclosing: ContextVar[tuple[Any, ...]] = ContextVar("enclosing", default=())
 
 
 class _Role(enum.Enum):
@@ -95,7 +102,11 @@ def _mark_shared(copy: Tensor) -> None:
 
 def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
     """An alias of `split`, through which whole tensors get their whole gradients."""
-    return _walked(_Walk(group, label), split) if group.size > 1 else split
+    if group.size == 1:
+        return split
+    if not torch.is_grad_enabled():  # as in a reentrant checkpoint
+        _follow_nested_backward()
+    return _walked(_Walk(group, label), split)
 
 
 def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool = False) -> Tensor:
@@ -103,19 +114,20 @@ def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool 
         return split
     alias = split.view_as(split)
     start: Any = alias.grad_fn
-    params, stack = [], [(start, is_behind)]  # with whether it lies behind a function of the user's
-    running = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-    is_inside = _is_checkpoint(running) and _ROLE not in running.metadata
+    # With whether it lies behind a function of the user's, and the checkpoints that it lies in.
+    params, stack = [], [(start, is_behind, _recomputing())]
     while stack:
-        node, is_behind = stack[-1]
+        node, is_behind, around = stack[-1]
         is_function = isinstance(node, BackwardCFunction)
         may_sum = is_function and type(node).__name__ != "CompiledFunctionBackward"
         sources = node.next_functions
-        if is_inside:
-            sources = [_outside(running, *source) for source in sources]
+        if around:
+            crossed = [_outside(source, around) for source in sources]
+            sources = [source for source, _ in crossed]
         roles = {edge: _role(*source) for edge, source in enumerate(sources) if source[0]}
-        if unseen := [sources[edge][0] for edge in roles if roles[edge] is None]:
-            stack += [(source, is_behind or may_sum) for source in unseen]
+        if unseen := [edge for edge in roles if roles[edge] is None]:
+            for edge in unseen:
+                stack.append((sources[edge][0], is_behind or may_sum, around and crossed[edge][1]))
             continue
         stack.pop()
         marks, kinds = node.metadata, list(roles.values())
@@ -131,6 +143,9 @@ def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool 
         if may_sum:
             node.register_prehook(partial(_entered, walk, marks))
             node.register_hook(partial(_left, walk, marks))
+            if not _is_checkpoint(node):
+                marks[_INSIDE] = partial(_walked, walk, is_behind=is_behind)
+                _follow_nested_backward()
         if _Role.OPAQUE in kinds:
             opaque = {edge: sources[edge] for edge in roles if roles[edge] is _Role.OPAQUE}
             ends = {edge: (source.metadata, output) for edge, (source, output) in opaque.items()}
@@ -151,22 +166,44 @@ def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool 
     return alias
 
 
+def _is_function(node: object) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
 def _is_checkpoint(node: Any) -> bool:
     """Whether it is a reentrant one, which has no graph yet. Most copy torch's name for this."""
     return hasattr(node, "run_function")
 
 
-def _outside(checkpoint: Any, node: Any, output: int) -> tuple[Any, int]:
-    """This end of an edge, or if it is a recomputation's detached input, where that came from."""
-    leaf = getattr(node, "variable", None)
-    if leaf is not None and not isinstance(leaf, nn.Parameter) and _SHARED not in node.metadata:
-        with suppress(RuntimeError):  # within another checkpoint, they may unpack only once
-            inputs = list(zip(checkpoint.saved_tensors, checkpoint.next_functions, strict=False))
-            for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
-                for saved, source in inputs:
-                    if source[0] and saved.dtype == leaf.dtype and is_same(saved, leaf):
-                        return source[0], source[1]
-    return node, output
+def _recomputing() -> list[Any]:
+    """The functions, innermost first, whose backward calls the layers and that no walk has met."""
+    running: Any = torch._C._current_autograd_node()
+    if not _is_function(running):
+        return []
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if not _is_checkpoint(running) and (hooks is None or hooks(False)):
+        return []  # it may merely be unpacking what a non-reentrant checkpoint saved
+    nodes: list[Any] = [running, *_enclosing.get()]
+    return list(takewhile(lambda node: _ROLE not in node.metadata, nodes))
+
+
+def _outside(source: Any, around: list[Any]) -> tuple[Any, list[Any]]:
+    """An edge's end, or the origin of a checkpoint's detached input, and what lies round it."""
+    leaf = getattr(source[0], "variable", None)
+    if (
+        not around
+        or leaf is None
+        or isinstance(leaf, nn.Parameter)
+        or _SHARED in source[0].metadata
+    ):
+        return source, around
+    with suppress(RuntimeError):  # within a non-reentrant checkpoint, they unpack only once
+        inputs = list(zip(around[0].saved_tensors, around[0].next_functions, strict=False))
+        for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
+            for saved, origin in inputs:
+                if origin[0] and saved.dtype == leaf.dtype and is_same(saved, leaf):
+                    return _outside(origin, around[1:])
+    return source, around
 
 
 def _role(node: Any, output: int) -> _Role | None:
@@ -210,6 +247,30 @@ def _recomputed(
         elif index in marks[_SENT]:
             results[index] = _walked(walk, output, True, index in marks.get(_STRAY, ()))
     return tuple(results)
+
+
+@cache
+def _follow_nested_backward() -> None:
+    """A checkpoint without `run_function` shows what is in it only by calling `backward` again."""
+
+    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        running: Any = torch._C._current_autograd_node()
+        if not _is_function(running):
+            return original(tensors, *args, **kwargs)
+        if walked := running.metadata.get(_INSIDE):
+            is_stray = _STRAY in running.metadata
+            with torch.enable_grad():
+                tensors = [
+                    walked(each, is_stray=is_stray and type(each) is not SplitActivation)
+                    for each in ([tensors] if isinstance(tensors, Tensor) else tensors)
+                ]
+        token = _enclosing.set((running, *_enclosing.get()))
+        try:
+            return original(tensors, *args, **kwargs)
+        finally:
+            _enclosing.reset(token)
+
+    wrap(torch.autograd, "backward", backward)
 
 
 def _sent(marks: _Marks, ends: dict[int, tuple[_Marks, int]], grads: Any, _: Any) -> None:
@@ -262,7 +323,7 @@ def _converted(
 ) -> tuple[Tensor | None, ...]:
     """The gradients that leave a node, each as its edge's other end expects it."""
     group, own, results = walk.group, marks[_ROLE], list(grads)
-    is_in_doubt = own is _Role.OPAQUE or (is_behind and own is _Role.PART)
+    is_in_doubt = own is not _Role.MEAN and (is_behind or own is _Role.OPAQUE or _STRAY in marks)
     for edge, wanted in edges.items():
         if (grad := grads[edge]) is None:
             continue

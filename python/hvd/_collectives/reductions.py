@@ -36,6 +36,7 @@ def allreduce(
       rounded once; otherwise at each hop between hosts. A rounding is within 2⁻¹¹ of the partial
       sum for float16, and 2⁻⁸ for bfloat16.
     - Integers keep their dtype: `Sum` and `Product` wrap, and `Average` truncates toward zero.
+      A prescaled value is first truncated and clamped to the dtype.
     - For bool, `Sum` is "any" and `Product` is "all". It takes no `Average` and no scale factors.
     - Complex numbers have no `Min` or `Max`. The bitwise ops take only integers and bool.
     - `Adasum` needs floats, the global process set, and a number of ranks (under NCCL, of hosts)

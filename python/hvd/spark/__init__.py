@@ -1,8 +1,7 @@
-"""Jobs whose ranks run beneath the tasks of one of Spark's barrier stages.
+"""Jobs whose ranks run beneath the tasks of one of Spark's barrier stages."""
 
-`_run` describes the job, `_stage` has Spark start it, and `_driver` follows it. In each task,
-`_barrier_task` starts a rank as a `_process`.
-"""
+# `_run` describes the job, `_stage` has Spark start it, and `_driver` follows it. In each task,
+# `_barrier_task` starts a rank as a `_process`.
 
 from hvd._compat import require_extra
 

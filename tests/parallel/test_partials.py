@@ -281,6 +281,22 @@ def nested(block, x, wrap):
     return x + outer(block.norm(heads_of(block, x)), block.side(x)[:, :3])
 
 
+def within_a_checkpoint(block, x, wrap):
+    inner = wrap(lambda heads: down(block, heads))
+    return checkpoint(lambda heads: inner(heads.sin()), block.norm(heads_of(block, x)), False)
+
+
+def round_a_checkpoint(block, x, wrap):
+    outer = wrap(lambda heads: checkpoint(lambda h: down(block, h.sin()), heads, False))
+    return outer(block.norm(heads_of(block, x)))
+
+
+def unpacking_a_checkpoint(block, x, wrap):
+    """The function's backward starts the recomputation, which meets a leaf that is no input."""
+    last, own = wrap(torch.sin), torch.ones((), requires_grad=True)
+    return checkpoint(lambda x: last(down(block, heads_of(block, x) * own)), x, False)
+
+
 def separate_inputs(block, x, wrap):
     both = wrap(lambda heads, scale, shift: (heads * scale, shift.cos()))
     heads, shift = both(heads_of(block, x), block.norm.weight, block.norm.bias)
@@ -321,6 +337,9 @@ PROGRAMS = [
     (layers_inside, CHECKPOINTS, ("function",)),
     (row_layer_inside, (*CHECKPOINTS, "function"), ()),
     (nested, (*CHECKPOINTS, "function"), ()),
+    (within_a_checkpoint, ("reentrant", "function"), ()),
+    (round_a_checkpoint, ("reentrant", "function"), ()),
+    (unpacking_a_checkpoint, ("reentrant", "function"), ()),
     (separate_inputs, CHECKPOINTS, ("function", "compiled")),
     (one_input_for_both, CHECKPOINTS, ("function", "compiled")),
     (one_result_for_both, ("checkpoint",), ("function", "compiled", "reentrant")),

@@ -122,7 +122,7 @@ def _walked(walk: _Walk, split: Tensor, is_behind: bool = False, is_stray: bool 
         may_sum = is_function and type(node).__name__ != "CompiledFunctionBackward"
         sources = node.next_functions
         if around:
-            crossed = [_outside(source, around) for source in sources]
+            crossed = [_outside(walk, source, around) for source in sources]
             sources = [source for source, _ in crossed]
         roles = {edge: _role(*source) for edge, source in enumerate(sources) if source[0]}
         if unseen := [edge for edge in roles if roles[edge] is None]:
@@ -181,13 +181,13 @@ def _recomputing() -> list[Any]:
     if not _is_function(running):
         return []
     hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    if not _is_checkpoint(running) and (hooks is None or hooks(False)):
+    if "_recomputation_hook" in repr(hooks(False)) if hooks else not _is_checkpoint(running):
         return []  # it may merely be unpacking what a non-reentrant checkpoint saved
     nodes: list[Any] = [running, *_enclosing.get()]
     return list(takewhile(lambda node: _ROLE not in node.metadata, nodes))
 
 
-def _outside(source: Any, around: list[Any]) -> tuple[Any, list[Any]]:
+def _outside(walk: _Walk, source: Any, around: list[Any]) -> tuple[Any, list[Any]]:
     """An edge's end, or the origin of a checkpoint's detached input, and what lies round it."""
     leaf = getattr(source[0], "variable", None)
     if (
@@ -202,8 +202,19 @@ def _outside(source: Any, around: list[Any]) -> tuple[Any, list[Any]]:
         for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
             for saved, origin in inputs:
                 if origin[0] and saved.dtype == leaf.dtype and is_same(saved, leaf):
-                    return _outside(origin, around[1:])
-    return source, around
+                    return _outside(walk, origin, around[1:])
+    origins = {
+        (node, output)
+        for node, output in around[0].next_functions
+        if node and tuple(node._input_metadata[output].shape) == leaf.shape
+    }
+    if len(origins) > 1:
+        problem = (
+            f"this layer lies in a reentrant checkpoint whose inputs of shape {tuple(leaf.shape)} "
+            "cannot be told apart, to find the whole tensors behind them. Pass use_reentrant=False."
+        )
+        raise RuntimeError(explain(walk.label, problem))
+    return _outside(walk, origins.pop(), around[1:]) if origins else (source, around)
 
 
 def _role(node: Any, output: int) -> _Role | None:

@@ -154,6 +154,25 @@ def test_a_mask_is_not_lost_in_silence(on_ranks):
     on_ranks(3, body)
 
 
+def test_a_masked_array_of_records_is_refused_only_if_a_field_is_masked(on_ranks):
+    def body():
+        records = np.ma.array(np.ones(2, "i4,f4"))
+        assert hvd.allgather(records).tolist() == [(1, 1.0)] * 4
+        records.mask[1] = False, True
+        with pytest.raises(ValueError, match="1 masked elements"):
+            hvd.allgather(records)
+
+    on_ranks(2, body)
+
+
+def test_a_masked_destination_is_told_to_be_a_plain_array(on_ranks):
+    def body():
+        with pytest.raises(hvd.HorovodInternalError, match=r"hide the result\. Write into a plain"):
+            hvd.allgather(np.ones(1), out=np.ma.masked_all(2))
+
+    on_ranks(2, body)
+
+
 def test_a_pending_name_is_refused_and_the_first_request_stays_valid(on_ranks):
     def body():
         if hvd.rank() == 0:

@@ -34,10 +34,13 @@ class NumPyAdapter:
                 "dtype, or use broadcast_object or allgather_object."
             )
             raise ValueError(explain(operation, problem))
-        if type(value) is not np.ndarray and np.ma.is_masked(value):
-            problem = (
-                f"the array has {np.count_nonzero(value.mask)} masked elements, and its mask "
-                "would be lost. Pass array.filled(value), or send it as an object."
+        # Not `np.ma.is_masked`, which fails on a structured dtype.
+        if type(value) is not np.ndarray and (masked := np.count_nonzero(np.ma.getmask(value))):
+            problem = f"the array has {masked} masked elements, and its mask would " + (
+                "hide the result. Write into a plain array. Pass array.filled(value) if its "
+                "values are also the input."
+                if written
+                else "be lost. Pass array.filled(value), or send it as an object."
             )
             raise ValueError(explain(operation, problem))
         if flags.c_contiguous and flags.aligned and dtype.isnative:

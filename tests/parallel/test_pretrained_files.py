@@ -1,8 +1,11 @@
 """What from_pretrained reads and save_pretrained writes, and the memory that they take."""
 
+import contextlib
+import itertools
 import json
 import random
 import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -191,22 +194,85 @@ def test_a_deferred_tensor_reads_only_when_it_must_and_keeps_what_is_written():
     assert len(reads) == 1
 
 
-def test_a_save_that_stops_between_two_files_never_leaves_a_mixture(on_ranks, tmp_path):
+@contextlib.contextmanager
+def before_each_change(action):
+    """Calls `action` with the name of each method that is about to change a folder."""
+
+    def preceded(name, method):
+        return lambda *args, **options: (action(name), method(*args, **options))[1]
+
+    names = "replace", "hardlink_to", "unlink"
+    with mock.patch.multiple(Path, **{name: preceded(name, getattr(Path, name)) for name in names}):
+        yield
+
+
+@pytest.mark.parametrize(
+    "sizes", [("50KB", "50KB"), ("30KB", "50KB"), ("1GB", "50KB"), ("50KB", "1GB"), ("1GB", "1GB")]
+)
+def test_a_save_that_stops_at_any_step_leaves_the_old_model_or_the_new(on_ranks, tmp_path, sizes):
+    def run():
+        old = saved(tmp_path / "old", max_shard_size=sizes[0])
+        new = saved(tmp_path / "new", max_shard_size=sizes[1])
+        with torch.no_grad():
+            for param in new.parameters():
+                param += 1
+        copies = (tmp_path / str(number) for number in itertools.count())
+
+        def copy(folder):
+            return shutil.copytree(folder, next(copies))
+
+        def save(folder):
+            parallel.save_pretrained(new, folder, max_shard_size=sizes[1])
+
+        def holds_new(folder):
+            state = type(old).from_pretrained(folder).state_dict()
+            is_new = torch.equal(state["lm_head.weight"], new.lm_head.weight)
+            close(state, (new if is_new else old).state_dict(), atol=0, rtol=0)
+            return is_new
+
+        # A copy from before a step is what a kill there leaves, since no clean-up has run.
+        folder, killed = copy(tmp_path / "old"), []
+        with before_each_change(lambda _: killed.append(copy(folder))):
+            save(folder)
+        outcomes = [holds_new(left) for left in [*killed, folder]]
+        assert outcomes == sorted(outcomes)
+        assert (outcomes[0], outcomes[-1]) == (False, True)
+        for left in killed:
+            for scratch in left.glob(".saving-*"):
+                shutil.rmtree(scratch)
+        assert [holds_new(left) for left in killed] == outcomes[:-1]
+        for left in killed:
+            save(left)
+            assert names_in(left) == names_in(folder) == names_in(tmp_path / "new")
+
+        for step, failures in itertools.product(range(len(killed)), [1, 100]):
+            folder = copy(tmp_path / "old")
+            action = mock.Mock(side_effect=[None] * step + [OSError()] * failures + [None] * 100)
+            with before_each_change(action):
+                try:
+                    save(folder)
+                except OSError:
+                    assert holds_new(folder) == outcomes[step]
+                else:
+                    assert holds_new(folder)
+            if failures == 1 and not outcomes[step] and action.mock_calls[step].args != ("unlink",):
+                assert names_in(folder) == names_in(tmp_path / "old")
+
+    on_ranks(1, run)
+
+
+def test_shards_are_replaced_on_a_file_system_without_hard_links(on_ranks, tmp_path):
     def run():
         plain = saved(tmp_path, max_shard_size="20KB")
-        model, replace, had_index = load(tmp_path), Path.replace, []
-        parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
-        train(model, 2, 1)
+        model = load(tmp_path)
+        for _ in range(2):
+            close(train(model, 2, 1), train(plain, None, 1))
+            with mock.patch.object(Path, "hardlink_to", side_effect=PermissionError):
+                parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
+            close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
+            same_logits(load(tmp_path), plain)
+            index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+            shards = {path.name for path in tmp_path.glob("*.safetensors")}
+            assert shards == set(index["weight_map"].values())
 
-        def failing(source, target):
-            if source.name.startswith("model-00002") and source.parent != tmp_path:
-                had_index.append((tmp_path / "model.safetensors.index.json").exists())
-                raise OSError("the disk has gone")
-            return replace(source, target)
-
-        with mock.patch.object(Path, "replace", failing), pytest.raises(OSError, match="has gone"):
-            parallel.save_pretrained(model, tmp_path, max_shard_size="20KB")
-        close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
-        return had_index  # with which a job that was killed there would have left a mixture
-
-    assert on_ranks(2, run) == [[False], []]
+    on_ranks(2, run)

@@ -5,14 +5,16 @@ one block of rows. Cost: for each such block, a small broadcast and an allgather
 """
 
 import inspect
+import json
 import os
 import re
+import secrets
 import shutil
 import sys
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -25,6 +27,7 @@ from hvd import _collectives, _runtime
 from hvd._collectives import all_or_none
 from hvd._common import explain
 from hvd._process_set import global_process_set
+from hvd._storage import flush
 from hvd.parallel._base import primitives
 from hvd.parallel._full_state import check_new_shards, groups_of
 from hvd.parallel._pretrained import files
@@ -36,7 +39,8 @@ _CHANNEL: Final = "hvd.parallel.save_pretrained"
 _WRITERS: Final = "transformers.modeling_utils", "peft.peft_model"  # which name `safe_save_file`
 # A file of weights, or the index of several. The groups make up the save's name, with its variant.
 _WEIGHTS: Final = re.compile(
-    r"(.*?)(?:(?:-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index(\..+)?\.json)"
+    r"(.*?)(?:(?:-\d{5}-of-\d{5}(?:-[0-9a-f]{8})?)?\.safetensors"
+    r"|\.safetensors\.index(\..+)?\.json)"
 )
 
 
@@ -46,8 +50,11 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
 
     All ranks call this, and rank 0 writes; for a model on a `process_set`, its members call it and
     the first of them writes. The writer fetches 1 MiB of a split tensor at a time. The `options`,
-    such as `max_shard_size`, go to the model's own `save_pretrained`. If that fails, all ranks
-    raise, and the folder is as before.
+    such as `max_shard_size`, go to the model's own `save_pretrained`.
+
+    If the save fails, all ranks raise. After a failure or a kill, the folder loads with all of the
+    earlier save's weights or all of the new ones. The configuration files are replaced just after
+    the weights, so save a model with another configuration to another folder.
 
     A split model's `save_pretrained` method calls this function, unless it is given a full
     `state_dict`, which one rank can save alone.
@@ -152,24 +159,68 @@ def _write(model: Any, folder: Path, state: dict[str, Any], options: dict[str, A
 
 
 def _move_in(staged: Path, folder: Path) -> None:
-    """Then remove an earlier save's other files of weights, which a load might prefer."""
-    new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
-    new.sort(key=lambda path: path.suffix != ".safetensors")
-    with ExitStack() as undo:
-        if any(".safetensors.index" in path.name for path in new):
-            # Several files cannot be replaced at once. The old index goes first and the new one
-            # comes last, so a job that is killed between them leaves no mixture that would load.
-            for number, path in enumerate(reversed(new)):
-                if _save_of(str(path)) and (folder / path).exists():
-                    aside = (folder / path).replace(staged.with_name(f"old-{number}-{path.name}"))
-                    undo.callback(aside.replace, folder / path)
-        for path in new:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (staged / path).replace(folder / path)
-        undo.pop_all()
-    saves = {_save_of(str(path)) for path in new} - {None}
-    for old in folder.iterdir():
-        if _save_of(old.name) in saves and Path(old.name) not in new:
+    """One step switches a load from the old weights to the new, so nothing needs undoing.
+
+    transformers reads a single file of weights if there is one, and else what the index names.
+    """
+    index = next(staged.glob("*.safetensors.index*.json"), None)
+    aliases = _switch_shards(index, folder) if index else {}
+    rest = [path for path in staged.rglob("*") if path.is_file() and path != index]
+    for path in sorted(rest, key=lambda path: path.suffix != ".safetensors"):
+        (target := folder / path.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
+        _replace(path, target)
+    if index:
+        _remove_other_weights(folder, {index.name, *aliases.values()})
+        _restore_names(index, folder, aliases)
+    else:
+        _remove_other_weights(folder, {path.name for path in rest if path.parent == staged})
+
+
+def _switch_shards(index: Path, folder: Path) -> dict[str, str]:
+    """Move them in under names that an earlier index does not use. Returns each one's name."""
+    content = json.loads(index.read_bytes())
+    mark = f"-{secrets.token_hex(4)}" if (folder / index.name).exists() else ""
+    shards = content["weight_map"]
+    aliases = {name: f"{Path(name).stem}{mark}.safetensors" for name in shards.values()}
+    content["weight_map"] = {key: aliases[name] for key, name in shards.items()}
+    (draft := index.with_suffix(".draft")).write_text(json.dumps(content, indent=2) + "\n")
+    try:
+        for name, alias in aliases.items():
+            _replace(index.with_name(name), folder / alias)
+        _replace(draft, folder / index.name)
+    finally:
+        if draft.exists():  # so nothing names the new shards
+            for alias in aliases.values():
+                (folder / alias).unlink(missing_ok=True)
+    (folder / f"{_save_of(index.name)}.safetensors").unlink(missing_ok=True)
+    return aliases
+
+
+def _restore_names(index: Path, folder: Path, aliases: dict[str, str]) -> None:
+    """Give the shards their usual names. A file system without hard links keeps the aliases."""
+    names = set(aliases.values())
+    with suppress(OSError):
+        for name in aliases.keys() - names:
+            (folder / name).hardlink_to(folder / aliases[name])
+        names = set(aliases)
+    if names == set(aliases):
+        flush(folder)
+        _replace(index, folder / index.name)
+    _remove_other_weights(folder, {index.name, *names})
+
+
+def _replace(source: Path, target: Path) -> None:
+    """With flushes, so that a power cut cannot reorder the steps."""
+    flush(source)
+    source.replace(target)
+    flush(target.parent)
+
+
+def _remove_other_weights(folder: Path, kept: set[str]) -> None:
+    """Those of the same save as a kept file. Other variants stay."""
+    saves = {_save_of(name) for name in kept} - {None}
+    for old in list(folder.iterdir()):
+        if _save_of(old.name) in saves and old.name not in kept:
             old.unlink()
 
 

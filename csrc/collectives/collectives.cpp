@@ -132,7 +132,7 @@ void broadcast_within_host(Group& group, Memory& memory, const Pieces& data, int
 void average_as_int64(Group& group, Memory& memory, const Pieces& data, const Reduction& reduction,
                       bool writes) {
   const IntegerSums sums{reduction};
-  const std::size_t segment_bytes = group.tuning().segment_bytes;
+  const std::size_t segment_bytes = memory.segment_bytes();
   for (std::size_t index = 0; index < ceil_div(data.size(), segment_bytes); ++index) {
     const Range range = data.segment(index, segment_bytes);
     const ByteSpan totals = group.workspace(sums.length(range.size()));

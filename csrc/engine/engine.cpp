@@ -60,7 +60,7 @@ void Engine::submit(const RequestPtr& request) {
   }
   request->signature.uneven = !request->splits.empty();
   check_arguments(*request, rank_context());
-  request->signature.may_overflow = may_overflow(*request, size(), spans_hosts_);
+  mark_overflow(*request, size(), spans_hosts_);
   queue_.add(request, rank_context(), services_->timeline);
 }
 

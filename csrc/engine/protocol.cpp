@@ -20,6 +20,15 @@ RequestPtr zero_contribution(const Match& match) {
   return request;
 }
 
+void share_overflow(const Match& match, Signature& own) {
+  if (own.op != Op::kAverage) return;
+  for (const Announcement& other : match.announcements) {
+    for (std::size_t i = 0; i < own.tensors.size(); ++i) {
+      own.tensors[i].may_overflow |= other.signature.tensors[i].may_overflow;
+    }
+  }
+}
+
 }  // namespace
 
 Protocol::Protocol(ContextId context_id, const Membership& membership, Services& services,
@@ -126,11 +135,9 @@ void Protocol::accept_announcements() {
     const RequestPtr request = submitted ? queue_.find(match.name) : zero_contribution(match);
     Reader::expect(request != nullptr);
     request->last_to_join = members_[match.last_to_join];
-    request->signature.may_overflow = std::ranges::any_of(
-        match.announcements,
-        [](const Announcement& announcement) { return announcement.signature.may_overflow; });
     request->error = std::move(error);
     if (!request->error) {
+      share_overflow(match, request->signature);
       tasks_.push_back({request, std::move(match.announcements)});
     } else {
       finish(*request);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <stdexcept>
+#include <type_traits>
 
 #include "reduce/element.h"
 #include "reduce/float_mode.h"
@@ -76,7 +77,7 @@ void IntegerSums::end(const std::byte* sum, std::size_t bytes, std::byte* out) c
   visit_integer(reduction.dtype, [&]<class T>(T) {
     const auto* part = reinterpret_cast<const std::int64_t*>(sum);
     for (T& result : std::span(reinterpret_cast<T*>(out), bytes / sizeof(T))) {
-      Total total = *part++;
+      std::conditional_t<kParts<T> == 2, Total, std::int64_t> total = *part++;  // quicker to divide
       if constexpr (kParts<T> == 2) total = (total << 32) + *part++;
       result =
           reduction.postscale == 1

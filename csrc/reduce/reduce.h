@@ -30,7 +30,7 @@ struct Reduction {
   int ranks = 1;  // the inputs of the whole reduction, by which Average divides
   double prescale = 1;
   double postscale = 1;
-  bool may_overflow = false;  // see Signature::may_overflow
+  bool may_overflow = false;  // see Layout::may_overflow
 
   constexpr int divisor() const { return op == Op::kAverage ? ranks : 1; }
   constexpr bool scales_result() const { return postscale != 1 || divisor() != 1; }

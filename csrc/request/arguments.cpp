@@ -178,23 +178,21 @@ void check_arguments(const Request& request, const RankContext& context) {
   Checker(request, context).run();
 }
 
-bool may_overflow(const Request& request, int ranks, bool spans_hosts) {
-  const Signature& signature = request.signature;
-  if (signature.op != Op::kAverage || ranks == 1) return false;
+void mark_overflow(Request& request, int ranks, bool spans_hosts) {
+  Signature& signature = request.signature;
+  if (signature.op != Op::kAverage || ranks == 1) return;
   for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
-    const Layout& tensor = signature.tensors[i];
-    if (!is_integer(tensor.dtype) && tensor.dtype != DType::kFloat16) continue;
-    if (tensor.on_device) continue;  // its values are not there yet to be looked at
-    const Reduction reduction = signature.reduction(tensor, ranks);
+    Layout& tensor = signature.tensors[i];
     const std::byte* input = request.operands[i].in;
-    // Within a host, float16 is summed in float32.
-    const bool fits = is_integer(tensor.dtype)
-                          ? IntegerSums{reduction}.fits_dtype(input, tensor.bytes())
-                          : !spans_hosts || sum_fits_float16(reduction, input,
-                                                             tensor.bytes() / tensor.item_bytes);
-    if (!fits) return true;
+    if (is_integer(tensor.dtype)) {  // a GPU's are not looked at, since their remedy loses nothing
+      const IntegerSums sums{signature.reduction(tensor, ranks)};
+      tensor.may_overflow = tensor.on_device || !sums.fits_dtype(input, tensor.bytes());
+    } else if (tensor.dtype == DType::kFloat16 && !tensor.on_device && spans_hosts) {
+      // Within a host, it is summed in float32.
+      tensor.may_overflow = !sum_fits_float16(signature.reduction(tensor, ranks), input,
+                                              tensor.bytes() / tensor.item_bytes);
+    }
   }
-  return false;
 }
 
 std::string output_misfit(const Signature& signature, std::size_t index, std::size_t rows,

@@ -32,9 +32,9 @@ struct RankContext {
 // Throws what Horovod does: std::invalid_argument (ValueError), Unsupported or Failure.
 void check_arguments(const Request& request, const RankContext& context);
 
-// This rank's verdict for Signature::may_overflow, on the tensors in host memory.
+// Gives this rank's verdicts for Layout::may_overflow, but for float16 on a GPU.
 // Cost: for an Average, a pass over its integers, and across hosts over its float16 values.
-bool may_overflow(const Request& request, int ranks, bool spans_hosts);
+void mark_overflow(Request& request, int ranks, bool spans_hosts);
 
 // Why `rank`'s output of that index cannot take a result of `rows`, or nothing if it can.
 std::string output_misfit(const Signature& signature, std::size_t index, std::size_t rows,

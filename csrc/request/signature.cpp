@@ -47,8 +47,8 @@ void Signature::write(Writer& out) const {
   out.real(prescale);
   out.real(postscale);
   out.number(root);
-  out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (error.empty() ? 0 : 4) |
-             (may_overflow ? 8 : 0) | (has_outputs() ? 16 : 0) | (summons ? 32 : 0));
+  out.number((joinable ? 1 : 0) | (uneven ? 2 : 0) | (error.empty() ? 0 : 4) | (summons ? 8 : 0) |
+             (has_outputs() ? 16 : 0));
   if (!error.empty()) {
     out.text(error);
     out.text(error_cause);
@@ -60,7 +60,7 @@ void Signature::write(Writer& out) const {
       out.number(tensor.item_bytes);
       out.text(tensor.opaque_name);
     }
-    out.number(tensor.on_device ? 1 : 0);
+    out.number((tensor.on_device ? 1 : 0) | (tensor.may_overflow ? 2 : 0));
     out.number(tensor.shape.size());
     for (const std::int64_t length : tensor.shape) out.number(length);
   }
@@ -74,11 +74,10 @@ Signature Signature::read(Reader& in) {
   signature.prescale = in.real();
   signature.postscale = in.real();
   signature.root = in.index(INT_MAX);
-  const int flags = in.index(63);
+  const int flags = in.index(31);
   signature.joinable = (flags & 1) != 0;
   signature.uneven = (flags & 2) != 0;
-  signature.may_overflow = (flags & 8) != 0;
-  signature.summons = (flags & 32) != 0;
+  signature.summons = (flags & 8) != 0;
   if ((flags & 4) != 0) {
     signature.error = in.text();
     signature.error_cause = in.text();
@@ -88,7 +87,9 @@ Signature Signature::read(Reader& in) {
     tensor.dtype = in.choice(DType::kOpaque);
     tensor.item_bytes = tensor.dtype == DType::kOpaque ? in.number() : size_of(tensor.dtype);
     if (tensor.dtype == DType::kOpaque) tensor.opaque_name = in.text();
-    tensor.on_device = in.number(1) != 0;
+    const int marks = in.index(3);
+    tensor.on_device = (marks & 1) != 0;
+    tensor.may_overflow = (marks & 2) != 0;
     tensor.shape.resize(in.number(Layout::kMostDimensions));
     std::size_t bytes = tensor.item_bytes;
     for (std::int64_t& length : tensor.shape) {

@@ -80,6 +80,9 @@ struct Layout {
   Extents shape;
   bool on_device = false;
   std::string opaque_name{};  // tells apart the types that have no arithmetic
+  // In an Average, that its sum might not fit its dtype. One rank's saying so decides it for all.
+  // The remedies cost float16 its smallest values and integers time, so each tensor is looked at.
+  bool may_overflow = false;
 
   std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
   std::size_t row_bytes() const;
@@ -100,9 +103,6 @@ struct Signature {
   int root = 0;           // a global rank
   bool joinable = false;  // an allgather to which a joined rank contributes no rows
   bool uneven = false;    // an alltoall with explicit splits
-  // An Average whose sum might not fit its dtype. One rank's saying so decides it for all. The
-  // remedies cost float16 its smallest values and integers time, so they are for this case alone.
-  bool may_overflow = false;
   // Its caller waits for it, and ranks that wait for that caller should submit it meanwhile.
   bool summons = false;
   SmallVector<Layout, 1> tensors;
@@ -113,9 +113,7 @@ struct Signature {
   std::string error_cause{};  // see Failure::cause
 
   Reduction reduction(const Layout& tensor, int ranks) const {
-    // Nobody looks at a GPU's integers, since their remedy loses nothing.
-    const bool unseen = tensor.on_device && is_integer(tensor.dtype) && op == Op::kAverage;
-    return {tensor.dtype, op, ranks, prescale, postscale, may_overflow || (unseen && ranks > 1)};
+    return {tensor.dtype, op, ranks, prescale, postscale, tensor.may_overflow};
   }
   Pattern pattern() const { return pattern_of(kind); }
   // Whether it is an alltoall whose splits differ from one receiver to the next.

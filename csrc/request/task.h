@@ -43,6 +43,17 @@ struct Task {
   }
 };
 
+// Calls visit(task, index) for each tensor that lies there and still needs its collective.
+template <class Visitor>
+void for_each_tensor(std::span<const Task> tasks, bool on_device, Visitor visit) {
+  for (const Task& task : tasks) {
+    const Request& request = *task.request;
+    for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
+      if (request.signature.tensors[i].on_device == on_device) visit(task, i);
+    }
+  }
+}
+
 inline bool uses_device(std::span<const Task> tasks) {
   return std::ranges::any_of(tasks, &Signature::uses_device, &Task::common);
 }

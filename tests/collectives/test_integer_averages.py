@@ -60,3 +60,15 @@ def test_a_joined_rank_counts_as_zeros(on_ranks):
         hvd.join()
 
     on_ranks(3, body)
+
+
+def test_a_tensor_that_might_overflow_costs_the_others_in_its_group_nothing(on_ranks):
+    def run():
+        tiny = np.full(200_000, 2.0**-24, np.float16)
+        for large in np.uint8([200, 200]), np.float16([60_000, 60_000 * hvd.rank()]):
+            for call in hvd.grouped_allreduce, hvd.grouped_reducescatter:
+                small, mean = call([tiny, large])
+                assert set(small.tolist()) == {2.0**-24}
+                assert set(mean.tolist()) <= {200, 60_000, 30_000}
+
+    on_ranks(2, run, hosts="ab")

@@ -86,7 +86,9 @@ def test_a_float16_average_neither_loses_tiny_values_nor_overflows(on_gpus, host
     def body(gpu):
         rng, tiny = np.random.default_rng(0), np.full(20_004, 2.0**-24, np.float16)
         for call, length in (hvd.grouped_allreduce, 20_004), (hvd.grouped_reducescatter, 5001):
-            mean, _ = call([gpu.cupy.array(tiny), gpu.cupy.array(np.arange(8))])
+            beside = np.arange(8), np.full(8, 60_000, np.float16)
+            mean, _, large = call([gpu.cupy.array(each) for each in (tiny, *beside)])
+            assert set(large.get().tolist()) == {60_000}
             assert mean.get().tolist() == [2.0**-24] * length
         # One value at either end, or in either half of a word, on only some ranks.
         for index, value in (0, 40_000), (9001, -40_000), (9002, 40_000), (20_003, -40_000):

@@ -14,6 +14,7 @@ import hvd
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
 REDUCIBLE = ["bool", *INTEGERS, *FLOATS, "complex64", "complex128"]
+MOST_FACTORS = 12  # a product of more floats would round, and so depend on its order
 UFUNCS = {
     hvd.Average: np.add,
     hvd.Sum: np.add,
@@ -97,7 +98,8 @@ def draw(rng, process_set=hvd.global_process_set, longest=40_000):
     return case
 
 
-def _reduction(rng, dtype):
+def _reduction(rng, inputs):
+    dtype = inputs[0].dtype
     if dtype.kind in "biu" and rng.random() < 0.25:
         return int(rng.choice(list(BITWISE))), 1, 1
     ops = {
@@ -105,13 +107,16 @@ def _reduction(rng, dtype):
         "c": [hvd.Average, hvd.Sum, hvd.Product],
     }.get(dtype.kind, list(UFUNCS))
     op = int(rng.choice(ops))
+    if op == hvd.Product and dtype.kind in "fc" and len(inputs) > MOST_FACTORS:
+        for rank in rng.permutation(len(inputs))[MOST_FACTORS:]:
+            inputs[rank][...] = (-1) ** rank
     if dtype.kind == "b" or op == hvd.Product or rng.random() < 0.5:
         return op, 1, 1
     return op, float(rng.choice([0.5, 1, 2])), float(rng.choice([0.3, 1, 2]))
 
 
 def _allreduce(rng, inputs, rank, process_set):
-    op, pre, post = _reduction(rng, inputs[0].dtype)
+    op, pre, post = _reduction(rng, inputs)
     in_place = bool(rng.integers(2))
     call = hvd.allreduce_async_ if in_place else hvd.allreduce_async
     return Case(
@@ -124,7 +129,7 @@ def _allreduce(rng, inputs, rank, process_set):
 
 
 def _reducescatter(rng, inputs, rank, process_set):
-    op, pre, post = _reduction(rng, inputs[0].dtype)
+    op, pre, post = _reduction(rng, inputs)
     return Case(
         f"{op=} {pre=} {post=}",
         inputs[rank],
@@ -134,7 +139,7 @@ def _reducescatter(rng, inputs, rank, process_set):
 
 
 def _reduce(rng, inputs, rank, process_set):
-    root, (op, pre, post) = rng.integers(len(inputs)), _reduction(rng, inputs[0].dtype)
+    root, (op, pre, post) = rng.integers(len(inputs)), _reduction(rng, inputs)
     return Case(
         f"{root=} {op=} {pre=} {post=}",
         inputs[rank],

@@ -21,11 +21,11 @@ Signature random_signature(Random& random) {
   signature.uneven = random.below(2) != 0;
   signature.error.assign(random.below(3), 'x');
   if (!signature.error.empty()) signature.error_cause.assign(random.below(3), 'y');
-  signature.may_overflow = random.below(2) != 0;
   signature.summons = random.below(2) != 0;
   signature.tensors.resize(random.below(4));
   for (Layout& tensor : signature.tensors) {
     tensor.on_device = random.below(2) != 0;
+    tensor.may_overflow = random.below(2) != 0;
     tensor.dtype = static_cast<DType>(random.below(static_cast<int>(DType::kOpaque) + 1));
     tensor.item_bytes = tensor.dtype == DType::kOpaque ? random.below(500) : size_of(tensor.dtype);
     tensor.shape.resize(random.below(4));

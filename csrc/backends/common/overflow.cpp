@@ -1,29 +1,42 @@
 #include "backends/common/overflow.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace hvd {
 
-void look_for_overflow(Group& group, DeviceMemory& device, Request& request) {
-  Signature& signature = request.signature;
-  const auto is_unseen = [](const Layout& tensor) {
-    return tensor.on_device && tensor.dtype == DType::kFloat16;
+void look_for_overflow(Group& group, DeviceMemory& device, std::span<const Task> tasks,
+                       std::initializer_list<Op> ops) {
+  if (group.size() == 1) return;
+  std::vector<Layout*> searched;  // since the last `settle`, each with a byte of `found`
+  std::byte* const found = device.scratch(0);
+
+  const auto settle = [&] {
+    device.finish();
+    Bytes verdicts(found, found + searched.size());
+    group.merge(verdicts, [](Bytes& ours, Block, ByteView theirs, Block) {
+      for (std::size_t i = 0; i < ours.size(); ++i) ours[i] |= theirs[i];
+    });
+    for (std::size_t i = 0; i < searched.size(); ++i) {
+      searched[i]->may_overflow = verdicts[i] != std::byte{0};
+    }
+    searched.clear();
   };
-  if (group.size() == 1 || std::ranges::none_of(signature.tensors, is_unseen)) return;
 
-  std::byte* found = device.scratch(0);
-  *found = std::byte{0};
-  for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
-    const Layout& tensor = signature.tensors[i];
-    if (!is_unseen(tensor)) continue;
-    const int least = least_unsafe_float16(signature.reduction(tensor, group.size()));
-    device.search(request.operands[i].in, tensor.bytes(), least, found);
+  for (const Task& task : tasks) {
+    Signature& signature = task.request->signature;
+    if (std::ranges::find(ops, signature.op) == ops.end()) continue;
+    for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
+      Layout& tensor = signature.tensors[i];
+      if (!tensor.on_device || tensor.dtype != DType::kFloat16) continue;
+      found[searched.size()] = std::byte{0};
+      const int least = least_unsafe_float16(signature.reduction(tensor, group.size()));
+      device.search(task.request->operands[i].in, tensor.bytes(), least, found + searched.size());
+      searched.push_back(&tensor);
+      if (searched.size() == device.segment_bytes()) settle();
+    }
   }
-  device.finish();
-
-  Bytes verdict{*found};
-  group.merge(verdict, [](Bytes& ours, Block, ByteView theirs, Block) { ours[0] |= theirs[0]; });
-  signature.may_overflow |= verdict[0] != std::byte{0};
+  if (!searched.empty()) settle();
 }
 
 }  // namespace hvd

@@ -16,35 +16,30 @@ class NativeCommunicator final : public Communicator {
 
   void run(std::span<const Task> tasks) override {
     Fusion on_host(group_);
-    std::unique_ptr<Fusion> on_device;
+    const bool on_device = uses_device(tasks);
     Device::Selection selection;
-    if (uses_device(tasks)) {
+    if (on_device) {
       if (!device_) {
         device_ = std::make_unique<DeviceMemory>(group_);
         slots_.open(group_, *device_);
       }
       selection = device_->device().select();
-      on_device = std::make_unique<Fusion>(group_);
     }
     for (const Task& task : tasks) {
-      Request& request = *task.request;
+      const Request& request = *task.request;
       const std::size_t longest = prepare(group_, device_.get(), task);
-      // Within a host, float16 is summed in float32.
-      if (on_device && request.signature.op == Op::kAverage && !group_.topology().one_host()) {
-        look_for_overflow(group_, *device_, request);
-      }
       for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
         const bool is_on_device = request.signature.tensors[i].on_device;
         if (request.signature.pattern() == Pattern::kAlltoall) {  // which is never fused
           alltoall(group_, is_on_device ? *device_ : group_.host(), outgoing_blocks(request),
                    incoming_blocks(request), longest);
-        } else {
-          (is_on_device ? *on_device : on_host).add(task, i);
+        } else if (!is_on_device) {
+          on_host.add(task, i);
         }
       }
     }
     on_host.run(group_.host());
-    if (on_device) on_device->run(*device_);
+    if (on_device) run_on_device(tasks);
   }
 
   bool abort() override {
@@ -55,6 +50,14 @@ class NativeCommunicator final : public Communicator {
   }
 
  private:
+  void run_on_device(std::span<const Task> tasks) {
+    // Within a host, float16 is summed in float32.
+    if (!group_.topology().one_host()) look_for_overflow(group_, *device_, tasks, {Op::kAverage});
+    Fusion fusion(group_);
+    for_each_tensor(tasks, true, [&](const Task& task, std::size_t i) { fusion.add(task, i); });
+    fusion.run(*device_);
+  }
+
   Group& group_;
   std::unique_ptr<DeviceMemory> device_;
   DeviceSlots slots_;

@@ -17,17 +17,6 @@ namespace hvd {
 namespace nccl {
 namespace {
 
-// Calls visit(task, index) for each tensor that lies there and still needs its collective.
-template <class Visitor>
-void for_each_tensor(std::span<const Task> tasks, bool on_device, Visitor visit) {
-  for (const Task& task : tasks) {
-    const Request& request = *task.request;
-    for (std::size_t i = 0; i < request.operands.size() && !request.error; ++i) {
-      if (request.signature.tensors[i].on_device == on_device) visit(task, i);
-    }
-  }
-}
-
 // A process set whose members have agreed on the terms.
 class Session {
  public:
@@ -40,11 +29,8 @@ class Session {
   void run(std::span<const Task> tasks) {
     DeviceMemory& memory = means_->memory;
     const Device::Selection selection = memory.device().select();
-    for (const Task& task : tasks) {
-      prepare(group_, &memory, task);
-      const Op op = task.request->signature.op;  // Adasum begins with an average, too
-      if (op == Op::kAverage || op == Op::kAdasum) look_for_overflow(group_, memory, *task.request);
-    }
+    for (const Task& task : tasks) prepare(group_, &memory, task);
+    look_for_overflow(group_, memory, tasks, {Op::kAverage, Op::kAdasum});  // which begins with one
     Fusion on_host(group_);  // of a list that mixes devices
     for_each_tensor(tasks, false, [&](const Task& task, std::size_t i) { on_host.add(task, i); });
     on_host.run(group_.host());

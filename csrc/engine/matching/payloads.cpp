@@ -51,7 +51,8 @@ void Payloads::choose(std::span<const RequestPtr> news) {
 
 bool Payloads::may_travel(const Signature& signature) const {
   // A device's tensor may not be ready yet, and a round waits for nothing.
-  if (!signature.error.empty() || signature.uses_device() || signature.may_overflow ||
+  if (!signature.error.empty() || signature.uses_device() ||
+      std::ranges::any_of(signature.tensors, &Layout::may_overflow) ||
       signature.op == Op::kAdasum || group_.tuning().algorithm == Algorithm::kRing) {
     return false;
   }

@@ -10,15 +10,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 import hvd
-from hvd.train import _checkpoint, fit, load_checkpoint
-from hvd.train._loop import reading
+from hvd.train import ParameterStore, _checkpoint, fit, load_checkpoint
+from hvd.train._checkpoint import pieces, randomness
+from hvd.train._loop import data, reading, replicas
 from hvd.train._loop.batches import batch_checksum
 from tests.train import long_runs, oracle
 from tests.train.long_runs import Augmented, shuffled, sigterm_at, surviving, train
-from tests.train.test_max_steps import persistent
+from tests.train.test_max_steps import persistent, unsynchronised
 
 DRAWS = {  # a bound method would reach the ranks with a copy of its generator
     "torch": lambda count: int(torch.randint(count, ())),
@@ -124,6 +125,121 @@ def test_a_samplers_own_generator_goes_on(on_ranks, tmp_path, seeded, by_functio
         assert seen == [index for _ in range(4) for index in sampler]
 
     on_ranks(2, run)
+
+
+class Late(Shuffling):
+    """Makes its generator, and more, as it is first read."""
+
+    def __init__(self, seeded):
+        self.seeded = seeded
+
+    def __iter__(self):
+        if not hasattr(self, "rng"):
+            self.rng, self.first = self.seeded(), [0, 1, 2]
+        return iter([*self.first, *super().__iter__()][:9])
+
+
+def sampled(path, steps, sampler, drawer=None, by_function=False):
+    """`train` on three batches an epoch. The `drawer` draws from the samplers' generators too."""
+    samplers = sampler(), sampler()
+    training, validation = (DataLoader(Augmented(9, 0), 3, sampler=each) for each in samplers)
+
+    def draw(_):
+        for each in samplers:
+            each.rng.random()
+
+    options = {"loader": lambda _: (lambda epoch: training) if by_function else training}
+    options |= {drawer: draw} if drawer else {}
+    return train(path, epochs=None, max_steps=steps, validation_batches=validation, **options)
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+@pytest.mark.parametrize("case", ["during", "callback", "late"])
+def test_a_samplers_generator_that_others_use_or_is_made_late(
+    on_ranks, tmp_path, case, by_function
+):
+    def run():
+        seeded = partial(np.random.default_rng, hvd.rank())
+        go = partial(sampled, sampler=lambda: Shuffling(seeded()), drawer=case)
+        if case == "late":
+            go = partial(sampled, sampler=lambda: Late(seeded))
+        for steps in 1, 3, 4, 6, 9:
+            got, said = warnings_of(partial(go, tmp_path, steps, by_function=by_function))
+            assert not said
+        assert got == go(None, 9)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize(
+    "other", [np.random.default_rng, random.Random, lambda s: torch.Generator().manual_seed(s)]
+)
+def test_another_kind_of_generator_is_reported(on_ranks, tmp_path, other):
+    def run():
+        sampled(tmp_path, 4, lambda: Shuffling(np.random.Generator(np.random.MT19937(0))))
+        (curve, _), said = warnings_of(lambda: sampled(tmp_path, 9, lambda: Shuffling(other(0))))
+        assert len(curve) == 3
+        assert sum("generator `rng` of batches, which is now missing or" in s for s in said) == 1
+
+    on_ranks(1, run)
+
+
+def test_generators_that_a_checkpoint_lists_as_pairs(on_ranks, tmp_path):
+    def listed(self):
+        return {"generators": [(n, randomness.get_state(g)) for n, g in self._others.items()]}
+
+    def run():
+        go = partial(sampled, sampler=lambda: Shuffling(random.Random(0)))
+        with mock.patch.object(data.Data, "generator_states", listed):
+            go(tmp_path, 4)
+        assert warnings_of(lambda: go(tmp_path, 9)) == (go(None, 9), [])
+
+    on_ranks(1, run)
+
+
+class Part(Augmented):
+    def __init__(self, seed):
+        super().__init__(1, seed)
+        self.rng = random.Random(seed)
+
+    def __getitem__(self, index):
+        return self.inputs[index] + self.rng.gauss(0, 1), self.targets[index]
+
+
+def test_many_generators_are_saved_in_as_few_tensors_as_one(on_ranks, tmp_path):
+    def go(path, parts, **options):
+        loader = DataLoader(ConcatDataset(map(Part, range(parts))), parts // 2)
+        return train(path, loader=lambda _: loader, epochs=3, **options)
+
+    def run():
+        counts, write = [], pieces.Writer.write
+
+        def counting(self, *arguments):
+            counts.append(len(self._tensors))
+            return write(self, *arguments)
+
+        with mock.patch.object(pieces.Writer, "write", counting):
+            go(tmp_path / "few", 4, max_steps=3)
+            go(tmp_path / "many", 40, max_steps=3)
+        assert counts[:2] == counts[2:]
+        assert go(tmp_path / "many", 40) == go(None, 40)
+
+    on_ranks(1, run)
+
+
+def test_a_model_on_none_of_the_devices_is_saved_with_its_latest_buffers(on_ranks, tmp_path):
+    def run():
+        options = {"devices": ["cpu", "cpu"], "build": unsynchronised}
+        options |= {"loader": lambda _: [oracle.examples(3, index) for index in range(6)]}
+        with mock.patch.object(replicas, "ParameterStore", partial(ParameterStore, copy=True)):
+            _, weights = train(tmp_path / "resumed", max_steps=2, **options)
+            load_checkpoint(tmp_path / "resumed", model := unsynchronised())
+            assert {name: each.tolist() for name, each in model.state_dict().items()} == weights
+            expected = train(None, **options)
+            assert train(tmp_path / "resumed", 1, **options) == expected
+            assert train(tmp_path / "saved", save_every_steps=1, **options) == expected
+
+    on_ranks(1, run)
 
 
 @pytest.mark.parametrize(("size", "is_exact"), [(2, True), (60, False)])

@@ -1,6 +1,8 @@
 """The state of a rank's random number generators."""
 
+import json
 import random
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -56,7 +58,7 @@ def get_state(generator: Any) -> Any:
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     version, words, gaussian = generator.getstate()
-    return version, np.array(words, np.uint32), gaussian
+    return version, np.frombuffer(struct.pack("625I", *words), np.uint32), gaussian
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -67,3 +69,26 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate((version, tuple(words.tolist()), gaussian))
     else:
         generator.set_state(state)
+
+
+def pack(states: dict[str, Any]) -> tuple[str, torch.Tensor]:
+    """Results of `get_state` as JSON and one tensor, since thousands of tensors save slowly."""
+    data = bytearray()
+
+    def store(value: Any) -> dict[str, Any]:
+        start, is_torch = len(data), isinstance(value, torch.Tensor)
+        data.extend((value.numpy() if is_torch else value).tobytes())
+        return {"span": [start, len(data)], "dtype": "torch" if is_torch else value.dtype.str}
+
+    layout = json.dumps(states, default=store)
+    return layout, torch.from_numpy(np.frombuffer(data, np.uint8))
+
+
+def unpack(layout: str, data: torch.Tensor) -> Any:
+    def fetch(node: dict[str, Any]) -> Any:
+        if "span" not in node:
+            return node
+        piece = data[slice(*node["span"])].clone()
+        return piece if node["dtype"] == "torch" else piece.numpy().view(node["dtype"])
+
+    return json.loads(layout, object_hook=fetch)

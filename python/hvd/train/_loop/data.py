@@ -1,5 +1,6 @@
 """Batches that `fit` can go through once an epoch."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -28,35 +29,78 @@ class Data:
                 "Pass a DataLoader, a list, or a function that takes the epoch and returns batches."
             )
             raise TypeError(explain("fit", problem))
+        self._name = name
         self._source: Any = source
         self._termination = termination
         self._epoch: int | None = None  # the latest to be given, with what may outlast it
-        self._generators: list[torch.Generator] = []
-        self._others: dict[str, Any] = {}
         self._loaders: list[weakref.ref[DataLoader[Any]]] = []
+        self._lost: set[str] = set()  # the generators that a warning has named
+        self.find_generators(source if is_iterable(source) else None)
 
     def of_epoch(self, epoch: int) -> Iterable[Any]:
-        batches = self._give(epoch)
-        for part in reversed(_parts(batches)):  # a wrapper has the last word on what it wraps
-            if hasattr(part, "set_epoch"):  # as DistributedSampler has
-                part.set_epoch(epoch)
-        for loader in persistent_loaders(batches):
-            _restart_stale_workers(loader)
+        batches = _at_epoch(self._give(epoch), epoch)
+        self.find_generators(batches)  # set_epoch may have made them anew
         return batches
 
     def generators(self) -> list[torch.Generator]:
         return generators_in(self._source)
 
+    def find_generators(self, batches: object) -> None:
+        """Again after reading `batches`, which may make theirs only then."""
+        self._generators, self._others = generators_in(batches), _other_generators(batches)
+
+    def generator_states(self) -> dict[str, Any]:
+        states: dict[str, Any] = {"generators": [each.get_state() for each in self._generators]}
+        if named := {name: randomness.get_state(each) for name, each in self._others.items()}:
+            states["named"] = randomness.pack(named)
+        return states
+
+    def set_generators(self, states: dict[str, Any]) -> None:
+        unnamed, named = _unpacked(states)
+        for generator, saved in zip(self._generators, unnamed, strict=False):
+            generator.set_state(saved)
+        lost = set()
+        for name, saved in named.items():
+            try:
+                randomness.set_state(self._others[name], saved)
+            except (KeyError, TypeError, ValueError, RuntimeError):  # gone, or of another kind
+                lost.add(f"`{name.split('.')[1]}`")
+        if names := ", ".join(sorted(lost - self._lost)):
+            self._lost |= lost
+            problem = (
+                f"the checkpoint has the generator {names} of {self._name}, which is now missing "
+                "or of another kind. The run goes on, but may repeat an earlier epoch's order or "
+                "augmentation. Make the same kind of generator in __init__."
+            )
+            warnings.warn(explain("fit", problem), stacklevel=1)
+
+    def state(self) -> dict[str, Any]:
+        """Of the generators and workers that may last from one pass to the next."""
+        loaders = [loader() for loader in self._loaders]
+        workers = [loader is not None and loader._iterator is not None for loader in loaders]
+        return self.generator_states() | {"workers": workers}
+
+    def set_state(self, batches: object, state: dict[str, Any]) -> None:
+        for loader, running in zip(persistent_loaders(batches), state["workers"], strict=False):
+            _set_workers(loader, running)
+        self.find_generators(batches)
+        self.set_generators(state)
+
     def lasting(self) -> dict[str, Any] | None:
-        """The state of generators and workers that the latest pass may hand on to the next."""
-        state = _state(self._generators, self._others, [loader() for loader in self._loaders])
-        lasts = state["generators"] or any(state["workers"])
-        return state | {"epoch": self._epoch} if lasts else None
+        """The `state` after the latest pass, if it hands anything on to the next."""
+        state = self.state()
+        lasts = self._generators or self._others or any(state["workers"])
+        return state | {"epoch": self._epoch} if lasts and self._epoch is not None else None
 
     def restore(self, lasting: dict[str, Any] | None) -> None:
         """A function is asked for that epoch again. What it makes anew is set to no effect."""
-        if lasting:
-            set_state(self._give(lasting["epoch"]), lasting)
+        if not lasting:
+            return
+        batches = self._give(lasting["epoch"])
+        unnamed, named = _unpacked(lasting)
+        if len(unnamed) > len(self._generators) or named.keys() - self._others.keys():
+            next(iter(_at_epoch(batches, lasting["epoch"])), None)  # which may make them
+        self.set_state(batches, lasting)
 
     def assume_workers(self, running: bool) -> None:
         """For a checkpoint that does not say."""
@@ -67,8 +111,8 @@ class Data:
     def _give(self, epoch: int) -> Iterable[Any]:
         batches: Iterable[Any] = self._source if is_iterable(self._source) else self._source(epoch)
         self._termination.spare(part for part in _parts(batches) if isinstance(part, DataLoader))
-        self._epoch, self._generators = epoch, generators_in(batches)
-        self._others = _other_generators(batches)
+        self._epoch = epoch
+        self.find_generators(batches)
         self._loaders = [weakref.ref(loader) for loader in persistent_loaders(batches)]
         return batches
 
@@ -90,33 +134,20 @@ def persistent_loaders(source: object) -> list[DataLoader[Any]]:
     return [p for p in _parts(source) if isinstance(p, DataLoader) and p.persistent_workers]
 
 
-def state_of(batches: object) -> dict[str, Any]:
-    """Of the generators and workers that may last from one pass over `batches` to the next."""
-    return _state(generators_in(batches), _other_generators(batches), persistent_loaders(batches))
+def _at_epoch(batches: Iterable[Any], epoch: int) -> Iterable[Any]:
+    for part in reversed(_parts(batches)):  # a wrapper has the last word on what it wraps
+        if hasattr(part, "set_epoch"):  # as DistributedSampler has
+            part.set_epoch(epoch)
+    for loader in persistent_loaders(batches):
+        _restart_stale_workers(loader)
+    return batches
 
 
-def set_state(batches: object, state: dict[str, Any]) -> None:
-    for loader, running in zip(persistent_loaders(batches), state["workers"], strict=False):
-        _set_workers(loader, running)
-    unnamed = [each for each in state["generators"] if isinstance(each, torch.Tensor)]
-    for generator, saved in zip(generators_in(batches), unnamed, strict=False):
-        generator.set_state(saved)
-    others = _other_generators(batches)
-    for name, saved in state["generators"][len(unnamed) :]:
-        if name in others:  # or the data makes it only as it is read
-            randomness.set_state(others[name], saved)
-
-
-def _state(
-    generators: Iterable[torch.Generator],
-    others: dict[str, Any],
-    loaders: Iterable[DataLoader[Any] | None],
-) -> dict[str, Any]:
-    named = [(name, randomness.get_state(other)) for name, other in others.items()]
-    return {
-        "generators": [*(generator.get_state() for generator in generators), *named],
-        "workers": [loader is not None and loader._iterator is not None for loader in loaders],
-    }
+def _unpacked(states: dict[str, Any]) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    """The unnamed and the named. Some checkpoints list the named as pairs after the others."""
+    unnamed = [each for each in states["generators"] if isinstance(each, torch.Tensor)]
+    pairs = states["generators"][len(unnamed) :]
+    return unnamed, randomness.unpack(*states["named"]) if "named" in states else dict(pairs)
 
 
 def _other_generators(source: object) -> dict[str, Any]:

@@ -115,6 +115,7 @@ def check_reporting(operation: str, callback: Any, logger: Any) -> None:
 
 
 class TrainingPass(NamedTuple):
+    replicas: Replicas
     micro_batches: MicroBatches
     steps: Iterator[None]  # trains, and pauses after each step but a short one that ends the epoch
     without_factor: Callable[[], AbstractContextManager[None]]  # the optimizer has its own rates
@@ -157,7 +158,7 @@ def training(
             optimizer, replicas, micro_batches, accumulate, factor, after_step
         )
         steps = _steps(operation, model, micro_batches, accumulator)
-        yield TrainingPass(micro_batches, steps, lambda: _at_rates(groups, rates))
+        yield TrainingPass(replicas, micro_batches, steps, lambda: _at_rates(groups, rates))
     unite_buffers(operation, model, micro_batches.own_count)
 
 

@@ -140,6 +140,7 @@ def _run_epochs(run: Run, callback: Callable[[EpochResult], object] | None, show
         stops = callback is not None and _is_true(callback(result))
         if calls_back:  # perhaps on rank 0 alone
             alignment.align("fit", run.model, run.optimizer)
+        run.note_lasting()  # the callback too may have drawn from the data's generators
         run.save()
         run.triggers.termination.end_if_signalled()
         if _collectives.allreduce(int(stops), name="fit.stop", op=ops.Max):

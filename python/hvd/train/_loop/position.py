@@ -24,7 +24,8 @@ class Unfinished(NamedTuple):
 
 Opening = dict[str, Any]
 # A rank's own: the "opening", the state of the "pass" since, the data's "draws" from the global
-# generators, the "switches" that were set since, and the checksum of the "next" batch.
+# generators, the "switches" that were set since, the states of the "generators" that the training
+# and validation data hold, and the checksum of the "next" batch.
 Position = dict[str, Any]
 
 
@@ -33,7 +34,7 @@ def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
     batches = source.of_epoch(epoch)
     return batches, {
         "random": random,
-        **data.state_of(batches),  # a function may give a loader that lasts from epoch to epoch
+        **source.state(),  # a function may give a loader that lasts from epoch to epoch
         "length": data.length(batches),
     }
 
@@ -41,5 +42,5 @@ def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
 def reopen_epoch(source: data.Data, epoch: int, opening: Opening) -> Iterable[Any]:
     randomness.restore(opening["random"], source.generators())
     batches = source.of_epoch(epoch)
-    data.set_state(batches, opening)
+    source.set_state(batches, opening)
     return batches

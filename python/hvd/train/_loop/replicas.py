@@ -92,6 +92,18 @@ class Replicas:
             for slot in range(len(self.devices))
         ]
 
+    @contextmanager
+    def showing_buffers(self) -> Iterator[None]:
+        """Within this, a buffer that is on none of the devices has the first device's value."""
+        with ExitStack() as undo:
+            for buffer in set(saved_buffers(self.model).values()):
+                mirrors = [self._on(slot, buffer) for slot in range(len(self))]
+                if all(mirror is not buffer for mirror in mirrors):
+                    # Through `data`, since the store would spread a write to all mirrors.
+                    undo.callback(setattr, buffer, "data", buffer.data)
+                    buffer.data = mirrors[0].detach().to(buffer.device, copy=True)
+            yield
+
     @torch.no_grad()
     def restore_buffers(self, saved: list[dict[str, Tensor]]) -> None:
         """Take back `mirrored_buffers`, so that `close` too does what it would have done."""

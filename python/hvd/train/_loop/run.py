@@ -154,15 +154,15 @@ class Run:
             self.logger.info(f"resuming from {path} at epoch {epoch}, after {self.steps} steps")
 
     def note_lasting(self) -> None:
-        self.lasting = [data.lasting() for data in self._sources()]
+        self.lasting = [data.lasting() for data in self.sources()]
 
     def _restore_lasting(self, epoch: int) -> None:
         """This leaves `position` empty, unless it is within an epoch."""
         saved = self.position.pop("lasting", None) if self.position else None
         with randomness.preserved(self.generators()):
-            for data, lasting in zip(self._sources(), saved or [], strict=False):
+            for data, lasting in zip(self.sources(), saved or [], strict=False):
                 data.restore(lasting)
-            for data in self._sources() if saved is None else []:
+            for data in self.sources() if saved is None else []:
                 data.assume_workers(running=epoch > 0)
         self.note_lasting()
 
@@ -207,6 +207,7 @@ class Run:
         micro_batches = evaluate(
             "fit", self.model, batches, self.loss_fn, self.devices, triggers=self.triggers
         )
+        self.validation.find_generators(batches)
         return report("validation", micro_batches, epoch, start, None, self.logger)
 
     def _state(self, unfinished: Unfinished | None = None) -> dict[str, Any]:
@@ -230,9 +231,9 @@ class Run:
             )
 
     def generators(self) -> list[torch.Generator]:
-        return [generator for data in self._sources() for generator in data.generators()]
+        return [generator for data in self.sources() for generator in data.generators()]
 
-    def _sources(self) -> list[Data]:
+    def sources(self) -> list[Data]:
         return list(filter(None, (self.training, self.validation)))
 
 

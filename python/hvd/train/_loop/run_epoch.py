@@ -39,7 +39,6 @@ def run_epoch(run: Run, factor: float, shows_progress: bool) -> EpochResult:
         smoothed = None if loss is None else run.history.smooth(loss, float(plan.smoothing))
         result = EpochResult(epoch, done.training_loss, loss, smoothed, done.learning_rate)
         progress.show(result)
-    run.note_lasting()
     run.unfinished = run.position = None
     run.history.add(result)
     if not run.is_cut_short:
@@ -80,11 +79,15 @@ def _train(run: Run, epoch: int, factor: float, progress: Progress) -> Unfinishe
             switches.restore(saved.get("switches", {}))
             trained.micro_batches.skip_to(saved["pass"])
             randomness.restore(random, run.generators())
+            run.training.find_generators(batches)
+            for source, states in zip(run.sources(), saved.get("generators", []), strict=False):
+                source.set_generators(states)  # the loss function may have drawn from them too
             _compare_next(run, reading, saved, epoch)
         for _ in trained.steps:
-            if not _goes_on(run, trained, reading, switches, done, opening):
+            if not _goes_on(run, trained, batches, reading, switches, done, opening):
                 done = done._replace(is_trained=False)
                 break
+    run.training.find_generators(batches)
     if run.plan.epochs is None and not trained.micro_batches.examples:
         problem = (
             f"epoch {epoch} has no examples, so max_steps={run.plan.max_steps} might never "
@@ -133,6 +136,7 @@ def _after_step(run: Run) -> None:
 def _goes_on(
     run: Run,
     trained: TrainingPass,
+    batches: Iterable[Any],
     reading: Reading,
     switches: Switches,
     done: Unfinished,
@@ -142,11 +146,13 @@ def _goes_on(
     is_last = run.is_at_limit()
     if not is_last and not run.triggers.is_due(run.steps):
         return True
+    run.training.find_generators(batches)
     position: Position = {
         "opening": opening,
         "pass": trained.micro_batches.state(),
         "draws": reading.draws(),
         "switches": switches.changes(),
+        "generators": [source.generator_states() for source in run.sources()],
     }
     # The next batch is read now, in the state that it would be read in after the save.
     before = randomness.capture(run.generators())
@@ -157,7 +163,7 @@ def _goes_on(
     after = randomness.capture(run.generators())
     randomness.restore(before, run.generators())
     done = done._replace(training_loss=trained.micro_batches.mean_loss(), is_trained=False)
-    with trained.without_factor():
+    with trained.without_factor(), trained.replicas.showing_buffers():
         run.save(done, position)
     if run.triggers.ends:
         raise Terminated

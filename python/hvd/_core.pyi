@@ -92,7 +92,7 @@ class Engine:
         """The pending ones that any of these global ranks has issued, as "allreduce.NAME"."""
     @property
     def counters(self) -> dict[str, int]:
-        """What this rank has done so far, by which tests tell the path that a call took.
+        """What this rank has done so far, which shows the path that a call took.
 
         data_bytes: sent by the ring, tree and pairwise algorithms.
         round_messages, round_bytes: sent in matching rounds and recursive doubling.

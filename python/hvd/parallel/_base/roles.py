@@ -1,0 +1,71 @@
+"""What a walk of partials.py notes on the nodes of autograd's graph."""
+
+import enum
+from typing import Any
+
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+
+from hvd.parallel._base import primitives
+from hvd.torch._sharding import Group, placement_of
+
+# In a node's metadata. Hooks hold that, since one that held its node would never be freed.
+Marks = dict[object, Any]
+ROLE = "hvd.role"
+SHARED = "hvd.shared"  # with an output's number, if it is known of that one alone
+SENT = "hvd.sent"  # by an output's number, the sum of what walked nodes have sent it
+STRAY = "hvd.stray"  # the numbers of the outputs whose gradients may have a whole term
+SPLIT = "hvd.split"  # the edges of a checkpoint's split inputs, which no stray reaches
+INSIDE = "hvd.inside"  # how to walk a graph that a function's backward builds
+BEFORE = "hvd.before"  # the counts of messages and of sums, as a function's backward began
+
+
+class Role(enum.Enum):
+    """What a node expects of its gradient."""
+
+    WHOLE = enum.auto()  # that it is whole
+    MEAN = enum.auto()  # that the mean of the members' is
+    PART = enum.auto()  # only that it is this member's own
+    OPAQUE = enum.auto()  # a part too, but it comes of a function and its value may be whole
+
+
+WHOLE_VALUED = Role.WHOLE, Role.MEAN
+
+
+class Walk:
+    """The way back from one split activation."""
+
+    def __init__(self, group: Group, label: str) -> None:
+        self.group, self.label = group, label
+        self.has_exchanged = False  # whether a function on it may have summed by itself
+
+
+def role_of(node: Any, output: int) -> Role | None:
+    """None if the walk has yet to find out."""
+    leaf, marks = getattr(node, "variable", None), node.metadata
+    if leaf is not None and isinstance(leaf, nn.Parameter):  # the second test alone is slow
+        return Role.PART if placement_of(leaf) else Role.WHOLE
+    if SHARED in marks or (SHARED, output) in marks or primitives.joins_parts(node):
+        return Role.WHOLE
+    return Role.PART if leaf is not None or primitives.takes_parts(node) else marks.get(ROLE)
+
+
+def own_role(node: Any, sources: list[Role | None], is_function: bool, may_sum: bool) -> Role:
+    if may_sum and is_checkpoint(node):
+        return Role.OPAQUE
+    if Role.PART not in sources:
+        return Role.OPAQUE if may_sum or Role.OPAQUE in sources else Role.MEAN
+    # Of several results, some may come of the whole inputs alone.
+    if is_function and set(sources) != {Role.PART}:
+        outputs = getattr(node, "_input_metadata", None)  # which older releases lack
+        return Role.OPAQUE if outputs is None or len(outputs) > 1 else Role.PART
+    return Role.PART
+
+
+def is_python_function(node: object) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def is_checkpoint(node: Any) -> bool:
+    """Whether it is a reentrant one, which has no graph yet. Most copy torch's name for this."""
+    return hasattr(node, "run_function")

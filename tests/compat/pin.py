@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 import horovod
 import hvd
-from tests.compat import samples, samples_tensorflow, surface
+from tests.compat import samples, samples_runs, samples_tensorflow, surface
 from tests.compat.releases import HERE, WRITERS, commit
 from tests.harness.docs import ROOT
 
@@ -26,7 +26,7 @@ from tests.harness.docs import ROOT
 
 PACKAGES = ["hvd", "hvd.exceptions", "hvd.elastic", "hvd.launch", "hvd.parallel", "hvd.train"]
 FRONT_ENDS = "horovod.torch", "horovod.tensorflow", "horovod.keras"
-MANUAL = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+MANUAL = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))))
 SPECIAL = "__enter__", "__exit__", "__iter__", "__len__", "_iterate", "_process_batch"
 BASICS = "_basics._get_process_set_ids_and_ranks"
 # What no `__all__` lists, but the manual shows or Horovod's clients use.
@@ -199,6 +199,12 @@ def write_commits(folder, names):
     commit(state, folder / "torch-state.commit")
 
 
+def write_runs(folder):
+    samples_runs.train(folder / "long-run", samples_runs.STOPPED_AT)
+    samples_runs.save_unlike_ranks(folder / "unlike-ranks")
+    samples_runs.benchmark("-J", folder / "bench.json")
+
+
 def write_tensorflow(folder, names):
     model = samples_tensorflow.trained(samples_tensorflow.model(), 1)
     commit(hvd.keras.elastic.KerasState(model, epoch=3), folder / "keras-state.commit")
@@ -219,6 +225,7 @@ def main(name):
     modules = {name: exports(name) for name in module_names()}
     write_parallel_model(folder)
     write_optimizers(folder)
+    write_runs(folder)
     write_commits(folder, callables(modules, "torch"))
     write_tensorflow(folder, callables(modules, "tensorflow"))
     layer, text = samples.normalised(), surface_text(modules)

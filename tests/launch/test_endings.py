@@ -72,6 +72,7 @@ def test_a_failed_rank_ends_the_job(horovodrun, either, failure, peer, status, s
     result = horovodrun("-np", 2, script=script)
     assert result.returncode == status
     assert shown in result.stderr
+    assert "Segmentation fault" not in result.stderr  # of Open MPI 4's mpiexec, if it is hurried
 
 
 @pytest.mark.xdist_group("waiting")

@@ -14,8 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 import hvd
 from hvd.train import ParameterStore, _checkpoint, fit, load_checkpoint
-from hvd.train._checkpoint import pieces, randomness
-from hvd.train._loop import data, reading, replicas
+from hvd.train._checkpoint import pieces
+from hvd.train._loop import reading, replicas
 from hvd.train._loop.batches import batch_checksum
 from tests.train import long_runs, oracle
 from tests.train.long_runs import Augmented, shuffled, sigterm_at, surviving, train
@@ -180,19 +180,6 @@ def test_another_kind_of_generator_is_reported(on_ranks, tmp_path, other):
         (curve, _), said = warnings_of(lambda: sampled(tmp_path, 9, lambda: Shuffling(other(0))))
         assert len(curve) == 3
         assert sum("generator `rng` of batches, which is now missing or" in s for s in said) == 1
-
-    on_ranks(1, run)
-
-
-def test_generators_that_a_checkpoint_lists_as_pairs(on_ranks, tmp_path):
-    def listed(self):
-        return {"generators": [(n, randomness.get_state(g)) for n, g in self._others.items()]}
-
-    def run():
-        go = partial(sampled, sampler=lambda: Shuffling(random.Random(0)))
-        with mock.patch.object(data.Data, "generator_states", listed):
-            go(tmp_path, 4)
-        assert warnings_of(lambda: go(tmp_path, 9)) == (go(None, 9), [])
 
     on_ranks(1, run)
 

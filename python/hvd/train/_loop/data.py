@@ -144,10 +144,8 @@ def _at_epoch(batches: Iterable[Any], epoch: int) -> Iterable[Any]:
 
 
 def _unpacked(states: dict[str, Any]) -> tuple[list[torch.Tensor], dict[str, Any]]:
-    """The unnamed and the named. Some checkpoints list the named as pairs after the others."""
-    unnamed = [each for each in states["generators"] if isinstance(each, torch.Tensor)]
-    pairs = states["generators"][len(unnamed) :]
-    return unnamed, randomness.unpack(*states["named"]) if "named" in states else dict(pairs)
+    """The unnamed and the named."""
+    return states["generators"], randomness.unpack(*states["named"]) if "named" in states else {}
 
 
 def _other_generators(source: object) -> dict[str, Any]:

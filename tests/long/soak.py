@@ -3,6 +3,7 @@
 Usage: horovodrun -np 4 python soak.py [operations]. An operation counts once, whatever its ranks.
 """
 
+import ctypes
 import random
 import resource
 import sys
@@ -73,6 +74,7 @@ def work(thread, process_set, operations, stage):
 
 
 def resident_mib():
+    ctypes.CDLL(None).malloc_trim(0)  # each thread's arena keeps megabytes that have been freed
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 

@@ -4,7 +4,7 @@ import functools
 
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, get_total_norm  # noqa: F401  (before any shard)
+from torch.nn.utils import clip_grad_norm_  # noqa: F401  (before any shard)
 
 import horovod.torch as hvd
 from hvd import parallel
@@ -14,6 +14,7 @@ from hvd._runtime import process_sets
 GRIDS = [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2)]
 VOCABULARY, WIDTH, HIDDEN = 11, 5, 7  # no number of ranks above 1 divides them
 
+get_total_norm = getattr(nn.utils, "get_total_norm", None)  # since torch 2.6; before any shard
 close = functools.partial(torch.testing.assert_close, atol=1e-11, rtol=0)
 
 

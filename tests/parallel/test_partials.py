@@ -234,6 +234,8 @@ WRAPS = {
     "checkpoint": lambda f: functools.partial(recomputed, f, use_reentrant=False),
 }
 CHECKPOINTS = "custom checkpoint", "reentrant", "checkpoint"
+KNOWS_SHAPES = hasattr(torch.ones(1, requires_grad=True).sin().grad_fn, "_input_metadata")
+UNTRACEABLE = r"rank \d: .* shape \(5, 2, 3\) cannot be traced .* use_reentrant=False"
 
 
 def recomputed(*args, **options):
@@ -365,12 +367,28 @@ def test_gradients_behind_a_function_are_exact_or_refused(on_ranks, program, wra
         plain = Block(None).double()
         model = parallelize(copy.deepcopy(plain), PLAN)
         backward(plain, lambda function: function)
-        if is_exact:
+        if program is within_a_checkpoint and not KNOWS_SHAPES:
+            with pytest.raises(RuntimeError, match=UNTRACEABLE):
+                backward(model, WRAPS[wrap])
+        elif is_exact:
             backward(model, WRAPS[wrap])
             assert_same_gradients(model, plain)
         else:
             with pytest.raises(RuntimeError, match=rf"rank {hvd.rank()}: .* shape .* outside"):
                 backward(model, WRAPS[wrap])
+
+    on_ranks(2, run)
+
+
+def test_inputs_of_one_shape_that_unpack_only_once_are_refused(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        model = parallelize(Block(None).double(), PLAN)
+        inner = WRAPS["reentrant"](lambda q, k: down(model, q * k))
+        heads = heads_of(model, randn(5, 3))
+        output = checkpoint(lambda heads: inner(heads.sin(), model.norm(heads)), heads, False)
+        with pytest.raises(RuntimeError, match=UNTRACEABLE):
+            output.sum().backward()
 
     on_ranks(2, run)
 

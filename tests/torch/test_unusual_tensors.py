@@ -80,12 +80,10 @@ def test_tensors_without_memory_are_refused(on_ranks):
             (torch._to_functional_tensor(own(8)[4:]), ValueError, "no memory"),
             (own().to("meta"), ValueError, "meta"),
             (torch.nested.nested_tensor([own(), own(2)]), ValueError, "nested"),
-            (
-                torch.nested.nested_tensor([own(), own(2)], layout=torch.jagged),
-                ValueError,
-                "jagged",
-            ),
         ]
+        if torch.__version__ >= "2.2":
+            jagged = torch.nested.nested_tensor([own(), own(2)], layout=torch.jagged)
+            cases.append((jagged, ValueError, "jagged"))
         for tensor, kind, message in cases:
             for call in every_call():
                 with pytest.raises(kind, match=message):
@@ -163,8 +161,9 @@ def test_transforms_and_exports_are_refused(on_ranks):
             lambda call: torch.func.functionalize(call)(own()),
             lambda call: make_fx(lambda t: call(t))(own()),
             lambda call: make_fx(lambda t: call(t), pre_dispatch=True)(own()),
-            lambda call: torch.export.export(Model(call), (own(),), strict=False),
         ]
+        if torch.__version__ >= "2.2":
+            attempts.append(lambda call: torch.export.export(Model(call), (own(),), strict=False))
         for call in every_call():
             for attempt in attempts:
                 with pytest.raises(

@@ -77,6 +77,7 @@ def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
     """An alias of `split`, through which whole tensors get their whole gradients."""
     if group.size == 1:
         return split
+    recomputation.follow_unpacking()
     if not torch.is_grad_enabled():  # as in a reentrant checkpoint
         recomputation.follow_nested_backward()
     return _walked(Walk(group, label), split)

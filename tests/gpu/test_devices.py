@@ -251,6 +251,20 @@ def test_a_module_that_cannot_run_sends_all_through_host_memory(
 
 
 @pytest.mark.native
+def test_one_rank_with_gpus_off_sends_all_through_host_memory(on_simulator):
+    def body(gpu):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HVD_GPU", ["auto", "off"][hvd.rank()])
+            restart()
+        with warnings_raised() as messages:
+            still_works(gpu)
+        hvd.shutdown()
+        return ["on rank 1, HVD_GPU is off" in text for text in messages]
+
+    assert on_simulator(2, body) == [[True], []]
+
+
+@pytest.mark.native
 def test_a_host_with_no_driver_leaves_the_others_their_gpus(on_simulator):
     def body(gpu):
         runtime.controls.driver_version = 13000 * hvd.rank()

@@ -51,7 +51,7 @@ class World:
         token, place = secrets.token_hex(12), (bootstrap.host, settings.host)
         name = settings.host or socket.gethostname()
         wishes = settings.diagnostics() if bootstrap.rank == 0 else {}
-        gpu_problem = None if settings.gpu == "off" else gpu.probe()
+        gpu_problem = "HVD_GPU is off" if settings.gpu == "off" else gpu.probe()
         own = token, place, name, allowed_cores(), settings.common(), wishes, gpu_problem
         everyone = zip(*bootstrap.allgather(own), strict=True)
         tokens, places, names, cores, commons, diagnostics, problems = everyone

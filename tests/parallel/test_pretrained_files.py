@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import os
 import random
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +19,7 @@ import horovod.torch as hvd
 from hvd import parallel
 from hvd.parallel._pretrained import deferred, files
 from hvd.parallel._pretrained.deferred import Deferred
-from tests.parallel.pretrained import close, load, same_logits, saved, train
+from tests.parallel.pretrained import close, load, same_logits, saved, tokens, train
 
 
 def names_in(folder):
@@ -257,6 +259,75 @@ def test_a_save_that_stops_at_any_step_leaves_the_old_model_or_the_new(on_ranks,
                     assert holds_new(folder)
             if failures == 1 and not outcomes[step] and action.mock_calls[step].args != ("unlink",):
                 assert names_in(folder) == names_in(tmp_path / "old")
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize("kind", ["1GB", "50KB", "adapter", "named adapter"])
+def test_no_kill_pairs_weights_with_another_saves_configuration(on_ranks, tmp_path, kind):
+    def run():
+        from peft import LoraConfig, PeftModel, get_peft_model
+
+        name = "tuned" if kind == "named adapter" else "default"
+        inner = name.removeprefix("default")
+
+        def make(number):
+            if "adapter" not in kind:
+                model = saved(tmp_path / "base", rms_norm_eps=number)
+                model.lm_head.weight.data *= number
+                return model
+            base = saved(tmp_path / "base")
+            torch.manual_seed(number)
+            config = LoraConfig(
+                target_modules=["q_proj"], lora_alpha=number, init_lora_weights=False
+            )
+            return get_peft_model(base, config, adapter_name=name)
+
+        def holds_new(folder):
+            model = type(plain).from_pretrained(tmp_path / "base" if "adapter" in kind else folder)
+            if "adapter" in kind:
+                model = PeftModel.from_pretrained(model, folder / inner)
+            is_new = torch.allclose(model(tokens()).logits, new(tokens()).logits, atol=1e-5)
+            same_logits(model, new if is_new else old)
+            return is_new
+
+        plain, old, new = saved(tmp_path / "base"), make(1.0), make(2.0)
+        options = {} if "adapter" in kind else {"max_shard_size": kind}
+        old.save_pretrained(folder := tmp_path / "out", **options)
+        for path in folder.rglob("*"):
+            os.utime(path, (0, 0))  # or both saves may fall in one tick of the file system's clock
+        killed, outcomes = [], []
+        with before_each_change(
+            lambda _: killed.append(shutil.copytree(folder, tmp_path / str(len(killed))))
+        ):
+            parallel.save_pretrained(new, folder, **options)
+        for left in [*killed, folder]:
+            try:
+                outcomes.append(holds_new(left))
+            except (OSError, json.JSONDecodeError):  # so do as the note says
+                (note,) = (left / inner).glob(
+                    "adapter_config.json" if "adapter" in kind else "config.json"
+                )
+                advice, *parts = re.split(r"\n--- (old|new) (\S+)\n", note.read_text())
+                time = datetime.fromisoformat(re.search(r"older than (\S+),", advice)[1])
+                read = [*note.parent.glob("*model.safetensors"), *note.parent.glob("*.index.json")]
+                age = "old" if read[0].stat().st_mtime < time.timestamp() else "new"
+                for at in range(0, len(parts), 3):
+                    if parts[at] == age:
+                        note.with_name(parts[at + 1]).write_text(parts[at + 2])
+                outcomes.append(holds_new(left))
+        assert outcomes == sorted(outcomes)
+        assert (outcomes[0], outcomes[-1]) == (False, True)
+
+    on_ranks(1, run)
+
+
+def test_a_first_save_that_is_killed_does_not_load_with_default_settings(on_ranks, tmp_path):
+    def run():
+        plain, folder, seen = saved(tmp_path / "base"), tmp_path / "out", []
+        with before_each_change(lambda _: seen.append(names_in(folder))):
+            parallel.save_pretrained(plain, folder)
+        assert {"config.json" in names for names in seen if "model.safetensors" in names} == {True}
 
     on_ranks(1, run)
 

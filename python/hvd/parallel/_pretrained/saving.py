@@ -15,6 +15,7 @@ import tempfile
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -42,6 +43,12 @@ _WEIGHTS: Final = re.compile(
     r"(.*?)(?:(?:-\d{5}-of-\d{5}(?:-[0-9a-f]{8})?)?\.safetensors"
     r"|\.safetensors\.index(\..+)?\.json)"
 )
+_CONFIGS: Final = "config.json", "adapter_config.json"
+_NOTE: Final = """\
+hvd.parallel.save_pretrained stopped while it was replacing the weights and their configuration.
+Any weights are whole. Save again, or restore the files below: the old ones if the single file of
+weights, or else the index, is older than {}, and otherwise the new ones.
+"""
 
 
 @torch.no_grad()
@@ -53,8 +60,8 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     such as `max_shard_size`, go to the model's own `save_pretrained`.
 
     If the save fails, all ranks raise. After a failure or a kill, the folder loads with all of the
-    earlier save's weights or all of the new ones. The configuration files are replaced just after
-    the weights, so save a model with another configuration to another folder.
+    earlier save or all of the new one. Only a save that changes the configuration has a moment at
+    which it loads neither: `config.json` or `adapter_config.json` then says how to mend it.
 
     A split model's `save_pretrained` method calls this function, unless it is given a full
     `state_dict`, which one rank can save alone.
@@ -164,9 +171,12 @@ def _move_in(staged: Path, folder: Path) -> None:
     transformers reads a single file of weights if there is one, and else what the index names.
     """
     index = next(staged.glob("*.safetensors.index*.json"), None)
+    configs = [path for path in staged.rglob("*") if path.name in _CONFIGS]
+    for config in configs:
+        _bar_loads(config, folder / config.relative_to(staged))
     aliases = _switch_shards(index, folder) if index else {}
     rest = [path for path in staged.rglob("*") if path.is_file() and path != index]
-    for path in sorted(rest, key=lambda path: path.suffix != ".safetensors"):
+    for path in sorted(rest, key=lambda path: (path.suffix != ".safetensors", path in configs)):
         (target := folder / path.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
         _replace(path, target)
     if index:
@@ -174,6 +184,25 @@ def _move_in(staged: Path, folder: Path) -> None:
         _restore_names(index, folder, aliases)
     else:
         _remove_other_weights(folder, {path.name for path in rest if path.parent == staged})
+
+
+def _bar_loads(config: Path, target: Path) -> None:
+    """If the settings change, which cannot be in one step with the weights, put a note in `target`.
+
+    No load can parse that, whereas transformers may take defaults for a file that is missing.
+    """
+    pairs = [(target.with_name(new.name), new) for new in config.parent.glob("*config.json")]
+    if all(old.exists() and old.read_bytes() == new.read_bytes() for old, new in pairs):
+        return
+    begun = min(path.stat().st_mtime for path in config.parent.iterdir()) - 0.001  # for rounding
+    text = _NOTE.format(datetime.fromtimestamp(begun).astimezone().isoformat()).encode()
+    for pair in pairs:
+        for age, file in zip(("old", "new"), pair, strict=True):
+            if file.exists():
+                text += f"\n--- {age} {file.name}\n".encode() + file.read_bytes()
+    (note := config.with_suffix(".note")).write_bytes(text)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _replace(note, target)
 
 
 def _switch_shards(index: Path, folder: Path) -> dict[str, str]:

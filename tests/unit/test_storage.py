@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import tracemalloc
 import zlib
 from pathlib import Path
@@ -268,6 +269,68 @@ def test_a_file_system_without_modes_or_locks_takes_saves(folder, monkeypatch):
     with folder.reading():
         save(folder, NEW)
     assert (load(folder), len(os.listdir(folder.path))) == (NEW, 2)
+
+
+class Job(threading.Thread):
+    """A save that runs only when told to, as far as its next call on the folder."""
+
+    def __init__(self, folder, contents):
+        super().__init__(daemon=True)
+        self.folder, self.contents, self.has_saved, self.has_ended = folder, contents, False, False
+        self.may_go, self.has_stopped = threading.Semaphore(0), threading.Semaphore(0)
+        self.start()
+
+    def run(self):
+        self.may_go.acquire()
+        try:
+            with contextlib.suppress(OSError, Unfit):
+                save(self.folder, self.contents)
+                self.has_saved = True
+        finally:
+            self.has_ended = True
+            self.has_stopped.release()
+
+    def advance(self, calls=1000):
+        for _ in range(calls):
+            if not self.has_ended:
+                self.may_go.release()
+                self.has_stopped.acquire()
+                assert load(self.folder) in (OLD, [b"a"], [b"b"])  # as a kill here would leave it
+
+
+def test_overlapping_saves_without_locks_always_leave_a_whole_one(folder, monkeypatch):
+    def stopping(call):
+        def stop_first(*args, **options):
+            if isinstance(job := threading.current_thread(), Job):
+                job.has_stopped.release()
+                job.may_go.acquire()
+            return call(*args, **options)
+
+        return stop_first
+
+    monkeypatch.setattr(locks, "lock", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for name in "glob", "mkdir", "read_bytes", "replace", "touch", "unlink":
+        monkeypatch.setattr(Path, name, stopping(getattr(Path, name)))
+    for name in "listdir", "rmdir":
+        monkeypatch.setattr(os, name, stopping(getattr(os, name)))
+    for first_calls, second_calls in itertools.product(range(24), repeat=2):
+        first, second = Job(folder, [b"a"]), Job(folder, [b"b"])
+        first.advance(first_calls)
+        second.advance(second_calls)
+        first.advance()
+        second.advance()
+        assert load(folder) in ([job.contents for job in (first, second) if job.has_saved] or [OLD])
+        save(folder, OLD)
+        assert len(os.listdir(folder.path)) == 2
+
+
+def test_a_save_that_another_has_overtaken_says_so(folder):
+    with write_shards(folder, OLD) as written:
+        save(folder, NEW)  # a process is not kept out by its own lock
+        with pytest.raises(Unfit, match=r"another job has saved .* a folder of its own"):
+            folder.commit(*written)
+    assert load(folder) == NEW
 
 
 def test_a_lock_keeps_other_processes_out_until_its_holder_dies(tmp_path):

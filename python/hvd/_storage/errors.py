@@ -10,4 +10,4 @@ class Missing(Unfit):
 
 
 class Busy(Unfit):
-    """Another process holds the lock."""
+    """Another process holds the lock, or has saved at the same time."""

@@ -43,7 +43,7 @@ def replace_file(file: Path, data: bytes | bytearray | memoryview, mode: int = 0
 
 
 def remove_drafts(file: Path) -> None:
-    """Remove what killed calls of `replace_file` left. Nobody may be replacing `file`."""
+    """Remove what killed replacements of `file` left. One that is under way then fails."""
     for draft in file.parent.glob(f"{file.name}.*.partial"):
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -3,6 +3,10 @@
 Each save fills a new subfolder. Replacing the manifest, which names it, is the one step that
 counts. Writers take turns, and a reader pins the save that it reads, so that no writer removes it.
 Nothing here communicates. docs/checkpoints.md describes the layout.
+
+Without locks writers can overlap. So a save makes its manifest's *draft* before its subfolder, and
+can commit only by renaming that. A sweep lists the subfolders, removes all drafts, and then reads
+the manifest: a listed subfolder that is not the save by then can never become it.
 """
 
 import contextlib
@@ -17,10 +21,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvd._storage import files, locks
-from hvd._storage.errors import Missing, Unfit
+from hvd._storage.errors import Busy, Missing, Unfit
 from hvd._storage.files import Checksum
 
 _MEND = "Restore the folder from a copy."
+_OVERTAKEN = (
+    "another job has saved there meanwhile, and the file system has no locks to make it wait. "
+    "Give each job a folder of its own."
+)
 
 
 class Manifest(NamedTuple):
@@ -71,6 +79,7 @@ class ShardFolder:
         with locks.lock(self.path / f"{self.format.manifest}.lock", wait=True):
             self._sweep()  # first, since the save may need the room
             try:
+                self._draft(subfolder).touch()
                 (self.path / subfolder).mkdir()
                 yield
             finally:
@@ -89,6 +98,8 @@ class ShardFolder:
 
     def commit(self, subfolder: str, checksums: Mapping[int, Checksum]) -> None:
         """Make `subfolder` the save. `checksums` are by rank, in the order of the shards."""
+        if not self._draft(subfolder).exists():
+            raise Busy(_OVERTAKEN)
         present = set((self.path / subfolder).iterdir())
         for index, rank in enumerate(checksums):
             if self.path / _shard(subfolder, index) not in present:
@@ -103,7 +114,19 @@ class ShardFolder:
             "folder": subfolder,
             "files": [checksum._asdict() for checksum in checksums.values()],
         }
-        files.replace_file(self.manifest_file, (json.dumps(fields, indent=1) + "\n").encode())
+        self.publish(subfolder, fields)
+
+    def publish(self, subfolder: str, fields: Mapping[str, Any]) -> None:
+        """Replace the manifest, once all of `subfolder` is on the disk."""
+        draft = self._draft(subfolder)
+        try:
+            with draft.open("r+b") as stream:  # which cannot bring back a removed draft
+                stream.write((json.dumps(fields, indent=1) + "\n").encode())
+            files.flush(draft)
+            draft.replace(self.manifest_file)
+        except FileNotFoundError:
+            raise Busy(_OVERTAKEN) from None
+        files.flush(self.path)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Manifest]:
@@ -154,9 +177,10 @@ class ShardFolder:
     def _sweep(self) -> None:
         """Remove the earlier and the unfinished saves that nobody reads, unless in doubt."""
         with contextlib.suppress(OSError, Unfit):
+            names = set(os.listdir(self.path))
             files.remove_drafts(self.manifest_file)
             shards = self.read().shards if self.manifest_file.exists() else {}
-            names = set(os.listdir(self.path)) - {shard.parts[0] for shard in shards}
+            names -= {shard.parts[0] for shard in shards}
             for name in filter(self._is_subfolder, names):
                 if not locks.is_pinned(self.path / _shard(name, 0)):
                     shutil.rmtree(self.path / name, ignore_errors=True)
@@ -165,6 +189,9 @@ class ShardFolder:
                 if not any(map(locks.is_pinned, old)):
                     for file in old:
                         file.unlink()
+
+    def _draft(self, subfolder: str) -> Path:
+        return self.path / f"{self.format.manifest}.{subfolder}.partial"
 
     def _parse(self, fields: dict[str, Any]) -> Manifest | None:
         match fields:

@@ -5,14 +5,13 @@ The files are hard links, so keeping a checkpoint writes nothing but a manifest.
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
 from pathlib import Path
 
 from hvd import _runtime
-from hvd._storage import ShardFolder, Unfit, flush, replace_file
+from hvd._storage import ShardFolder, Unfit, flush
 from hvd.train._checkpoint.errors import step
 from hvd.train._checkpoint.folder import FORMAT
 
@@ -40,8 +39,7 @@ def _link(source: ShardFolder, target: ShardFolder) -> None:
                 flush(target.path / shard)
         for folder in target.path / subfolder, target.path, source.path:
             flush(folder)
-        text = json.dumps(manifest.fields | {"kept": True}, indent=1) + "\n"
-        replace_file(target.manifest_file, text.encode())
+        target.publish(subfolder, manifest.fields | {"kept": True})
 
 
 def _prune(path: Path, steps: int, count: int) -> None:

@@ -39,6 +39,20 @@ def test_twins_that_are_swapped_raise_before_any_weight_changes(on_ranks, op):
     assert on_ranks(2, run) == [[1, 2]] * 2
 
 
+@pytest.mark.parametrize(("last", "decay"), [(1, 0), (0, 0.1)])
+def test_one_weight_or_one_setting_tells_twins_apart(on_ranks, last, decay):
+    def run():
+        params = [nn.Parameter(torch.tensor([0.0] * 9999 + [value])) for value in (0, last)]
+        plain = [torch.optim.SGD(params[:1], 1), torch.optim.SGD(params[1:], 1, weight_decay=decay)]
+        optimizers = [hvd.DistributedOptimizer(each) for each in in_own_order(plain)]
+        sum(params).sum().backward()
+        for optimizer in optimizers:
+            with pytest.raises(ValueError, match="different orders"):
+                optimizer.step()
+
+    on_ranks(2, run)
+
+
 def test_one_name_in_common_is_enough_to_raise(on_ranks):
     def run():
         models = [model(0, "actor", "head"), model(0, "critic", "head")]

@@ -1,7 +1,8 @@
 """Checks that the optimizers which the ranks step together belong to the same model.
 
 Where two optimizers use the same names, the order in which they were built tells them apart. If
-that differs between ranks, one model's gradients are reduced with another's.
+that differs between ranks, one model's gradients are reduced with another's. Swapping two models
+that are equal in weights and settings is the same as swapping their data, so no check can see it.
 """
 
 import contextlib
@@ -9,16 +10,17 @@ import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._arrays import adapter_of
 from hvd._process_set import ProcessSet
-from hvd.torch._checksum import digest
+from hvd.torch._checksum import checksums, digest
 from hvd.torch._optimizer.options import OPERATION, bad_argument
 from hvd.torch._sharding import parameters_of, placement_of
 
-_SAMPLE = 16  # elements of each parameter: more costs time, and fewer tells fewer models apart
+_SETTING = int, float, tuple, Tensor  # the text of other objects may hold an address
 
 _pairings: "weakref.WeakSet[Pairing]" = weakref.WeakSet()
 
@@ -41,7 +43,8 @@ class Pairing:
     def check(self, names: Collection[str], process_set: ProcessSet) -> None:
         """Raise on all members if their request `names` stand for different models.
 
-        Cost: one small allgather the first time, and a second if the ranks' weights differ.
+        Cost, the first time only: a pass over the weights and a small allgather. If the ranks'
+        weights differ, a pass over those of all optimizers and a second allgather.
         """
         world = _runtime.current_world()
         if not names or world is None or self._checked_in == world.token:
@@ -67,17 +70,19 @@ class Pairing:
         self._checked_in = world.token
 
     def _fingerprint(self) -> int:
-        """A digest of the optimizer's kind, its rates and a sample of its whole parameters."""
+        """A digest of the optimizer's kind, its settings and its whole parameters."""
         optimizer = self._optimizer()
         if optimizer is None:
             return 0
-        parts = [type(optimizer).__name__, *(repr(g.get("lr")) for g in optimizer.param_groups)]
+        parts = [type(optimizer).__name__]
+        for group in optimizer.param_groups:
+            parts += [f"{k}={v}" for k, v in group.items() if isinstance(v, _SETTING)]
         for param in parameters_of(optimizer):
             # Another optimizer's parameters may have been offloaded.
             with contextlib.suppress(TypeError, ValueError, RuntimeError):
                 if placement_of(param) is None:
                     values = adapter_of(OPERATION, param).buffer(OPERATION, param, written=False)
-                    parts.append(repr(values.view(-1)[:_SAMPLE].tolist()))
+                    parts.append(repr(checksums([values])))
         return digest(sorted(parts))
 
 

@@ -1,6 +1,7 @@
 """Saved models: resuming from them, loading them without hvd, and those that Horovod wrote."""
 
 import json
+import operator
 import zipfile
 
 import numpy as np
@@ -46,6 +47,48 @@ def test_resuming_equals_an_uninterrupted_run(on, setup, suffix, tmp_path):
             oracle.assert_replicated(model.get_weights(), uninterrupted.get_weights(), 1e-6)
 
     on(setup, 2, run)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "legacy.Adam"])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_resuming_from_a_saved_model_equals_one_process(on, kind, is_scaled, tmp_path):
+    def run():
+        def plain():
+            optimizer = operator.attrgetter(kind)(keras.optimizers)(0.05)
+            scaler = keras.mixed_precision.LossScaleOptimizer
+            return scaler(optimizer, initial_scale=4) if is_scaled else optimizer
+
+        def dense(optimizer):
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((2,)), *map(keras.layers.Dense, (3, 1))])
+            model.compile(optimizer, "mse")
+            return model
+
+        expected, model = dense(plain()), dense(hvd.DistributedOptimizer(plain()))
+        oracle.fit(expected, oracle.joined, range(6))
+        oracle.fit(model, oracle.own, range(3))
+        model.save(path := tmp_path / str(hvd.rank()))
+        model = hvd.load_model(path)
+        oracle.fit(model, oracle.own, range(3, 6))
+        oracle.assert_replicated(model.get_weights(), expected.get_weights())
+        if is_scaled:
+            assert model.optimizer.dynamic_counter.numpy() == 6
+
+    on("keras2", 2, run)
+
+
+def test_a_saved_models_optimizer_that_does_not_suit_its_weights(on, tmp_path):
+    def run():
+        model = compiled(keras.optimizers.Adam())
+        model.save(tmp_path / "new")
+        assert len(hvd.load_model(tmp_path / "new").optimizer.variables) == 1
+        oracle.fit(model, oracle.own, [0])
+        model.layers[0].trainable = False
+        model.save(tmp_path / "frozen")
+        with pytest.raises(ValueError, match="do not suit the model's trainable weights"):
+            hvd.load_model(tmp_path / "frozen")
+
+    on("keras2", 1, run)
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5"])

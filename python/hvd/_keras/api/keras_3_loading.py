@@ -38,6 +38,15 @@ def load(keras: Any, filepath: Any, known: Mapping[str, Any]) -> Any:
     return model
 
 
+def misfit(optimizer: Any, count: int) -> ValueError:
+    problem = (
+        f"the {count} saved variables of {type(optimizer).__name__} do not suit the model's "
+        "trainable weights. To start the optimizer afresh, load with "
+        "keras.models.load_model(path, compile=False), and compile."
+    )
+    return ValueError(explain("load_model", problem))
+
+
 class _Reader:
     """Stands for an optimizer's class."""
 
@@ -97,12 +106,7 @@ class _Load:
         shapes = [value.shape for value in values]
         variables = next((v for v in layouts if [tuple(w.shape) for w in v] == shapes), None)
         if variables is None:
-            problem = (
-                f"the {len(values)} saved variables of {type(optimizer).__name__} do not suit the "
-                "model's trainable weights. To start the optimizer afresh, load with "
-                "keras.models.load_model(path, compile=False), and compile."
-            )
-            raise ValueError(explain("load_model", problem))
+            raise misfit(optimizer, len(values))
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
         product = getattr(optimizer, "_u_product", None)

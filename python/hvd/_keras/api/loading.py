@@ -1,5 +1,6 @@
 """Loading a saved model to train it further."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,10 @@ from hvd._keras import (
     wrapper_in,
 )
 from hvd._keras.api import keras_3_loading
+from hvd._keras.state import build, positions_in
+from hvd._keras.versions import innermost
+
+_SLOTS = "optimizer/_variables/"  # in a SavedModel
 
 # On import, because a program may load with Keras, and only then wrap.
 patches.install(default_keras())
@@ -34,10 +39,11 @@ def load_model(
     - `custom_optimizers` lists your own optimizer classes. `custom_objects` is as in Keras.
     - `compression` replaces the saved one. A compressor of your own is not saved, so pass it again.
     - `legacy_opts` is for a `.keras` file that Horovod saved with one of `keras.optimizers.legacy`.
-      Such a file holds no optimizer state, and Keras 2 restores none from a SavedModel folder.
+      Keras writes no state of those to a `.keras` file, so they start afresh.
 
-    Under Keras 3 it also restores the optimizers that Keras 2 saved, a legacy one's `decay`
-    included, and raises `ValueError` if their state does not fit the model's trainable weights.
+    Unlike Keras, it restores the optimizer's state from a Keras 2 SavedModel folder. Under Keras 3
+    it restores the optimizers that Keras 2 saved, a legacy one's `decay` included. In both cases
+    it raises `ValueError` if the state does not fit the model's trainable weights.
     """
     keras = default_keras()
     custom = by_name([*backend_of(keras).LAYERS, *(custom_optimizers or ())])
@@ -50,6 +56,7 @@ def load_model(
     else:  # which tells from an .h5 file's own fields whether the optimizer is a legacy one
         known = built_in | custom if str(filepath).endswith(".keras") else custom
         model = keras.models.load_model(filepath, custom_objects=known)
+        _restore_from_saved_model(model, filepath)
     for part in model._flatten_layers():  # the model first, then any compiled ones inside it
         for optimizer in optimizers_of(part):
             if wrapper_in(optimizer) is None:
@@ -57,6 +64,28 @@ def load_model(
     if keras.backend.backend() == "tensorflow" and getattr(model, "jit_compile", False):
         model.jit_compile = False  # the file holds what "auto" chose for a lone process
     return model
+
+
+def _restore_from_saved_model(model: Any, folder: Any) -> None:
+    """Keras 2 writes the optimizer's variables there, but loads only its configuration."""
+    import tensorflow as tf
+
+    prefix = os.path.join(str(folder), "variables", "variables")
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None or not tf.io.gfile.exists(f"{prefix}.index"):
+        return
+    reader = tf.train.load_checkpoint(prefix)
+    shapes = reader.get_variable_to_shape_map()
+    counters = [key for key in shapes if key.startswith(("optimizer/iter/", "optimizer/_iter"))]
+    if not any(map(reader.get_tensor, counters)):  # unbuilt, it can still take any weights
+        return
+    inner = innermost(optimizer)
+    build(inner, model.trainable_variables)
+    if positions_in(inner):  # its slots go by position, and a legacy one's by weight
+        saved = {key.split("/")[2]: shapes[key] for key in shapes if key.startswith(_SLOTS)}
+        if saved != {str(i): v.shape.as_list() for i, v in enumerate(inner._variables) if i}:
+            raise keras_3_loading.misfit(inner, len(saved))
+    model.load_weights(prefix).expect_partial()
 
 
 def _wrap_as_saved(optimizer: Any, model: Any, compression: Any) -> None:

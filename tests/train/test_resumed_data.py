@@ -244,8 +244,7 @@ def test_only_the_latest_states_are_kept(on_ranks, tmp_path, size, is_exact):
 
 def test_another_order_is_reported(on_ranks, tmp_path):
     def loader(seed):
-        own = np.random.default_rng(seed * hvd.rank())
-        return DataLoader(Buffered(own.integers), 3)
+        return DataLoader(Buffered(lambda count: seed * hvd.rank()), 3)
 
     def run():
         train(tmp_path, max_steps=3, loader=loader)

@@ -84,7 +84,11 @@ def pack(states: dict[str, Any]) -> tuple[str, torch.Tensor]:
     return layout, torch.from_numpy(np.frombuffer(data, np.uint8))
 
 
-def unpack(layout: str, data: torch.Tensor) -> Any:
+def unpack(packed: tuple[str, torch.Tensor] | None) -> Any:
+    if packed is None:
+        return {}
+    layout, data = packed
+
     def fetch(node: dict[str, Any]) -> Any:
         if "span" not in node:
             return node

@@ -108,14 +108,17 @@ def fit(
             keep_last,
         )
         triggers = Triggers(save_every_steps, save_every_minutes)
+        is_saved = checkpoint is not None
         run = Run(
             model,
             optimizer,
             loss_fn,
-            data.Data("batches", batches, triggers.termination),
+            data.Data("batches", batches, triggers.termination, is_saved),
             None
             if validation_batches is None
-            else data.Data("validation_batches", validation_batches, triggers.termination),
+            else data.Data(
+                "validation_batches", validation_batches, triggers.termination, is_saved
+            ),
             Schedule(schedule, schedule_every, optimizer),
             plan,
             triggers,

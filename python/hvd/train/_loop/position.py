@@ -30,17 +30,20 @@ Position = dict[str, Any]
 
 
 def open_epoch(source: data.Data, epoch: int) -> tuple[Iterable[Any], Opening]:
-    random = randomness.capture(source.generators())
+    random, before = randomness.capture(source.generators()), source.state.generators()
     batches = source.of_epoch(epoch)
     return batches, {
         "random": random,
-        **source.state(),  # a function may give a loader that lasts from epoch to epoch
+        "before": before,  # a function or set_epoch may draw from these
+        **source.state.capture(),  # a function may give a loader that lasts from epoch to epoch
         "length": data.length(batches),
     }
 
 
 def reopen_epoch(source: data.Data, epoch: int, opening: Opening) -> Iterable[Any]:
     randomness.restore(opening["random"], source.generators())
+    if "before" in opening:  # which older checkpoints lack
+        source.state.set_generators(opening["before"])
     batches = source.of_epoch(epoch)
-    source.set_state(batches, opening)
+    source.state.restore(batches, opening)
     return batches

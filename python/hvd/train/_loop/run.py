@@ -207,7 +207,7 @@ class Run:
         micro_batches = evaluate(
             "fit", self.model, batches, self.loss_fn, self.devices, triggers=self.triggers
         )
-        self.validation.find_generators(batches)
+        self.validation.state.find(batches)
         return report("validation", micro_batches, epoch, start, None, self.logger)
 
     def _state(self, unfinished: Unfinished | None = None) -> dict[str, Any]:

@@ -79,15 +79,15 @@ def _train(run: Run, epoch: int, factor: float, progress: Progress) -> Unfinishe
             switches.restore(saved.get("switches", {}))
             trained.micro_batches.skip_to(saved["pass"])
             randomness.restore(random, run.generators())
-            run.training.find_generators(batches)
+            run.training.state.find(batches)
             for source, states in zip(run.sources(), saved.get("generators", []), strict=False):
-                source.set_generators(states)  # the loss function may have drawn from them too
+                source.state.set_generators(states)  # loss_fn may have drawn from them too
             _compare_next(run, reading, saved, epoch)
         for _ in trained.steps:
             if not _goes_on(run, trained, batches, reading, switches, done, opening):
                 done = done._replace(is_trained=False)
                 break
-    run.training.find_generators(batches)
+    run.training.state.find(batches)
     if run.plan.epochs is None and not trained.micro_batches.examples:
         problem = (
             f"epoch {epoch} has no examples, so max_steps={run.plan.max_steps} might never "
@@ -146,13 +146,13 @@ def _goes_on(
     is_last = run.is_at_limit()
     if not is_last and not run.triggers.is_due(run.steps):
         return True
-    run.training.find_generators(batches)
+    run.training.state.find(batches)
     position: Position = {
         "opening": opening,
         "pass": trained.micro_batches.state(),
         "draws": reading.draws(),
         "switches": switches.changes(),
-        "generators": [source.generator_states() for source in run.sources()],
+        "generators": [source.state.generators() for source in run.sources()],
     }
     # The next batch is read now, in the state that it would be read in after the save.
     before = randomness.capture(run.generators())

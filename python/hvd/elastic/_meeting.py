@@ -1,6 +1,7 @@
 """Where survivors and newcomers meet after a change of ranks, and find out if they can go on."""
 
 import sys
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from hvd import _collectives, _runtime
@@ -20,6 +21,8 @@ class Position(NamedTuple):
 
 
 has_had_newcomers = False  # or else all ranks have been running since the same moment
+# Front ends add what names a thing that was made for the old ranks and is still there, if any.
+leftovers: list[Callable[[], str | None]] = []
 
 
 def meet(position: Position | None, objection: str | None) -> None:
@@ -36,6 +39,14 @@ def meet(position: Position | None, objection: str | None) -> None:
     has_had_newcomers = any(news)
     for start_afresh in recovery.fresh_starts:
         start_afresh()
+
+
+def check_leftovers() -> None:
+    """After the reset callbacks, which may have replaced them. Cost: one small allgather."""
+    own = next(filter(None, (find() for find in leftovers)), None)
+    for rank, reason in enumerate(_collectives.allgather_object(own, _NAME)):
+        if reason:
+            restart_all(f"on rank {rank}, {reason}")
 
 
 def check_replicas(shared: dict[str, object]) -> None:

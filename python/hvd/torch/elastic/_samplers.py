@@ -1,37 +1,106 @@
-"""torch's DistributedSampler follows a survivor to its new rank, or some data would go unread."""
+"""No sampler may go on with a survivor's old share, or some data would go unread.
 
-from collections.abc import Callable
+torch's own DistributedSampler moves to the new rank. Any other may have derived anything from the
+old one, so unless the program has replaced it by the end of its reset callbacks, the job restarts.
+"""
+
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from hvd import _runtime
 from hvd._runtime import recovery
+from hvd.elastic import _meeting
 from hvd.torch import _patches
 
-# Those that were given the job's size and this process's rank.
-_followers: "WeakSet[DistributedSampler[Any]]" = WeakSet()
+_Place = tuple[int, int] | None  # the job's size and this process's rank; None before `init`
+
+# By id, since a sampler need not be hashable, and by the place for which it was made.
+_samplers: "WeakValueDictionary[tuple[int, _Place], Any]" = WeakValueDictionary()
 
 
-def _note(construct: Callable[..., None], sampler: Any, *args: Any, **kwargs: Any) -> None:
-    construct(sampler, *args, **kwargs)
-    is_plain = type(sampler) is DistributedSampler  # a subclass may derive more from them
-    if is_plain and _runtime.is_initialized() and (sampler.num_replicas, sampler.rank) == _place():
-        _followers.add(sampler)
+def _place() -> _Place:
+    return (_runtime.size(), _runtime.rank()) if _runtime.is_initialized() else None
 
 
-def _place() -> tuple[int, int]:
-    return _runtime.size(), _runtime.rank()
+def _share(sampler: Any) -> tuple[Any, Any]:
+    return getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
+
+
+def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in `__new__`, since many a subclass does not call its base's `__init__`."""
+    create: Any = super(Sampler, kind).__new__  # type: ignore[misc]
+    sampler = create(kind) if create is object.__new__ else create(kind, *args, **kwargs)
+    _samplers[id(sampler), _place()] = sampler
+    return sampler
 
 
 def _move() -> None:
-    for old in list(_followers):
-        new: Any = DistributedSampler(old.dataset, *_place(), old.shuffle, old.seed, old.drop_last)
-        vars(old).update(vars(new), epoch=old.epoch)
+    for (key, place), old in list(_samplers.items()):
+        if type(old) is DistributedSampler and _share(old) == place:
+            size, rank = _runtime.size(), _runtime.rank()
+            new: Any = type(old)(old.dataset, size, rank, old.shuffle, old.seed, old.drop_last)
+            vars(old).update(vars(new), epoch=old.epoch)
+            _samplers[key, (size, rank)] = _samplers.pop((key, place))
+
+
+def _iterate(iterate: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[int]:
+    """An iterator that outlasts a move starts on the new share, as a newcomer's does."""
+
+    def following(indices: Iterator[int], share: object) -> Iterator[int]:
+        while True:
+            if _share(sampler) != share:
+                indices, share = iterate(sampler), _share(sampler)
+            if (index := next(indices, None)) is None:
+                return
+            yield index
+
+    indices = iterate(sampler)
+    return following(indices, _share(sampler)) if type(sampler) is DistributedSampler else indices
+
+
+def _depends_on_place(sampler: Any, within: tuple[int, ...] = ()) -> bool:
+    """Whether it knows its rank, or wraps a sampler that does and may have kept its indices."""
+    if type(sampler) is BatchSampler and not within:  # which keeps nothing
+        return False
+    return isinstance(sampler, DistributedSampler) or any(
+        "rank" in name.split("_")
+        or name in ("num_replicas", "process_index")
+        or (
+            isinstance(value, Sampler)
+            and id(value) not in within
+            and _depends_on_place(value, (*within, id(sampler)))
+        )
+        for name, value in vars(sampler).items()
+    )
+
+
+def _stale_kinds() -> list[str]:
+    now = _place()
+    return [
+        type(sampler).__qualname__
+        for (_, place), sampler in list(_samplers.items())
+        if now not in (place, _share(sampler)) and _depends_on_place(sampler)
+    ]
+
+
+def _leftover() -> str | None:
+    if _stale_kinds():
+        gc.collect()  # one that the interrupted call built may be garbage
+    for kind in _stale_kinds():
+        return (
+            f"a {kind} was built for the old ranks. To recover in place, keep it in a local "
+            "variable of the training function, or replace it in a reset callback"
+        )
+    return None
 
 
 def install() -> None:
     if recovery.may_resize():
-        _patches.wrap(DistributedSampler, "__init__", _note)
+        Sampler.__new__ = staticmethod(_new)  # type: ignore[assignment,method-assign]
+        _patches.wrap(DistributedSampler, "__iter__", _iterate)
         recovery.fresh_starts.append(_move)
+        _meeting.leftovers.append(_leftover)

@@ -45,6 +45,44 @@ def test_a_job_that_gives_up_hands_over_its_commit(horovodrun, tmp_path, choice)
     assert (result.returncode, result.stdout.count("at 7 1")) == (0, 2)
 
 
+def resumed_step(horovodrun, errors):
+    folder = re.search("told to stop.* HVD_COMMIT_DIR=(.*)", errors)[1]
+    result = horovodrun("--min-np", 1, script=FAIL.format(""), env={"HVD_COMMIT_DIR": folder})
+    return int(re.search(r"at (\d+)", result.stdout)[1])
+
+
+@either
+def test_ctrl_c_hands_over_the_last_commit(horovodrun, choice):
+    script = FAIL.format("import time; print('committed'); time.sleep(600)")
+    process = horovodrun.start(choice, "--min-np", 1, script=script)
+    read_until(process, "committed")
+    process.send_signal(signal.SIGINT)
+    result = horovodrun.finish(process)
+    assert result.returncode == -signal.SIGINT
+    assert resumed_step(horovodrun, result.stderr) == 7
+
+
+@pytest.mark.own_job
+def test_ctrl_c_hands_over_the_last_commit_while_run_waits_for_hosts(monkeypatch, capsys):
+    def interrupt(message):
+        if "Waiting up to" in message:
+            signal.raise_signal(signal.SIGINT)
+
+    def work():
+        import hvd
+
+        hvd.init()
+        hvd.elastic.run(lambda state: state.commit())(hvd.elastic.ObjectState())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr("hvd.launch._elastic.policy.say", interrupt)
+    options = {"host_discovery_script": "echo localhost", "cooldown_range": (600, 600)}
+    with pytest.raises(KeyboardInterrupt):
+        horovod.run(work, use_mpi=True, **options)
+    folder = re.search("told to stop.* HVD_COMMIT_DIR=(.*)", capsys.readouterr().err)[1]
+    assert encoding.label_of(Folder(Path(folder)).read(0)).version.number == 1
+
+
 def test_commits_outlast_the_kill_that_follows_a_signal_which_the_ranks_catch(horovodrun):
     script = """
         import os, signal, time

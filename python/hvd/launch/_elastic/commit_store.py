@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pickle
-import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -36,7 +35,7 @@ class CommitStore:
         self._spare_hosts: dict[str, None] = {}
         self._heir: Folder | None = None  # that has been handed the commits
         self._turn = threading.Lock()  # ranks may commit meanwhile
-        self._ending_signal: int | None = None
+        self._is_ending = False
 
     @property
     def progress(self) -> int:
@@ -56,19 +55,18 @@ class CommitStore:
         if message is Message.RECALL:
             return pickle.dumps(self.holdings()) if body == HOLDINGS else self.recall(state)
         self.keep(state, body)
-        if self._ending_signal is not None:
-            self.hand_over_at(self._ending_signal)
+        if self._is_ending:
+            self.hand_over_at_signal()
         return b""
 
-    def on_ending(self, number: int) -> None:
+    def on_ending(self, _: int) -> None:
         """Ranks may catch the signal and go on, until a scheduler kills them and us."""
         if self._folder is None:
-            self._ending_signal = number
-            self.hand_over_at(number)
+            self._is_ending = True
+            self.hand_over_at_signal()
 
-    def hand_over_at(self, number: int) -> None:
-        # Ctrl-C says that the work is unwanted. Other signals come from a scheduler or a shutdown.
-        if number != signal.SIGINT and (advice := self.hand_over()):
+    def hand_over_at_signal(self) -> None:
+        if advice := self.hand_over():
             say(f"the job was told to stop.{advice}")
 
     def holdings(self) -> Holdings:

@@ -19,6 +19,7 @@ from hvd.launch._hosts import Host
 from hvd.launch._job import Outcome, Source, signals
 from hvd.launch._messages import say
 from hvd.launch._mpi import Installation
+from hvd.launch._rank import ENDING_SIGNALS
 from hvd.launch._spec import JobSpec
 
 _POLL_SECONDS = 0.1
@@ -48,9 +49,14 @@ def run(
         policy = Policy(elasticity, pool, store)
         numbers, outcome = itertools.count(), None
         hosts: Sequence[Host] = ()
+        # A caller of `horovod.run` would die of these while we wait for hosts, with the commits.
+        borrowed = (
+            [] if owns_process else [n for n in signals.for_job(False) if n in ENDING_SIGNALS]
+        )
         try:
             while outcome is None:
-                now = _next_job(job, policy, hosts)
+                with signals.handled(signals.Interrupter(), borrowed):
+                    now = _next_job(job, policy, hosts)
                 if source is not None and now.is_restart:
                     source.rewind()
                 start: InPlace | Restarting
@@ -65,7 +71,7 @@ def run(
         except signals.Interrupted as interruption:
             outcome = Outcome(128 + interruption.number, signal=interruption.number)
         if outcome.signal is not None:
-            store.hand_over_at(outcome.signal)
+            store.hand_over_at_signal()
         return outcome
 
 

@@ -231,39 +231,6 @@ def test_a_custom_loop_on_torch(on):
     on("keras3-torch", 3, run)
 
 
-def test_a_sum_on_torch_refuses_gradients_that_are_reduced_already(on):
-    def run():
-        def summing():
-            return hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1 / 3), op=thin.Sum)
-
-        def step(number, reduce, which=()):
-            words, targets = oracle.own(number)
-            model.zero_grad()
-            keras.ops.mean(keras.ops.square(keras.ops.subtract(model(words), targets))).backward()
-            grads = [weight.value.grad for weight in model.trainable_weights]
-            for i in which:
-                grads[i] = reduce(grads[i], op=thin.Sum) * 1
-            optimizer.apply(grads, model.trainable_weights)
-
-        model, optimizer = oracle.build_model(), summing()
-        for number, reduce in enumerate([hvd_keras.allreduce, thin.allreduce, thin.allreduce_]):
-            for which in (range(5), [1]):
-                with pytest.raises(ValueError, match=r"rank \d.*would multiply it by 3"):
-                    step(number, reduce, which)
-            step(number, None)
-        oracle.assert_replicated(model.get_weights(), alone(keras.optimizers.SGD(0.1), range(3)))
-
-        # Raw gradients may be alike: some by chance, and in `fit` all of them.
-        weights, ones = [keras.Variable([0.0]) for _ in range(2)], keras.ops.ones(1)
-        summing().apply([ones, ones * thin.rank()], weights)
-        oracle.assert_replicated(weights, np.full((2, 1), -0.1))
-        model = compiled(summing())
-        oracle.fit(model, oracle.joined, range(3))
-        oracle.assert_replicated(model.get_weights(), alone(keras.optimizers.SGD(0.1), range(3)))
-
-    on("keras3-torch", 3, run)
-
-
 def test_a_legacy_optimizer_and_what_clients_use_of_keras_2(on):
     def run():
         front_end = importlib.import_module("horovod.tensorflow.keras")

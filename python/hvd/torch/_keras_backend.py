@@ -1,14 +1,11 @@
 """Keras 3 on PyTorch. TensorFlow's has the same interface."""
 
-import traceback
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from hvd import _collectives
-from hvd._common import ops
 from hvd._compression import Compression
 from hvd._gradients import LocalVariables, ReductionPlan
 from hvd._keras import loss_scaling
@@ -25,10 +22,6 @@ __all__ = [
 ]
 
 LAYERS = ()
-
-# A raw gradient with few distinct values can be alike on all ranks by chance, as a bias's is under
-# an absolute error. A higher bound lets more of those that were reduced go unnoticed.
-_FEW_VALUES = 16
 
 
 def collective(keras: Any, kind: str, value: Any, **arguments: Any) -> Any:
@@ -119,8 +112,6 @@ class Accumulator:
             elif gradients[i] is not None and plan.scale_local_gradients:
                 gradients[i] = gradients[i] / plan.process_set.size()
         grads, values = [gradients[i] for i in shared], [variables[i].value for i in shared]
-        if plan.op == ops.Sum and not _is_in_keras_own_step():  # a second average changes nothing
-            _refuse_reduced(plan, grads, [variables[i] for i in shared])
         kept = (g for g, is_local in zip(gradients, local, strict=True) if is_local)
         overflows = (not g.isfinite().all() for g in kept if g is not None)
         reduction = Reduction(plan.process_set, plan.op, *plan.scale_factors(), plan.compression)
@@ -130,38 +121,3 @@ class Accumulator:
             grads[first] = torch.full_like(values[first], torch.nan)  # for all loss scales to see
         for i, gradient in zip(shared, reduction.run(grads, values, forms, None), strict=True):
             gradients[i] = gradient
-
-
-def _is_in_keras_own_step() -> bool:
-    """Its gradients are raw, even if all ranks have the same batch."""
-    return any(
-        "train_step" in frame.f_code.co_name
-        and frame.f_globals.get("__name__", "").startswith("keras.")
-        for frame, _ in traceback.walk_stack(None)
-    )
-
-
-def _refuse_reduced(plan: ReductionPlan, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Raise on all ranks if the gradients look reduced. A torch tensor does not show its origin.
-
-    Cost: a pass over the gradients on the host, and an allgather of a checksum for each.
-    """
-    own = [g if g is None else zlib.crc32(_bytes_of(g)) for g in grads]
-    rows = _collectives.gather_objects(own, "gradients", plan.process_set, joinable=True)
-    if len(rows) == 1 or any(len(row) != len(own) for row in rows):  # which `agree` reports
-        return
-    are_all_alike = all(row == own for row in rows)
-    for grad, variable, *checksums in zip(grads, variables, *rows, strict=True):
-        is_alike = grad is not None and len(set(checksums)) == 1
-        has_values = is_alike and grad.any() and grad.isfinite().all()
-        if has_values and (are_all_alike or len(grad.unique()) > _FEW_VALUES):
-            raise plan.bad_argument(
-                f"the gradient of {variable.path!r} is the same on all {len(rows)} ranks, so it "
-                f"may be reduced already, and op=Sum would multiply it by {len(rows)}. Pass "
-                "unreduced gradients, or do not wrap the optimizer. If it is unreduced, use "
-                f"op=Average and multiply the loss by {len(rows)}."
-            )
-
-
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()

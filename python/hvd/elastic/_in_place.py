@@ -63,7 +63,7 @@ class InPlace:
             _meeting.meet(_meeting.Position(self._number, where, self._sets), self._objection())
             state._journal = None
             start(state, self._describe, self._journal, lacking_commit=_restart_from_the_top)
-            _meeting.check_leftovers()
+            _meeting.check_leftovers(State._leftovers)
         else:
             start(state, self._describe, self._journal)
             if self._is_passed_on:  # a recovery must not go back into the earlier call's work

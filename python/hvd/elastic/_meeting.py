@@ -1,7 +1,7 @@
 """Where survivors and newcomers meet after a change of ranks, and find out if they can go on."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
 
 from hvd import _collectives, _runtime
@@ -21,8 +21,6 @@ class Position(NamedTuple):
 
 
 has_had_newcomers = False  # or else all ranks have been running since the same moment
-# Front ends add what names a thing that was made for the old ranks and is still there, if any.
-leftovers: list[Callable[[], str | None]] = []
 
 
 def meet(position: Position | None, objection: str | None) -> None:
@@ -41,9 +39,9 @@ def meet(position: Position | None, objection: str | None) -> None:
         start_afresh()
 
 
-def check_leftovers() -> None:
+def check_leftovers(finders: Iterable[Callable[[], str | None]]) -> None:
     """After the reset callbacks, which may have replaced them. Cost: one small allgather."""
-    own = next(filter(None, (find() for find in leftovers)), None)
+    own = next(filter(None, (find() for find in finders)), None)
     for rank, reason in enumerate(_collectives.allgather_object(own, _NAME)):
         if reason:
             restart_all(f"on rank {rank}, {reason}")

@@ -34,6 +34,8 @@ class State(Storable):
 
     # For each front end that splits things, what finds those that a state does not hold.
     _finders: ClassVar[list[Callable[["State"], Parts]]] = []
+    # Each names a thing that was built for the old ranks and still exists, if there is one.
+    _leftovers: ClassVar[list[Callable[[], str | None]]] = []
     _running: ClassVar[list["State"]] = []  # those that are within `run`
 
     _origin = ""  # where it was built, by which the next job knows it

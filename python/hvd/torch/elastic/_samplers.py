@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from hvd import _runtime
 from hvd._runtime import recovery
-from hvd.elastic import _meeting
+from hvd.elastic import State
 from hvd.torch import _patches
 
 _Place = tuple[int, int] | None  # the job's size and this process's rank; None before `init`
@@ -103,4 +103,4 @@ def install() -> None:
         Sampler.__new__ = staticmethod(_new)  # type: ignore[assignment,method-assign]
         _patches.wrap(DistributedSampler, "__iter__", _iterate)
         recovery.fresh_starts.append(_move)
-        _meeting.leftovers.append(_leftover)
+        State._leftovers.append(_leftover)

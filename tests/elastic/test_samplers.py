@@ -101,3 +101,12 @@ def test_a_newcomer_restarts_with_the_survivors(horovodrun):
 )
 def test_a_sampler_that_follows_or_is_built_again_needs_no_restart(horovodrun, before, loader):
     assert shares(horovodrun, before, loader) == ([list(range(6))], 0)
+
+
+def test_a_sampler_in_the_state_keeps_its_ranks_share(horovodrun):
+    before = (
+        "state = hvd.elastic.TorchState(model, optimizer, "
+        "sampler=DistributedSampler(range(6), hvd.size(), hvd.rank(), False))"
+    )
+    found = shares(horovodrun, before, "DataLoader(range(6), sampler=state.sampler)", grows=True)
+    assert found == ([[0, 3], [1, 4], [2, 5]], 0)

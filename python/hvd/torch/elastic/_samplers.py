@@ -98,6 +98,15 @@ def _leftover() -> str | None:
     return None
 
 
+def keep_own(own: dict[str, Any], received: dict[str, Any]) -> dict[str, Any]:
+    """Put this rank's samplers among a state's `received` values, which have rank 0's share."""
+    for name, theirs in received.items():
+        if type(ours := own.get(name)) is type(theirs) is DistributedSampler:
+            ours.epoch, ours.seed = theirs.epoch, theirs.seed
+            received[name] = ours
+    return received
+
+
 def install() -> None:
     if recovery.may_resize():
         Sampler.__new__ = staticmethod(_new)  # type: ignore[assignment,method-assign]

@@ -151,7 +151,8 @@ class TorchState(ObjectState):
     A value that has a handler, or `state_dict` and `load_state_dict`, is restored in place. Any
     other is replaced, so read it through the state. It must pickle, and its references to values of
     the first kind, or to their parameters, stay references. Tensors that were on a GPU are loaded
-    onto the model's GPU, or else the current one.
+    onto the model's GPU, or else the current one. torch's `DistributedSampler` keeps its rank's
+    share, and takes only the epoch and the seed.
 
     The schedulers of its optimizers, and any `GradScaler`, are committed and restored too if they
     exist when `run` is called. That includes a scheduler's settings.
@@ -263,7 +264,7 @@ class TorchState(ObjectState):
             if is_root:
                 self._pickle(values, stream, cloudpickle)
         data = self._bcast_object(stream.getvalue())
-        return values if is_root else self._unpickle(io.BytesIO(data))
+        return values if is_root else _samplers.keep_own(values, self._unpickle(io.BytesIO(data)))
 
     def _export(self) -> dict[str, Any]:
         contents = super()._export()
@@ -286,7 +287,9 @@ class TorchState(ObjectState):
     def _import(self, contents: dict[str, Any]) -> None:
         snapshots = contents.get("handlers", {})
         self._check_same_names(snapshots, self._handlers)
+        own = self._saved_state
         super()._import(contents)
+        _samplers.keep_own(own, self._saved_state)
         self._followers.adopt(contents.get("followers"), self._handled())
         for name, value in _models_and_optimizers(self).items():
             snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])

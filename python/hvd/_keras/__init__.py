@@ -5,7 +5,7 @@ from hvd._keras.broadcast import broadcast_model
 from hvd._keras.elastic_state import KerasState
 from hvd._keras.optimizer import DistributedOptimizer, by_name, distribute, distribute_in_place
 from hvd._keras.progress import BatchIndex, Progress, Resumption
-from hvd._keras.state import ids_of, optimizers_of, without
+from hvd._keras.state import build, ids_of, optimizers_of, positions_in, without
 from hvd._keras.uneven import UnevenEpoch
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import (
@@ -35,6 +35,7 @@ __all__ = [
     "backend_of",
     "batches",
     "broadcast_model",
+    "build",
     "by_name",
     "default_keras",
     "distribute",
@@ -51,6 +52,7 @@ __all__ = [
     "overrides_train_step",
     "patches",
     "pending_passes_in",
+    "positions_in",
     "records",
     "values",
     "without",

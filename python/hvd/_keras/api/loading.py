@@ -8,18 +8,19 @@ from hvd._compression import Compression
 from hvd._gradients import ReductionPlan
 from hvd._keras import (
     backend_of,
+    build,
     by_name,
     default_keras,
     distribute_in_place,
+    innermost,
     is_keras_3,
     optimizers_of,
     patches,
+    positions_in,
     records,
     wrapper_in,
 )
 from hvd._keras.api import keras_3_loading
-from hvd._keras.state import build, positions_in
-from hvd._keras.versions import innermost
 
 _SLOTS = "optimizer/_variables/"  # in a SavedModel
 

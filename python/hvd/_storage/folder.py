@@ -2,7 +2,7 @@
 
 Each save fills a new subfolder. Replacing the manifest, which names it, is the one step that
 counts. Writers take turns, and a reader pins the save that it reads, so that no writer removes it.
-Nothing here communicates. docs/checkpoints.md describes the layout.
+Nothing here communicates. docs/formats.md describes the layout.
 
 Without locks writers can overlap. So a save makes its manifest's *draft* before its subfolder, and
 can commit only by renaming that. A sweep lists the subfolders, removes all drafts, and then reads

@@ -1,4 +1,4 @@
-"""The stored form of a commit: a header, a label, then the state. docs/elastic.md describes it."""
+"""The stored form of a commit: a header, a label, then the state. docs/formats.md describes it."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Tables in a folder of shards. docs/model-parallelism.md describes the format.
+"""Tables in a folder of shards. docs/formats.md describes the format.
 
 A load reads the files in blocks and keeps its own rows, whoever wrote them.
 """

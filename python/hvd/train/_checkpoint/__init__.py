@@ -1,4 +1,4 @@
-"""Checkpoints. docs/checkpoints.md describes the format."""
+"""Checkpoints. docs/formats.md describes the format."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -145,6 +145,7 @@ def test_a_programs_own_collective_makes_a_split_activation_whole(on_ranks):
     on_ranks(2, run)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older releases compile no subclass")
 def test_split_activations_and_shards_are_still_compiled(on_ranks):
     def run():
         from torch._dynamo import lookup_backend

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.autograd import backward as imported_backward
 from torch.nn import functional
 
 import horovod.torch as hvd
@@ -19,6 +20,7 @@ from tests.parallel.support import (
 )
 
 PLAN = {"up": ColumnSplit(False, heads=4), "down": RowSplit(True, heads=4)}
+compiles = pytest.mark.skipif(torch.__version__ < "2.3", reason="older ones fail on a subclass")
 
 
 def checkpoint(function, x, reentrant):
@@ -76,8 +78,9 @@ def test_whole_tensors_on_split_activations_get_their_whole_gradients(on_ranks, 
                 y.sin().sum().backward()
                 assert_same_gradients(model, plain)
         model[0].way = model[1].way = own_heads
-        with pytest.raises(RuntimeError, match="it has no second derivative"):
-            torch.autograd.grad(model(x).sum(), list(model.parameters()), create_graph=True)
+        for inputs in list(model.parameters()), [x]:  # the second as for a gradient penalty
+            with pytest.raises(RuntimeError, match="it has no second derivative"):
+                torch.autograd.grad(model(x).sum(), inputs, create_graph=True)
 
     on_ranks(size, run)
 
@@ -99,6 +102,77 @@ def test_a_whole_activation_may_feed_both_the_parts_and_the_whole(on_ranks):
         close(inputs[0].grad, inputs[1].grad)
 
     on_ranks(3, run)
+
+
+def test_members_with_unequal_heads_may_take_different_paths(on_ranks):
+    """As transformers' repeat_kv returns its input if there is one head."""
+
+    def way(block, heads, x, key):
+        key, count = block.before(x[:, None]), heads.shape[1]
+        return heads * (key if count == 1 else key.repeat(1, count, 1))
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(way).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        for each in model, plain:
+            each(randn(5, 3)).sin().sum().backward()
+        assert_same_gradients(model, plain)
+
+    on_ranks(3, run)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("wrap", [None, "reentrant", "checkpoint"])
+def test_an_input_that_reaches_no_column_layer_is_whole_if_all_have_it(on_ranks, wrap, training):
+    def backward(block, wrap):
+        def conditioned(x, condition):
+            gate = block.before(condition).sigmoid()
+            return down(block, heads_of(block, x) * gate[:, None]) + gate
+
+        condition = randn(5, 3, seed=1).requires_grad_()
+        WRAPS.get(wrap, lambda f: f)(conditioned)(randn(5, 3), condition).sin().sum().backward()
+        return condition.grad
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(None).double().train(training)
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        close(backward(model, wrap), backward(plain, None))
+        assert_same_gradients(model, plain)
+
+    on_ranks(2, run)
+
+
+def test_an_input_that_is_a_members_own_keeps_its_own_gradient(on_ranks):
+    def run():
+        torch.manual_seed(0)
+        plain = Block(None).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        own = slice(2 * hvd.rank(), 2 * hvd.rank() + 2)
+        alike, heads = randn(5, 2, 3).repeat(1, 2, 1), lambda block: heads_of(block, randn(5, 3))
+        for full, use in [
+            (randn(5, 4, 3), lambda block, leaf: heads(block) * block.norm(leaf)),
+            (alike, lambda block, leaf: block.norm(leaf)),  # there is no column layer
+        ]:
+            part = full[:, own].clone().requires_grad_()
+            for block, leaf in (plain, full.requires_grad_()), (model, part):
+                down(block, use(block, leaf)).sin().sum().backward()
+            close(part.grad, full.grad[:, own])
+            assert_same_gradients(model, plain)
+
+        mask = torch.ones(2, 1, requires_grad=True)
+        with pytest.raises(ValueError, match=r"shape \(2, 1\) .* whole or each rank's own"):
+            down(model, heads(model) * mask)
+        with pytest.raises(ValueError, match="rank 1"):  # and the job goes on
+            model.down(
+                (heads(model) * mask.detach().cumsum(0).requires_grad_()).flatten(1)[
+                    :, hvd.rank() :
+                ]
+            )
+        close(down(model, heads(model)), down(plain, heads(plain)))
+
+    on_ranks(2, run)
 
 
 def test_a_parameter_that_is_each_members_own_is_not_summed_in_silence(on_ranks):
@@ -132,7 +206,7 @@ def compiled(function):
     return torch.compile(function, backend="aot_eager")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+@compiles
 def test_parts_that_nearly_agree_are_summed_behind_a_compiled_graph(on_ranks):
     def run():
         torch.manual_seed(0)
@@ -147,7 +221,7 @@ def test_parts_that_nearly_agree_are_summed_behind_a_compiled_graph(on_ranks):
     on_ranks(2, run)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+@compiles
 @pytest.mark.parametrize("takes_split", [False, True])
 def test_a_compiled_graph_may_feed_a_column_layer_and_its_split_output(on_ranks, takes_split):
     """As in latent attention, where one projection gives a latent and a key for all heads."""
@@ -222,6 +296,23 @@ class Recompute(torch.autograd.Function):
         return None, None, *(each.grad for each in inputs)
 
 
+class Reordered(torch.autograd.Function):
+    """A checkpoint whose saved tensors are not in the order of its inputs, as fairscale's."""
+
+    @staticmethod
+    def forward(ctx, unsaved, function, *inputs):
+        ctx.run_function = function
+        ctx.save_for_backward(*reversed(inputs))
+        return function(*inputs)
+
+    @staticmethod
+    def backward(ctx, *grads):
+        inputs = [each.detach().requires_grad_() for each in reversed(ctx.saved_tensors)]
+        with torch.enable_grad():
+            imported_backward(ctx.run_function(*inputs), grads)
+        return None, None, *(each.grad for each in inputs)
+
+
 def fused(function):
     return functools.partial(Recompute.apply, "kernel", function)
 
@@ -230,10 +321,11 @@ WRAPS = {
     "function": fused,
     "compiled": compiled,
     "custom checkpoint": lambda f: functools.partial(Recompute.apply, "run_function", f),
+    "reordered": lambda f: functools.partial(Reordered.apply, torch.ones(0).requires_grad_(), f),
     "reentrant": lambda f: functools.partial(recomputed, f, use_reentrant=True),
     "checkpoint": lambda f: functools.partial(recomputed, f, use_reentrant=False),
 }
-CHECKPOINTS = "custom checkpoint", "reentrant", "checkpoint"
+CHECKPOINTS = "custom checkpoint", "reordered", "reentrant", "checkpoint"
 KNOWS_SHAPES = hasattr(torch.ones(1, requires_grad=True).sin().grad_fn, "_input_metadata")
 UNTRACEABLE = r"rank \d: .* shape \(5, 2, 3\) cannot be traced .* use_reentrant=False"
 
@@ -331,6 +423,11 @@ def parameters_of_a_key(block, x, wrap):
     return down(block, heads_of(block, x) * wrap(lambda x: block.norm(x))(x)[:, None])
 
 
+def row_layer_then_key(block, x, wrap):
+    whole = wrap(lambda heads: down(block, heads))(heads_of(block, x))
+    return whole + down(block, heads_of(block, x) * block.side(whole)[:, None, :3])
+
+
 # Each program, the wraps under which it is exact, and those under which it is refused.
 PROGRAMS = [
     (norm_of_each_head, WRAPS, ()),
@@ -348,6 +445,7 @@ PROGRAMS = [
     (gate_for_both, ("checkpoint", "compiled"), ("function", "reentrant")),
     (column_layer_and_key, (*CHECKPOINTS, "function"), ()),
     (parameters_of_a_key, WRAPS, ()),
+    (row_layer_then_key, ("checkpoint",), ("function", "reentrant")),
 ]
 
 
@@ -357,7 +455,8 @@ PROGRAMS = [
 )
 def test_gradients_behind_a_function_are_exact_or_refused(on_ranks, program, wrap, is_exact):
     if wrap == "compiled" and torch.__version__ < "2.3":
-        pytest.skip("older releases compile no subclass")
+        pytest.skip("older releases fail on a subclass")
+    is_exact |= wrap == "compiled" and torch.__version__ < "2.8"  # which run subclasses eagerly
 
     def backward(block, wrap):
         program(block, block.before(randn(5, 3)), wrap).sin().sum().backward()
@@ -376,6 +475,34 @@ def test_gradients_behind_a_function_are_exact_or_refused(on_ranks, program, wra
         else:
             with pytest.raises(RuntimeError, match=rf"rank {hvd.rank()}: .* shape .* outside"):
                 backward(model, WRAPS[wrap])
+
+    on_ranks(2, run)
+
+
+def test_a_checkpoint_may_pass_keywords_and_expect_one_tensor_back(on_ranks):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, function, heads):
+            ctx.run_function, ctx.heads = function, heads
+            return function(heads, scale=2)
+
+        @staticmethod
+        def backward(ctx, grad):
+            heads = ctx.heads.detach().requires_grad_()
+            with torch.enable_grad():
+                ctx.run_function(heads, scale=2).backward(grad)
+            return None, heads.grad
+
+    def way(block, heads, *_):
+        return Scaled.apply(lambda heads, scale: block.norm(heads) * scale, heads)
+
+    def run():
+        torch.manual_seed(0)
+        plain = Block(way).double()
+        model = parallelize(copy.deepcopy(plain), PLAN)
+        for each in model, plain:
+            each(randn(5, 3)).sin().sum().backward()
+        assert_same_gradients(model, plain)
 
     on_ranks(2, run)
 
@@ -423,7 +550,7 @@ def test_an_overflow_behind_a_function_is_left_for_the_loss_scaler(on_ranks):
     on_ranks(2, run)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+@compiles
 @pytest.mark.parametrize("family", ["norm of each head", "latent attention"])
 def test_compiled_models_with_whole_tensors_on_their_heads(on_ranks, tmp_path, family):
     pytest.importorskip("transformers")

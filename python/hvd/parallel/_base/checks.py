@@ -20,7 +20,7 @@ from hvd.torch._sharding import Group
 
 T = TypeVar("T")
 
-_CHANNEL = "hvd.parallel"  # one name for every pass, so that ranks out of step fail to match
+CHANNEL = "hvd.parallel"  # one name for every pass, so that ranks out of step fail to match
 
 
 @contextmanager
@@ -28,19 +28,21 @@ def checking(group: Group, kind: str, *, grouped: bool = False) -> Iterator[None
     """If the block raises, so does the `collective` of this kind that the others run next."""
     try:
         yield
+    except RankError as error:  # of a collective in the block, so the others have it already
+        raise _collectives.as_raised(CHANNEL, error) from None
     except Exception:
         if group.size == 1:
             raise
-        with _collectives.failing(kind, _CHANNEL, group.process_set, grouped=grouped):
+        with _collectives.failing(kind, CHANNEL, group.process_set, grouped=grouped):
             raise
 
 
 def collective(call: Callable[..., T], group: Group, *args: Any, **kwargs: Any) -> T:
     """Run one of hvd's blocking collectives among `group`."""
     try:
-        return call(*args, name=_CHANNEL, process_set=group.process_set, **kwargs)
+        return call(*args, name=CHANNEL, process_set=group.process_set, **kwargs)
     except RankError as error:
-        raise _collectives.as_raised(_CHANNEL, error) from None
+        raise _collectives.as_raised(CHANNEL, error) from None
 
 
 def whole_number(operation: str, what: str, value: Any, least: int = 1) -> int:

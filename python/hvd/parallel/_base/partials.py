@@ -22,9 +22,9 @@ from torch.autograd.function import BackwardCFunction
 
 from hvd import _collectives
 from hvd._common import explain, ops
-from hvd.parallel._base import agreement, primitives, recomputation, strays
+from hvd.parallel._base import agreement, leaves, primitives, recomputation, strays
 from hvd.parallel._base.checks import collective
-from hvd.parallel._base.randomness import SplitActivation
+from hvd.parallel._base.randomness import SplitActivation, as_plain
 from hvd.parallel._base.roles import (
     INSIDE,
     ROLE,
@@ -37,6 +37,8 @@ from hvd.parallel._base.roles import (
     Role,
     Walk,
     is_checkpoint,
+    is_compiled,
+    may_sum,
     own_role,
     role_of,
 )
@@ -74,13 +76,13 @@ def _mark_shared(copy: Tensor) -> None:
 
 
 def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
-    """An alias of `split`, through which whole tensors get their whole gradients."""
+    """A plain alias of `split`, through which whole tensors get their whole gradients."""
     if group.size == 1:
         return split
     recomputation.follow_unpacking()
     if not torch.is_grad_enabled():  # as in a reentrant checkpoint
         recomputation.follow_nested_backward()
-    return _walked(Walk(group, label), split)
+    return _walked(Walk(group, label, type(split) is SplitActivation), as_plain(split))
 
 
 def _walked(walk: Walk, split: Tensor, is_behind: bool = False, is_stray: bool = False) -> Tensor:
@@ -88,79 +90,91 @@ def _walked(walk: Walk, split: Tensor, is_behind: bool = False, is_stray: bool =
         return split
     alias = split.view_as(split)
     start: Any = alias.grad_fn
+    if is_stray:
+        start.metadata[STRAY] = {0}
+    around = recomputation.recomputing()
+    asks_leaves = walk.is_from_columns and recomputation.is_outermost(around)
     # With whether it lies behind a function of the user's, and the checkpoints that it lies in.
-    params, stack = [], [(start, is_behind, recomputation.recomputing())]
+    wholes, stack = [], [(start, is_behind, around)]
     while stack:
         node, is_behind, around = stack[-1]
-        is_function = isinstance(node, BackwardCFunction)
-        may_sum = is_function and type(node).__name__ != "CompiledFunctionBackward"
-        sources = node.next_functions
-        if around:
-            crossed = [recomputation.outside(walk, source, around) for source in sources]
-            sources = [source for source, _ in crossed]
+        ends = [recomputation.outside(walk, source, around) for source in node.next_functions]
+        sources = [source for source, _ in ends]
         roles = {edge: role_of(*source) for edge, source in enumerate(sources) if source[0]}
         if unseen := [edge for edge in roles if roles[edge] is None]:
-            for edge in unseen:
-                stack.append((sources[edge][0], is_behind or may_sum, around and crossed[edge][1]))
+            is_behind |= may_sum(node)
+            stack += [(sources[edge][0], is_behind, ends[edge][1]) for edge in unseen]
             continue
         stack.pop()
-        marks, kinds = node.metadata, list(roles.values())
-        if ROLE in marks:  # it was reached by two ways
+        if ROLE in node.metadata:  # it was reached by two ways
             continue
-        own = Role.PART if node is start else own_role(node, kinds, is_function, may_sum)
-        marks[ROLE] = own
-        if node is start and is_stray:
-            marks[STRAY] = {0}
-        if own is Role.OPAQUE:
-            marks[SENT] = {}
-            node.register_prehook(
-                partial(strays.note_received, walk, marks, is_function and not may_sum)
-            )
-        if may_sum:
-            node.register_prehook(partial(strays.note_entry, walk, marks))
-            node.register_hook(partial(strays.note_exit, walk, marks))
-            if not is_checkpoint(node):
-                marks[INSIDE] = partial(_walked, walk, is_behind=is_behind)
-                recomputation.follow_nested_backward()
-        if Role.OPAQUE in kinds:
-            opaque = {edge: sources[edge] for edge in roles if roles[edge] is Role.OPAQUE}
-            ends = {edge: (source.metadata, output) for edge, (source, output) in opaque.items()}
-            for theirs, output in ends.values():
-                theirs[SENT].setdefault(output, None)
-            node.register_hook(partial(strays.note_sent, marks, ends))
-        if may_sum and is_checkpoint(node):
-            given = [roles.get(edge) for edge in range(len(sources))]
-            node.run_function = partial(
-                _recomputed, node.run_function, walk, marks, given, is_behind
-            )
-        elif edges := {e: r for e, r in roles.items() if r is not own and r in WHOLE_VALUED}:
-            node.register_hook(partial(_converted, walk, marks, edges, is_behind or may_sum))
-            params += [getattr(sources[edge][0], "variable", None) for edge in edges]
-    for number, param in enumerate(params):
+        for edge in roles if asks_leaves else ():
+            leaf: Any = getattr(sources[edge][0], "variable", None)
+            is_unknown = type(leaf) is Tensor and roles[edge] is Role.PART and not ends[edge][1]
+            if is_unknown and leaves.is_whole(walk, leaf):
+                roles[edge] = Role.WHOLE
+        node.metadata[ROLE] = Role.PART if node is start else own_role(node, set(roles.values()))
+        wholes += _hook(walk, node, sources, roles, is_behind)
+    for number, param in enumerate(getattr(whole, "variable", None) for whole in wholes):
         if isinstance(param, nn.Parameter) and not placement_of(param):
             agreement.note_parameter(walk.group, walk.label, number, param)
     return alias
 
 
+def _hook(walk: Walk, node: Any, sources: list[Any], roles: _Edges, is_behind: bool) -> list[Any]:
+    """Prepare a node that has its role for backward. Returns the sources that it converts for."""
+    marks, is_users = node.metadata, may_sum(node)
+    if marks[ROLE] is Role.OPAQUE:
+        marks[SENT] = {}
+        node.register_prehook(partial(strays.note_received, walk, marks, is_compiled(node)))
+    if is_users:
+        node.register_prehook(partial(strays.note_entry, walk, marks))
+        node.register_hook(partial(strays.note_exit, walk, marks))
+    if opaque := {edge: sources[edge] for edge in roles if roles[edge] is Role.OPAQUE}:
+        ends = {edge: (source.metadata, output) for edge, (source, output) in opaque.items()}
+        for theirs, output in ends.values():
+            theirs[SENT].setdefault(output, None)
+        node.register_hook(partial(strays.note_sent, marks, ends))
+    if is_users and is_checkpoint(node):
+        node.run_function = partial(_recomputed, node.run_function, walk, marks, roles, is_behind)
+        return []
+    if is_users:
+        marks[INSIDE] = partial(_walked, walk, is_behind=is_behind)
+        recomputation.follow_nested_backward()
+    if edges := {e: r for e, r in roles.items() if r in WHOLE_VALUED and r is not marks[ROLE]}:
+        node.register_hook(partial(_converted, walk, marks, edges, is_behind or is_users))
+    return [sources[edge][0] for edge in edges]
+
+
 def _recomputed(
-    function: Any, walk: Walk, marks: Marks, roles: list[Any], is_behind: bool, *args: Any
-) -> tuple[Any, ...]:
+    function: Any,
+    walk: Walk,
+    marks: Marks,
+    roles: _Edges,
+    is_behind: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Go on with the walk inside a checkpoint, whose inputs have the `roles` that they had."""
-    inputs, remaining = list(args), iter(roles)
-    for index, arg in enumerate(args):
-        if isinstance(arg, Tensor) and (role := next(remaining, None)) in WHOLE_VALUED:
-            inputs[index] = arg.view_as(arg)
-            inputs[index].grad_fn.metadata[ROLE] = role
-    outputs = function(*inputs)
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    marks[SPLIT] = {edge for edge, arg in enumerate(tensors) if type(arg) is SplitActivation}
+    inputs, edges, running = list(args), {}, torch._C._current_autograd_node()
+    tensors = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
+    for position, index in enumerate(tensors):
+        if (arg := args[index]).requires_grad:
+            found = recomputation.edge_of(running, arg)
+            edges[edge := position if found is None else found] = arg
+            if roles.get(edge) in WHOLE_VALUED:
+                inputs[index] = arg.view_as(arg)
+                inputs[index].grad_fn.metadata[ROLE] = roles[edge]
+    outputs = function(*inputs, **kwargs)
+    marks[SPLIT] = {edge for edge, arg in edges.items() if type(arg) is SplitActivation}
     results = [outputs] if isinstance(outputs, Tensor) else list(outputs)
     for index, output in enumerate(results):
         if type(output) is SplitActivation:
             results[index] = _walked(walk, output, is_behind)
         elif index in marks[SENT]:
             results[index] = _walked(walk, output, True, index in marks.get(STRAY, ()))
-    return tuple(results)
+    return results[0] if isinstance(outputs, Tensor) else tuple(results)
 
 
 def _converted(
@@ -168,6 +182,12 @@ def _converted(
 ) -> tuple[Tensor | None, ...]:
     """The gradients that leave a node, each as its edge's other end expects it."""
     group, own, results = walk.group, marks[ROLE], list(grads)
+    if torch.is_grad_enabled():  # even if this pass leaves it out, the next may not
+        problem = (
+            "a whole tensor acts on this layer's split input, where it has no second derivative. "
+            "Drop create_graph, or gather that input."
+        )
+        raise RuntimeError(explain(walk.label, problem))
     is_in_doubt = own is not Role.MEAN and (is_behind or own is Role.OPAQUE or STRAY in marks)
     for edge, wanted in edges.items():
         if (grad := grads[edge]) is None:
@@ -176,13 +196,7 @@ def _converted(
             continue
         if wanted is Role.MEAN:
             results[edge] = grad * group.size
-            continue
-        total = collective(_collectives.allreduce, group, grad.detach(), op=ops.Sum)
-        if torch.is_grad_enabled():
-            problem = (
-                f"a whole tensor of shape {tuple(grad.shape)} acts on this layer's split input, "
-                "where it has no second derivative. Drop create_graph, or gather that input."
-            )
-            raise RuntimeError(explain(walk.label, problem))
-        results[edge] = total / group.size if own is Role.MEAN else total
+        else:  # divided first, since another member's node may have the other role
+            part = grad / group.size if own is Role.MEAN else grad
+            results[edge] = collective(_collectives.allreduce, group, part, op=ops.Sum)
     return tuple(results)

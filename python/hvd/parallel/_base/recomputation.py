@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
 from hvd._common import explain
 from hvd.parallel._base.randomness import SplitActivation
-from hvd.parallel._base.roles import INSIDE, ROLE, SHARED, STRAY, Walk, is_python_function
-from hvd.torch._patches import wrap
+from hvd.parallel._base.roles import INSIDE, ROLE, SHARED, STRAY, Walk
+from hvd.torch._patches import in_backward, replace_everywhere, wrap
 
 # The functions, innermost first, that are in a backward pass of their own.
 _enclosing: ContextVar[tuple[Any, ...]] = ContextVar("enclosing", default=())
@@ -25,23 +26,37 @@ _unpacking: ContextVar[object] = ContextVar("unpacking", default=None)
 def recomputing() -> list[Any]:
     """The functions, innermost first, whose backward calls the layers and that no walk has met."""
     running: Any = torch._C._current_autograd_node()
-    if not is_python_function(running) or running is _unpacking.get():
+    if not isinstance(running, BackwardCFunction) or running is _unpacking.get():
         return []
     nodes: list[Any] = [running, *_enclosing.get()]
     return list(takewhile(lambda node: ROLE not in node.metadata, nodes))
 
 
+def is_outermost(around: list[Any]) -> bool:
+    """Whether `around` has all that is recomputing, so that a leaf beyond it is the program's."""
+    return not in_backward() or len(around) > len(_enclosing.get())
+
+
+def edge_of(function: Any, detached: Tensor) -> int | None:
+    """The edge of the input that a checkpoint has `detached`, if its saved tensors show that."""
+    with suppress(RuntimeError):  # within a non-reentrant checkpoint, they unpack only once
+        saved = [each for each in function.saved_tensors if each is not None and each.requires_grad]
+        for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
+            for each in saved:
+                if each.dtype == detached.dtype and is_same(each, detached):
+                    origin = each.view_as(each).grad_fn.next_functions[0]
+                    if origin in function.next_functions:
+                        return int(function.next_functions.index(origin))
+    return None
+
+
 def outside(walk: Walk, source: Any, around: list[Any]) -> tuple[Any, list[Any]]:
     """An edge's end, or the origin of a checkpoint's detached input, and what lies round it."""
-    leaf = getattr(source[0], "variable", None)
-    if not around or leaf is None or isinstance(leaf, nn.Parameter) or SHARED in source[0].metadata:
+    leaf = getattr(source[0], "variable", None) if around else None
+    if leaf is None or isinstance(leaf, nn.Parameter) or SHARED in source[0].metadata:
         return source, around
-    with suppress(RuntimeError):  # within a non-reentrant checkpoint, they unpack only once
-        inputs = list(zip(around[0].saved_tensors, around[0].next_functions, strict=False))
-        for is_same in Tensor.is_set_to, Tensor.equal:  # offloading makes copies
-            for saved, origin in inputs:
-                if origin[0] and saved.dtype == leaf.dtype and is_same(saved, leaf):
-                    return outside(walk, origin, around[1:])
+    if (edge := edge_of(around[0], leaf)) is not None:
+        return outside(walk, around[0].next_functions[edge], around[1:])
     origins = {(node, output) for node, output in around[0].next_functions if node}
     if has_shapes := hasattr(source[0], "_input_metadata"):  # which older releases lack
         origins = {(n, i) for n, i in origins if tuple(n._input_metadata[i].shape) == leaf.shape}
@@ -75,21 +90,28 @@ def follow_unpacking() -> None:
 def follow_nested_backward() -> None:
     """A checkpoint without `run_function` shows what is in it only by calling `backward` again."""
 
+    def nested(original: Any, *args: Any, **kwargs: Any) -> Any:
+        running = torch._C._current_autograd_node()
+        if not isinstance(running, BackwardCFunction):
+            return original(*args, **kwargs)
+        token = _enclosing.set((running, *_enclosing.get()))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _enclosing.reset(token)
+
     def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         running: Any = torch._C._current_autograd_node()
-        if not is_python_function(running):
-            return original(tensors, *args, **kwargs)
-        if walked := running.metadata.get(INSIDE):
+        if running is not None and (walked := running.metadata.get(INSIDE)):
             is_stray = STRAY in running.metadata
             with torch.enable_grad():
                 tensors = [
                     walked(each, is_stray=is_stray and type(each) is not SplitActivation)
                     for each in ([tensors] if isinstance(tensors, Tensor) else tensors)
                 ]
-        token = _enclosing.set((running, *_enclosing.get()))
-        try:
-            return original(tensors, *args, **kwargs)
-        finally:
-            _enclosing.reset(token)
+        return nested(original, tensors, *args, **kwargs)
 
+    originals = torch.autograd.backward, torch.autograd.grad
     wrap(torch.autograd, "backward", backward)
+    wrap(torch.autograd, "grad", nested)
+    replace_everywhere({each: getattr(torch.autograd, each.__name__) for each in originals})

@@ -35,8 +35,9 @@ WHOLE_VALUED = Role.WHOLE, Role.MEAN
 class Walk:
     """The way back from one split activation."""
 
-    def __init__(self, group: Group, label: str) -> None:
+    def __init__(self, group: Group, label: str, is_from_columns: bool) -> None:
         self.group, self.label = group, label
+        self.is_from_columns = is_from_columns  # or the program has made the parts by itself
         self.has_exchanged = False  # whether a function on it may have summed by itself
 
 
@@ -50,20 +51,22 @@ def role_of(node: Any, output: int) -> Role | None:
     return Role.PART if leaf is not None or primitives.takes_parts(node) else marks.get(ROLE)
 
 
-def own_role(node: Any, sources: list[Role | None], is_function: bool, may_sum: bool) -> Role:
-    if may_sum and is_checkpoint(node):
+def own_role(node: Any, sources: set[Role | None]) -> Role:
+    if may_sum(node):
         return Role.OPAQUE
     if Role.PART not in sources:
-        return Role.OPAQUE if may_sum or Role.OPAQUE in sources else Role.MEAN
-    # Of several results, some may come of the whole inputs alone.
-    if is_function and set(sources) != {Role.PART}:
-        outputs = getattr(node, "_input_metadata", None)  # which older releases lack
-        return Role.OPAQUE if outputs is None or len(outputs) > 1 else Role.PART
-    return Role.PART
+        return Role.OPAQUE if Role.OPAQUE in sources else Role.MEAN
+    # Some of a compiled graph's results may come of its whole inputs alone.
+    return Role.OPAQUE if len(sources) > 1 and is_compiled(node) else Role.PART
 
 
-def is_python_function(node: object) -> bool:
-    return isinstance(node, BackwardCFunction)
+def is_compiled(node: object) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def may_sum(node: object) -> bool:
+    """Whether it is a function of the user's, which may hold parallel layers or collectives."""
+    return isinstance(node, BackwardCFunction) and not is_compiled(node)
 
 
 def is_checkpoint(node: Any) -> bool:

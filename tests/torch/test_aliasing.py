@@ -91,3 +91,17 @@ def test_an_optimizer_around_another_stays_in_touch_after_a_broadcast(on_ranks):
         return [each.param_groups[0]["lr"] for each in (outer.inner, outer.inner.inner, original)]
 
     assert on_ranks(2, run) == [[0.5] * 3] * 2
+
+
+def test_gradients_that_only_autograd_shares_are_not_taken_for_held(on_ranks):
+    """Those would be reduced after each pass, which Max refuses."""
+
+    def run():
+        halves = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(halves, 1), op=hvd.Max)
+        for factor in [[5, 1], [1, 3]][hvd.rank()]:
+            (torch.cat(halves) * factor).sum().backward()
+        optimizer.step()
+        return torch.cat(halves).tolist()
+
+    assert on_ranks(2, run) == [[-6] * 4] * 2

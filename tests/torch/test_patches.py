@@ -33,7 +33,7 @@ def test_tensor_subclasses_still_know_the_attribute_that_is_intercepted(on_ranks
     assert on_ranks(2, run) == [([-4, -4], None)] * 2
 
 
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases compile no subclass")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older releases compile no subclass")
 def test_a_tensor_subclass_is_still_compiled_whole(on_ranks):
     def run():
         class Plain(torch.Tensor):

@@ -162,7 +162,7 @@ def test_transforms_and_exports_are_refused(on_ranks):
             lambda call: make_fx(lambda t: call(t))(own()),
             lambda call: make_fx(lambda t: call(t), pre_dispatch=True)(own()),
         ]
-        if torch.__version__ >= "2.2":
+        if torch.__version__ >= "2.5":  # earlier, its tensors are refused as having no memory
             attempts.append(lambda call: torch.export.export(Model(call), (own(),), strict=False))
         for call in every_call():
             for attempt in attempts:

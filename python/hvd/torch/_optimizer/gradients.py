@@ -38,6 +38,7 @@ class Gradients:
         self.discarded: set[int] = set()  # these, and complete local ones
         # The tensors that the program can reach without `.grad`, such as views of a flat buffer.
         self.held: dict[int, Tensor] = {}
+        self._aliased: set[int] = set()  # local ones that seem held only by sharing their memory
 
     def local(self, index: int) -> Tensor | None:
         grad = raw_grad(self.params[index])
@@ -61,9 +62,20 @@ class Gradients:
         grads = [raw_grad(params[index]) for index in dense]
         shared = sharing_memory(grads)
         for position, (index, count, grad) in enumerate(zip(dense, counts, grads, strict=True)):
-            is_held = position in shared or count - (index in self.reduced) > _OWN_REFERENCES
-            if is_held and 0 not in grad.stride():
+            is_named = count - (index in self.reduced) > _OWN_REFERENCES
+            if (is_named or position in shared) and _is_writable(grad):
                 self.held[index] = grad
+                if not is_named and index not in self.reduced:
+                    self._aliased.add(index)
+
+    def confirm_held(self) -> None:
+        """After a pass, during which autograd may share the memory of a gradient that it made."""
+        for index in self._aliased & self.held.keys():
+            grad = self.held[index]
+            is_new = self.passes[index] > 0 and grad._version == 0  # a pass writes to an older one
+            if is_new or not sharing_memory([grad]):
+                del self.held[index]
+        self._aliased.clear()
 
     def writable(self, indices: Sequence[int]) -> list[Tensor | None]:
         """The local parts. A held one comes as an alias, so that a reduction takes a copy."""
@@ -138,6 +150,10 @@ class Gradients:
     def _unreduced(self) -> list[int]:
         count = len(self.params)
         return sorted(range(count) - self.reduced.keys()) if len(self.reduced) < count else []
+
+
+def _is_writable(grad: Tensor) -> bool:
+    return 0 not in grad.stride() and not grad._is_zerotensor()
 
 
 def _references(params: list[Tensor]) -> list[int]:

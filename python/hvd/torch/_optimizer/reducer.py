@@ -158,6 +158,9 @@ class Reducer(Rounds):
 
     def _after_pass(self) -> None:
         """No read of a held gradient can be intercepted, so each pass waits for its result."""
+        self.confirm_held()
+        if not self.held:
+            return
         if self.is_current and (self.arrived or self._buckets.sent):
             self._settle(IN_BACKWARD)
             self.guarded = True

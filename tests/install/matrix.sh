@@ -71,7 +71,8 @@ run_failure_tests() { run_tests tests/launch/test_endings.py -k a_failed_rank; }
 run_torch_tests() {
   python -c 'import numpy, torch; print("torch", torch.__version__, "numpy", numpy.__version__)'
   run_tests tests/collectives/test_{arithmetic,arrays,collectives,submit}.py \
-    tests/torch/test_{collective_gradients,optimizer,sparse_and_join}.py
+    tests/torch/test_{aliasing,collective_gradients,optimizer,sparse_and_join,unusual_tensors}.py \
+    tests/parallel/test_partials.py tests/train/test_epochs.py
 }
 
 run_tensorflow_tests() {
@@ -146,8 +147,9 @@ oldest_torch() { enter_venv_with_wheel mpich "${OLDEST_TORCH[@]}" safetensors tq
 newest_torch() { enter_venv_with_wheel mpich torch safetensors tqdm; run_torch_tests; }
 
 oldest_c10d() {
-  enter_venv_with_wheel mpich 'torch==2.7.*'
+  enter_venv_with_wheel mpich 'torch==2.7.*' safetensors tqdm
   run_tests tests/c10d/test_{registration,start}.py
+  run_torch_tests
 }
 
 oldest_tensorflow() {

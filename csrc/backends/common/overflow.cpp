@@ -8,11 +8,11 @@ namespace hvd {
 void look_for_overflow(Group& group, DeviceMemory& device, std::span<const Task> tasks,
                        std::initializer_list<Op> ops) {
   if (group.size() == 1) return;
-  std::vector<Layout*> searched;  // since the last `settle`, each with a byte of `found`
-  std::byte* const found = device.scratch(0);
+  std::vector<Layout*> searched;  // since the last `settle`, each with a byte of scratch
 
   const auto settle = [&] {
     device.finish();
+    const std::byte* const found = device.scratch(0);
     Bytes verdicts(found, found + searched.size());
     group.merge(verdicts, [](Bytes& ours, Block, ByteView theirs, Block) {
       for (std::size_t i = 0; i < ours.size(); ++i) ours[i] |= theirs[i];
@@ -23,19 +23,17 @@ void look_for_overflow(Group& group, DeviceMemory& device, std::span<const Task>
     searched.clear();
   };
 
-  for (const Task& task : tasks) {
+  for_each_tensor(tasks, true, [&](const Task& task, std::size_t i) {
     Signature& signature = task.request->signature;
-    if (std::ranges::find(ops, signature.op) == ops.end()) continue;
-    for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
-      Layout& tensor = signature.tensors[i];
-      if (!tensor.on_device || tensor.dtype != DType::kFloat16) continue;
-      found[searched.size()] = std::byte{0};
-      const int least = least_unsafe_float16(signature.reduction(tensor, group.size()));
-      device.search(task.request->operands[i].in, tensor.bytes(), least, found + searched.size());
-      searched.push_back(&tensor);
-      if (searched.size() == device.segment_bytes()) settle();
-    }
-  }
+    Layout& tensor = signature.tensors[i];
+    if (tensor.dtype != DType::kFloat16 || std::ranges::count(ops, signature.op) == 0) return;
+    std::byte* const found = device.scratch(0) + searched.size();
+    *found = std::byte{0};
+    const int least = least_unsafe_float16(signature.reduction(tensor, group.size()));
+    device.search(task.request->operands[i].in, tensor.bytes(), least, found);
+    searched.push_back(&tensor);
+    if (searched.size() == device.segment_bytes()) settle();
+  });
   if (!searched.empty()) settle();
 }
 

@@ -150,10 +150,7 @@ def _warn_once(topic: str, message: str) -> None:
 
 
 def _empty_caches() -> None:
-    """The core calls this on a helper thread when this rank finds no GPU memory.
-
-    A retry on all ranks would make one rank's `synchronize` wait for the others'.
-    """
+    """The core calls this on a helper thread when this rank finds no GPU memory."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         with torch.cuda.device(_state.current):
             torch.cuda.empty_cache()

@@ -34,7 +34,7 @@ def allreduce(
 
     - float16 and bfloat16 are added in float32. Within a host, and for small tensors, the sum is
       rounded once; otherwise at each hop between hosts. A rounding is within 2⁻¹¹ of the partial
-      sum for float16, and 2⁻⁸ for bfloat16.
+      sum for float16, and 2⁻⁸ for bfloat16. NCCL rounds at each hop, within a host too.
     - Integers keep their dtype: `Sum` and `Product` wrap, and `Average` truncates toward zero.
       A prescaled value is first truncated and clamped to the dtype.
     - For bool, `Sum` is "any" and `Product` is "all". It takes no `Average` and no scale factors.

@@ -62,11 +62,6 @@ def shared_memory_dir() -> str:
     return os.environ.get("HVD_SHM_DIR") or "/dev/shm"
 
 
-def split_interfaces(text: str) -> list[str]:
-    """The names in a list of network interfaces, which commas or spaces separate."""
-    return text.replace(",", " ").split()
-
-
 def read_settings() -> Settings:
     """Parse the environment. A malformed value raises ValueError."""
     warning = _number("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
@@ -94,7 +89,7 @@ def read_settings() -> Settings:
         reports_at_end=_switch("HVD_REPORT"),
         tells_stacks=_switch("HVD_STALL_STACKS"),
         single_threaded_mpi=_switch("HOROVOD_MPI_THREADS_DISABLE"),
-        interfaces=tuple(split_interfaces(interfaces)),
+        interfaces=tuple(interfaces.replace(",", " ").split()),
         silence_seconds=_number("HOROVOD_GLOO_TIMEOUT_SECONDS", 30) or 30,
     )
 

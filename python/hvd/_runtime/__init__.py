@@ -27,7 +27,7 @@ from hvd._runtime.current import (
     uses_nccl,
     watch,
 )
-from hvd._runtime.lifecycle import init, restart, shutdown
+from hvd._runtime.lifecycle import init, leave_for_good, restart, shutdown
 from hvd._runtime.process_sets import (
     add_process_set,
     ensure_sets,
@@ -56,6 +56,7 @@ __all__ = [
     "init",
     "is_homogeneous",
     "is_initialized",
+    "leave_for_good",
     "local_rank",
     "local_size",
     "mpi_built",

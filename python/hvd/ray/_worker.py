@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from hvd import _bootstrap, _core, _executors, _runtime
+from hvd import _bootstrap, _executors, _runtime
 from hvd._bootstrap import network
 
 
@@ -64,5 +64,4 @@ class BaseHorovodWorker:
 
     def leave(self) -> None:
         """Complete the timeline and the report, since Ray runs no exit handler in an actor."""
-        _runtime.shutdown()
-        _core.await_departures()  # with which the other ranks' parts reach rank 0
+        _runtime.leave_for_good()

@@ -24,10 +24,10 @@ def reduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | None:
-    """`hvd.reduce`, differentiable. Every rank's gradient is the root's, scaled as its input was.
+    """`hvd.reduce`, differentiable with `Sum` and `Average`.
 
-    If `tensor` requires a gradient, the other ranks get an empty tensor in place of None, from
-    which they must run backward too.
+    Every rank's gradient is the root's, scaled as its input was. If `tensor` requires a gradient,
+    the other ranks get an empty tensor in place of None, from which they must run backward too.
     """
     arguments = op, prescale_factor, postscale_factor, process_set
     if not is_recorded(tensor):

@@ -100,8 +100,6 @@ class TcpBootstrap:
     ) -> _core.TcpTransport:
         def line(peer: int, purpose: str) -> tuple[str, int, bytes, bytes]:
             # Each pass opens one connection, once. So none is of use to whoever has seen it.
-            # A challenge and a response would need cryptography in the core, and add nothing
-            # while traffic is not encrypted.
             shown, expected = (
                 hmac.digest(key, f"{purpose} {sender} {receiver}".encode(), "sha256")
                 for sender, receiver in ((self.rank, peer), (peer, self.rank))

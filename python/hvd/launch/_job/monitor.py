@@ -50,12 +50,9 @@ def run(
         ranks = launcher.heartbeats
         watch = Watch(job, launcher, owns_process, on_ending)
         pump = Pump(source, launcher.input, 0, standard_input.piece_bytes(job, mpi.library.family))
-        # At an abort, Open MPI's mpiexec signals the ranks that are not at fault. Hydra kills them.
-        is_open_mpi = mpi.library.family is Family.OPEN_MPI
-        delay = _OPEN_MPI_ABORT_SECONDS if is_open_mpi else ERROR_SECONDS
         with watch.attending():
             while launcher.is_running:
-                _advance(watch, pump, ranks, blames_signals=not is_open_mpi, delay=delay)
+                _advance(watch, pump, ranks, is_open_mpi=mpi.library.family is Family.OPEN_MPI)
                 _warn_of_early_leaver(job, watch, ranks)
                 if ranks.has_started and ranks.have_all_started:
                     scratch.cleanup()  # or SIGKILL would leave it behind
@@ -93,19 +90,15 @@ def _over_tcp(
             launcher.add(rank, hosts[rank], place | for_torch | invitations)
         pump = Pump(source, launcher.input, 0)
         while launcher.is_running:
-            _advance(watch, pump, launcher.heartbeats, blames_signals=True)
+            _advance(watch, pump, launcher.heartbeats, is_open_mpi=False)
     return watch.outcome
 
 
-def _advance(
-    watch: Watch,
-    pump: Pump,
-    ranks: HeartbeatMonitor,
-    blames_signals: bool,
-    delay: float = ERROR_SECONDS,
-) -> None:
-    """With `blames_signals`, a rank that dies of a signal that we did not send is the cause."""
-    blames_signals &= watch.outcome.status == 0
+def _advance(watch: Watch, pump: Pump, ranks: HeartbeatMonitor, is_open_mpi: bool) -> None:
+    # A rank that dies of a signal that we did not send is the cause, except that at an abort Open
+    # MPI's mpiexec signals the ranks that are not at fault. Hydra kills them.
+    blames_signals = watch.outcome.status == 0 and not is_open_mpi
+    delay = _OPEN_MPI_ABORT_SECONDS if is_open_mpi else ERROR_SECONDS
     for ending in watch.advance(pump):
         is_expected = ending.event is Event.INTERRUPTED and not blames_signals
         if ending.event is not Event.FINISHED and not is_expected:

@@ -153,7 +153,9 @@ def test_an_input_that_is_a_members_own_keeps_its_own_gradient(on_ranks):
         alike, heads = randn(5, 2, 3).repeat(1, 2, 1), lambda block: heads_of(block, randn(5, 3))
         for full, use in [
             (randn(5, 4, 3), lambda block, leaf: heads(block) * block.norm(leaf)),
-            (alike, lambda block, leaf: block.norm(leaf)),  # there is no column layer
+            (alike, lambda block, leaf: heads(block) + 0.1 * leaf),  # noise from one seed
+            (torch.ones_like(alike), lambda block, leaf: heads(block) * leaf),  # a mask of heads
+            (alike.clone(), lambda block, leaf: leaf),
         ]:
             part = full[:, own].clone().requires_grad_()
             for block, leaf in (plain, full.requires_grad_()), (model, part):
@@ -161,15 +163,15 @@ def test_an_input_that_is_a_members_own_keeps_its_own_gradient(on_ranks):
             close(part.grad, full.grad[:, own])
             assert_same_gradients(model, plain)
 
-        mask = torch.ones(2, 1, requires_grad=True)
-        with pytest.raises(ValueError, match=r"shape \(2, 1\) .* whole or each rank's own"):
-            down(model, heads(model) * mask)
+        leaves = [randn(5, 4, 3).requires_grad_() for _ in range(2)]  # whole, and sliced
+        for block, leaf in (plain, leaves[0]), (model, leaves[1][:, own]):
+            down(block, heads(block) * block.norm(leaf)).sin().sum().backward()
+        close(leaves[1].grad, leaves[0].grad)
+        assert_same_gradients(model, plain)
+
+        gated = heads(model) * model.norm(randn(3).requires_grad_())
         with pytest.raises(ValueError, match="rank 1"):  # and the job goes on
-            model.down(
-                (heads(model) * mask.detach().cumsum(0).requires_grad_()).flatten(1)[
-                    :, hvd.rank() :
-                ]
-            )
+            model.down(gated.flatten(1)[:, hvd.rank() :])
         close(down(model, heads(model)), down(plain, heads(plain)))
 
     on_ranks(2, run)

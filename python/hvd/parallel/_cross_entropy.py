@@ -9,6 +9,7 @@ from hvd._common import explain
 from hvd._process_set import ProcessSet
 from hvd.parallel._base import (
     agreement,
+    as_plain,
     check_ids,
     check_integers,
     checking,
@@ -44,7 +45,7 @@ def vocab_parallel_cross_entropy(
     group = chosen_group(_OPERATION, num_partitions, process_set)
     with checking(group, "allgather", grouped=True):
         _check(logits, target, reduction, label_smoothing)
-    logits = summing_parts(logits, group, _OPERATION)
+    logits = summing_parts(as_plain(logits), group, _OPERATION)
     flat = target.reshape(-1).long()
     counted = flat != ignore_index
     own, classes = _classes(group, logits.shape[-1], flat, ignore_index)

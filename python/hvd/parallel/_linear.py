@@ -153,8 +153,7 @@ class ColumnParallelLinear(ParallelLinear):
         if self.gather_out:
             return self._all_features(input)
         own = self._own_features(input)  # nobody waits for this rank here
-        is_marked = (self.training or own.requires_grad) and self.placement.group.size > 1
-        return as_split(own) if is_marked else own
+        return as_split(own) if self.training and self.placement.group.size > 1 else own
 
     def _all_features(self, input: torch.Tensor) -> torch.Tensor:
         with checking(self.placement.group, "allgather", grouped=True):
@@ -218,7 +217,7 @@ class RowParallelLinear(ParallelLinear):
             self._check(own, matrix.shape[1] if self.input_is_parallel else self.in_features)
             if self.input_is_parallel:
                 self._note()
-                own = summing_parts(input, group, self._label())
+                own = summing_parts(own, group, self._label())
             else:
                 self._note(own)
                 own = primitives.split(own, self.placement)
@@ -234,7 +233,7 @@ class RowParallelLinear(ParallelLinear):
         if not self.input_is_parallel:
             return functional.linear(input, factor.weight)
         own = self._own_part(primitives.copy(factor.weight, group), 1)
-        return self._reduce(functional.linear(summing_parts(input, group, label), own))
+        return self._reduce(functional.linear(summing_parts(as_plain(input), group, label), own))
 
 
 def bias_placement(weight: Placement) -> Placement:

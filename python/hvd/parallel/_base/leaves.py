@@ -1,36 +1,44 @@
-"""Tensors that require a gradient and are no parameters, such as a model's input."""
+"""Tensors that require a gradient and are no parameters, such as a model's input.
+
+One may be whole, or each member's own. A walk takes it for the member's own, until it meets
+something whole: then the parameters there depend on the answer, and the members compare it.
+"""
+
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from hvd import _collectives
-from hvd._common import explain, ops
+from hvd._common import ops
 from hvd.parallel._base.checks import CHANNEL
-from hvd.parallel._base.roles import Walk
-from hvd.torch._checksum import checksums
+from hvd.parallel._base.roles import ROLE, SHARED, WHOLE_VALUED, Role, Walk
+from hvd.torch._checksum import joint_checksum
 
 
-def is_whole(walk: Walk, leaf: Tensor) -> bool:
-    """Whether all members have the same one. They all raise if that may be so by chance.
+def find_whole(walk: Walk, node: Any, roles: dict[int, Any]) -> bool:
+    """Mark the leaves that meet something whole at `node`, if all members have the same ones.
 
-    Cost: a pass over it, and one small allreduce.
+    Returns whether it did, in which case the nodes between have to be walked again.
+    Cost, if there are any: a pass over them, and one small allreduce.
     """
-    values = leaf.detach()
-    [checksum] = checksums([values])
-    is_varied = values.is_sparse or (values != values.flatten()[:1]).any()
-    own = torch.tensor([checksum, -checksum, int(is_varied)], device="cpu")
-    # This may take the place of the layer's own allreduce, if a member is refusing its input.
-    [greatest] = _collectives.grouped_allreduce(
-        [own], name=CHANNEL, op=ops.Max, process_set=walk.group.process_set
-    )
-    most, negated_least, is_varied = greatest.tolist()
-    if most != -negated_least:
+    others = set(roles.values()) - {Role.INPUT}
+    stack = [node.next_functions[edge][0] for edge in roles if roles[edge] is Role.INPUT]
+    if not (stack and others and others.issubset(WHOLE_VALUED)):
         return False
-    if is_varied or leaf.ndim == 0 or leaf.numel() == 0:
-        return True
-    problem = (
-        f"a tensor of shape {tuple(leaf.shape)} requires a gradient and acts on this layer's split "
-        "input. Its elements are all equal, so it could be whole or each rank's own. Make it an "
-        "nn.Parameter if it is whole, or else make it from the split activation, as with ones_like."
-    )
-    raise ValueError(explain(walk.label, problem))
+    nodes: dict[Any, None] = {}
+    while stack:
+        if (each := stack.pop()) is not None and each not in nodes:
+            nodes[each] = None
+            stack += [source for source, _ in each.next_functions]
+    leaves = [each for each in nodes if hasattr(each, "variable")]
+    checksum = joint_checksum(leaf.variable.detach() for leaf in leaves)
+    # It takes the place of the layer's own allreduce, if a member is refusing its input.
+    own, members = torch.tensor([checksum, -checksum], device="cpu"), walk.group.process_set
+    [most] = _collectives.grouped_allreduce([own], name=CHANNEL, op=ops.Max, process_set=members)
+    if most.sum() != 0:
+        return False
+    for each in nodes:
+        each.metadata.pop(ROLE, None)
+    for leaf in leaves:
+        leaf.metadata[SHARED] = True
+    return True

@@ -24,7 +24,7 @@ from hvd import _collectives
 from hvd._common import explain, ops
 from hvd.parallel._base import agreement, leaves, primitives, recomputation, strays
 from hvd.parallel._base.checks import collective
-from hvd.parallel._base.randomness import SplitActivation, as_plain
+from hvd.parallel._base.randomness import SplitActivation
 from hvd.parallel._base.roles import (
     INSIDE,
     ROLE,
@@ -76,13 +76,13 @@ def _mark_shared(copy: Tensor) -> None:
 
 
 def summing_parts(split: Tensor, group: Group, label: str) -> Tensor:
-    """A plain alias of `split`, through which whole tensors get their whole gradients."""
+    """An alias of `split`, through which whole tensors get their whole gradients."""
     if group.size == 1:
         return split
     recomputation.follow_unpacking()
     if not torch.is_grad_enabled():  # as in a reentrant checkpoint
         recomputation.follow_nested_backward()
-    return _walked(Walk(group, label, type(split) is SplitActivation), as_plain(split))
+    return _walked(Walk(group, label), split)
 
 
 def _walked(walk: Walk, split: Tensor, is_behind: bool = False, is_stray: bool = False) -> Tensor:
@@ -93,7 +93,7 @@ def _walked(walk: Walk, split: Tensor, is_behind: bool = False, is_stray: bool =
     if is_stray:
         start.metadata[STRAY] = {0}
     around = recomputation.recomputing()
-    asks_leaves = walk.is_from_columns and recomputation.is_outermost(around)
+    asks_leaves = recomputation.is_outermost(around)
     # With whether it lies behind a function of the user's, and the checkpoints that it lies in.
     wholes, stack = [], [(start, is_behind, around)]
     while stack:
@@ -105,14 +105,12 @@ def _walked(walk: Walk, split: Tensor, is_behind: bool = False, is_stray: bool =
             is_behind |= may_sum(node)
             stack += [(sources[edge][0], is_behind, ends[edge][1]) for edge in unseen]
             continue
-        stack.pop()
-        if ROLE in node.metadata:  # it was reached by two ways
+        is_new = ROLE not in node.metadata  # or it was reached by two ways
+        if is_new and asks_leaves and leaves.find_whole(walk, node, roles):
             continue
-        for edge in roles if asks_leaves else ():
-            leaf: Any = getattr(sources[edge][0], "variable", None)
-            is_unknown = type(leaf) is Tensor and roles[edge] is Role.PART and not ends[edge][1]
-            if is_unknown and leaves.is_whole(walk, leaf):
-                roles[edge] = Role.WHOLE
+        stack.pop()
+        if not is_new:
+            continue
         node.metadata[ROLE] = Role.PART if node is start else own_role(node, set(roles.values()))
         wholes += _hook(walk, node, sources, roles, is_behind)
     for number, param in enumerate(getattr(whole, "variable", None) for whole in wholes):

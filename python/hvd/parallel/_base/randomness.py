@@ -37,7 +37,7 @@ _set_aside: dict[tuple[int, ...], dict[torch.Generator, Tensor]] = {}  # by the 
 
 
 class SplitActivation(Tensor):
-    """In training or with a gradient, a column layer's own output and what is computed from it."""
+    """In training, what a column layer keeps to this rank, and all that is computed from it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

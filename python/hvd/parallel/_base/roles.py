@@ -7,6 +7,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from hvd.parallel._base import primitives
+from hvd.parallel._base.randomness import SplitActivation
 from hvd.torch._sharding import Group, placement_of
 
 # In a node's metadata. Hooks hold that, since one that held its node would never be freed.
@@ -26,6 +27,7 @@ class Role(enum.Enum):
     WHOLE = enum.auto()  # that it is whole
     MEAN = enum.auto()  # that the mean of the members' is
     PART = enum.auto()  # only that it is this member's own
+    INPUT = enum.auto()  # a part too, but it comes of leaves alone: see leaves.py
     OPAQUE = enum.auto()  # a part too, but it comes of a function and its value may be whole
 
 
@@ -35,9 +37,8 @@ WHOLE_VALUED = Role.WHOLE, Role.MEAN
 class Walk:
     """The way back from one split activation."""
 
-    def __init__(self, group: Group, label: str, is_from_columns: bool) -> None:
+    def __init__(self, group: Group, label: str) -> None:
         self.group, self.label = group, label
-        self.is_from_columns = is_from_columns  # or the program has made the parts by itself
         self.has_exchanged = False  # whether a function on it may have summed by itself
 
 
@@ -48,13 +49,17 @@ def role_of(node: Any, output: int) -> Role | None:
         return Role.PART if placement_of(leaf) else Role.WHOLE
     if SHARED in marks or (SHARED, output) in marks or primitives.joins_parts(node):
         return Role.WHOLE
-    return Role.PART if leaf is not None or primitives.takes_parts(node) else marks.get(ROLE)
+    if leaf is not None:
+        return Role.PART if type(leaf) is SplitActivation else Role.INPUT
+    return Role.PART if primitives.takes_parts(node) else marks.get(ROLE)
 
 
 def own_role(node: Any, sources: set[Role | None]) -> Role:
     if may_sum(node):
         return Role.OPAQUE
-    if Role.PART not in sources:
+    if sources == {Role.INPUT}:
+        return Role.INPUT
+    if sources.isdisjoint((Role.PART, Role.INPUT)):
         return Role.OPAQUE if Role.OPAQUE in sources else Role.MEAN
     # Some of a compiled graph's results may come of its whole inputs alone.
     return Role.OPAQUE if len(sources) > 1 and is_compiled(node) else Role.PART

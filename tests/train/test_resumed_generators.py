@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -168,9 +169,10 @@ def test_the_search_passes_over_what_is_not_the_datas():
         __iter__ = __len__ = None
 
     def function():
-        return dead, unassigned, make, lazy
+        return dead, unassigned, make, lazy, client
 
     dead, make, lazy = weakref.proxy(Compose()), tempfile.TemporaryFile, Lazy()
+    client = mock.MagicMock()
     make().close()  # which makes tempfile's generator
     assert not any(type(value) is random.Random for _, value in held_by({"function": function}))
     unassigned = None

@@ -18,7 +18,8 @@ _OF_WORKERS = "_iterator", "worker_init_fn"  # a loader's, which change as it is
 
 # Smaller limits would miss a long Compose, or one of (transform, weight) pairs. With larger ones,
 # the search would go through more of the examples.
-_MOST_ITEMS = 100
+_MOST_CALLABLES = 100
+_MOST_ITEMS = 16
 _MOST_STEPS = 2  # in a row, through objects that are neither callable nor parts
 
 
@@ -75,21 +76,32 @@ def _references(holder: Any) -> dict[Any, Any]:
         return _variables(holder)
     if kind in (MethodType, BuiltinMethodType):
         return {name: getattr(holder, name, None) for name in ("__self__", "__func__")}
-    found: dict[Any, Any] = {name: getattr(kind, name) for name in _METHODS if hasattr(kind, name)}
-    found = {name: method for name, method in found.items() if type(method) is FunctionType}
+    found: dict[Any, Any] = dict(_methods_of(kind))
     if issubclass(kind, functools.partial):
         found |= {"func": holder.func, **dict(enumerate(holder.args)), **holder.keywords}
     for base in list, tuple:
-        if issubclass(kind, base) and base.__len__(holder) <= _MOST_ITEMS:
+        if issubclass(kind, base) and _is_short(base.__len__(holder), base.__iter__(holder)):
             found |= enumerate(base.__iter__(holder))
-    if issubclass(kind, dict) and dict.__len__(holder) <= _MOST_ITEMS:
+    if issubclass(kind, dict) and _is_short(dict.__len__(holder), iter(dict.values(holder))):
         for index, (key, value) in enumerate(list(dict.items(holder))):
             found[key if type(key) is str else index] = value
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):  # it has none, or a property of that name
         found |= object.__getattribute__(holder, "__dict__")
     if issubclass(kind, DataLoader):
         return {name: value for name, value in found.items() if name not in _OF_WORKERS}
     return found
+
+
+def _is_short(length: int, items: Iterator[object]) -> bool:
+    return length <= _MOST_ITEMS or (length <= _MOST_CALLABLES and callable(next(items)))
+
+
+def _methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """Without running descriptors, of which a mock's make more mocks for ever."""
+    for name in _METHODS:
+        method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+        if type(method) is FunctionType:
+            yield name, method
 
 
 def _variables(function: FunctionType) -> dict[Any, Any]:

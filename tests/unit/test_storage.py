@@ -325,6 +325,15 @@ def test_overlapping_saves_without_locks_always_leave_a_whole_one(folder, monkey
         assert len(os.listdir(folder.path)) == 2
 
 
+def test_an_overtaken_save_lets_the_other_finish(folder):
+    with contextlib.ExitStack() as first:
+        first.enter_context(write_shards(folder, OLD))
+        with write_shards(folder, NEW) as written:
+            first.close()
+            folder.commit(*written)
+    assert load(folder) == NEW
+
+
 def test_a_save_that_another_has_overtaken_says_so(folder):
     with write_shards(folder, OLD) as written:
         save(folder, NEW)  # a process is not kept out by its own lock

@@ -83,7 +83,11 @@ class ShardFolder:
                 (self.path / subfolder).mkdir()
                 yield
             finally:
-                self._sweep()
+                # Whoever removed the draft sweeps up too, and our sweep would stop that save.
+                if self._draft(subfolder).exists() or self._is_current(subfolder):
+                    self._sweep()
+                else:
+                    shutil.rmtree(self.path / subfolder, ignore_errors=True)
 
     def write(self, subfolder: str, index: int, fill: Callable[[Path], None]) -> Checksum:
         file = self.path / _shard(subfolder, index)
@@ -189,6 +193,13 @@ class ShardFolder:
                 if not any(map(locks.is_pinned, old)):
                     for file in old:
                         file.unlink()
+
+    def _is_current(self, subfolder: str) -> bool:
+        """True when in doubt."""
+        try:
+            return any(shard.parts[0] == subfolder for shard in self.read().shards)
+        except (OSError, Unfit):
+            return self.manifest_file.exists()
 
     def _draft(self, subfolder: str) -> Path:
         return self.path / f"{self.format.manifest}.{subfolder}.partial"

@@ -90,6 +90,7 @@ def test_a_newcomer_restarts_with_the_survivors(horovodrun):
             "kept[0]",
         ),
         ("kept[0] = build(DistributedSampler)", "kept[0]"),
+        ("kept[0] = build(DistributedSampler); alone = Subclass(range(6), 1, 0)", "kept[0]"),
         ("kept[0] = begun(build(DistributedSampler))", "kept[0]"),
         (
             "state = hvd.elastic.TorchState("
@@ -97,7 +98,7 @@ def test_a_newcomer_restarts_with_the_survivors(horovodrun):
             "DataLoader(range(6), sampler=state.sampler)",
         ),
     ],
-    ids=["in the function", "in a callback", "batched", "iterator", "ElasticSampler"],
+    ids=["in the function", "in a callback", "batched", "alone", "iterator", "ElasticSampler"],
 )
 def test_a_sampler_that_follows_or_is_built_again_needs_no_restart(horovodrun, before, loader):
     assert shares(horovodrun, before, loader) == ([list(range(6))], 0)
@@ -110,3 +111,21 @@ def test_a_sampler_in_the_state_keeps_its_ranks_share(horovodrun):
     )
     found = shares(horovodrun, before, "DataLoader(range(6), sampler=state.sampler)", grows=True)
     assert found == ([[0, 3], [1, 4], [2, 5]], 0)
+
+
+def test_a_state_refuses_what_would_give_all_ranks_one_share(on_ranks):
+    def run():
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        import horovod.torch as hvd
+
+        class Subclass(DistributedSampler):
+            pass
+
+        share = range(6), hvd.size(), hvd.rank()
+        for value in Subclass(*share), DataLoader(range(6), 2, sampler=DistributedSampler(*share)):
+            with pytest.raises(ValueError, match=r"'data' is a .* the same share"):
+                hvd.elastic.TorchState(data=value).sync()
+        hvd.elastic.TorchState(data=DataLoader(range(6), 2)).sync()
+
+    on_ranks(2, run)

@@ -6,17 +6,21 @@ old one, so unless the program has replaced it by the end of its reset callbacks
 
 import gc
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch.utils.data import BatchSampler, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
 from hvd import _runtime
+from hvd._common import explain
 from hvd._runtime import recovery
 from hvd.elastic import State
 from hvd.torch import _patches
 
 _Place = tuple[int, int] | None  # the job's size and this process's rank; None before `init`
+_OTHER_NAMES = "num_replicas", "process_index"  # of attributes that show a sampler to know its rank
+_ALONE = 1, 0
 
 # By id, since a sampler need not be hashable, and by the place for which it was made.
 _samplers: "WeakValueDictionary[tuple[int, _Place], Any]" = WeakValueDictionary()
@@ -27,7 +31,8 @@ def _place() -> _Place:
 
 
 def _share(sampler: Any) -> tuple[Any, Any]:
-    return getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
+    size = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
+    return size, getattr(sampler, "rank", None)
 
 
 def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,8 +72,7 @@ def _depends_on_place(sampler: Any, within: tuple[int, ...] = ()) -> bool:
     if type(sampler) is BatchSampler and not within:  # which keeps nothing
         return False
     return isinstance(sampler, DistributedSampler) or any(
-        "rank" in name.split("_")
-        or name in ("num_replicas", "process_index")
+        (isinstance(value, Integral) and ("rank" in name.split("_") or name in _OTHER_NAMES))
         or (
             isinstance(value, Sampler)
             and id(value) not in within
@@ -83,19 +87,38 @@ def _stale_kinds() -> list[str]:
     return [
         type(sampler).__qualname__
         for (_, place), sampler in list(_samplers.items())
-        if now not in (place, _share(sampler)) and _depends_on_place(sampler)
+        if now not in (place, _share(sampler))
+        and not (_share(sampler) == _ALONE and place not in (_ALONE, None))  # on purpose, then
+        and _depends_on_place(sampler)
     ]
 
 
 def _leftover() -> str | None:
     if _stale_kinds():
         gc.collect()  # one that the interrupted call built may be garbage
-    for kind in _stale_kinds():
-        return (
-            f"a {kind} was built for the old ranks. To recover in place, keep it in a local "
-            "variable of the training function, or replace it in a reset callback"
+    if not (kinds := _stale_kinds()):
+        return None
+    return (
+        f"a {kinds[0]} was built for the old ranks. To recover in place, keep it in a local "
+        "variable of the training function, or replace it in a reset callback"
+    )
+
+
+def check_values(values: dict[str, Any]) -> None:
+    """Raise for a state's value that would give every rank the share of rank 0."""
+    for name, value in values.items():
+        inner = (
+            getattr(value.batch_sampler, "sampler", value.sampler)
+            if isinstance(value, DataLoader)
+            else value
         )
-    return None
+        is_split = isinstance(inner, DistributedSampler) and _share(inner) != _ALONE
+        if is_split and type(value) is not DistributedSampler:
+            problem = (
+                f"the state's {name!r} is a {type(value).__qualname__}, whose copies would give "
+                "every rank the same share of the data. Build it in the training function."
+            )
+            raise ValueError(explain("sync", problem))
 
 
 def keep_own(own: dict[str, Any], received: dict[str, Any]) -> dict[str, Any]:

@@ -152,7 +152,8 @@ class TorchState(ObjectState):
     other is replaced, so read it through the state. It must pickle, and its references to values of
     the first kind, or to their parameters, stay references. Tensors that were on a GPU are loaded
     onto the model's GPU, or else the current one. torch's `DistributedSampler` keeps its rank's
-    share, and takes only the epoch and the seed.
+    share, and takes only the epoch and the seed. `sync` refuses a subclass of it, and a loader that
+    has one.
 
     The schedulers of its optimizers, and any `GradScaler`, are committed and restored too if they
     exist when `run` is called. That includes a scheduler's settings.
@@ -183,6 +184,7 @@ class TorchState(ObjectState):
     def sync(self) -> None:
         """Give every rank the values of rank 0."""
         with _collectives.all_or_none("sync"):
+            _samplers.check_values(self._saved_state)
             if all_shards():
                 others = [h for h in self._handlers.values() if type(h) is _StateDictHandler]
                 values = self._saved_state, [handler.value.state_dict() for handler in others]

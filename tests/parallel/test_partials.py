@@ -48,6 +48,15 @@ class Block(nn.Module):
         return x + key + self.down(self.way(self, heads, x, key).flatten(1).tanh())
 
 
+def assert_exact(way):
+    torch.manual_seed(0)
+    plain = Block(way).double()
+    model = parallelize(copy.deepcopy(plain), PLAN)
+    for each in model, plain:
+        each(randn(5, 3)).sin().sum().backward()
+    assert_same_gradients(model, plain)
+
+
 def own_heads(block, heads, x, key):
     placement = parallel.placement_of(block.up.weight)
     first = placement.ranges[0].start // 3 if placement else 0
@@ -111,15 +120,7 @@ def test_members_with_unequal_heads_may_take_different_paths(on_ranks):
         key, count = block.before(x[:, None]), heads.shape[1]
         return heads * (key if count == 1 else key.repeat(1, count, 1))
 
-    def run():
-        torch.manual_seed(0)
-        plain = Block(way).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        for each in model, plain:
-            each(randn(5, 3)).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(3, run)
+    on_ranks(3, assert_exact, way)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -269,15 +270,7 @@ def test_a_function_may_take_a_members_own_slice_or_sum_by_itself(on_ranks):
         heads = Scale.apply(heads, block.side.weight.exp()[first : first + heads.shape[1]], False)
         return Scale.apply(heads, block.norm.weight.cos(), placement is not None)
 
-    def run():
-        torch.manual_seed(0)
-        plain = Block(way).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        for each in model, plain:
-            each(randn(5, 3)).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(3, run)
+    on_ranks(3, assert_exact, way)
 
 
 class Recompute(torch.autograd.Function):
@@ -498,15 +491,7 @@ def test_a_checkpoint_may_pass_keywords_and_expect_one_tensor_back(on_ranks):
     def way(block, heads, *_):
         return Scaled.apply(lambda heads, scale: block.norm(heads) * scale, heads)
 
-    def run():
-        torch.manual_seed(0)
-        plain = Block(way).double()
-        model = parallelize(copy.deepcopy(plain), PLAN)
-        for each in model, plain:
-            each(randn(5, 3)).sin().sum().backward()
-        assert_same_gradients(model, plain)
-
-    on_ranks(2, run)
+    on_ranks(2, assert_exact, way)
 
 
 def test_inputs_of_one_shape_that_unpack_only_once_are_refused(on_ranks):

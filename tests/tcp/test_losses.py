@@ -82,7 +82,7 @@ def test_a_rank_that_is_stopped_with_a_full_window_is_not_lost(ranks):
         "ab", source, {"HOROVOD_GLOO_TIMEOUT_SECONDS": 1, "HVD_SEGMENT_BYTES": 256}
     )
     assert job[1].stdout.readline() == "2.0\n"
-    time.sleep(4)
+    time.sleep(5)  # well over the shortest silence that counts
     assert job[0].poll() is None
     job[1].send_signal(signal.SIGCONT)
     assert ranks.finish(job) == [(0, "1.0\n")] * 2

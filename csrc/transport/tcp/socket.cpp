@@ -129,9 +129,11 @@ void Socket::tolerate_slow_reader() const {
 }
 
 void Socket::configure(Seconds silence) const {
+  // The kernel probes at most once a second. With less, one dropped packet would lose a rank.
+  constexpr double kShortestSilence = 3;
   constexpr double kLongestSilence = 86'400;  // within what the options take
   constexpr int kProbes = 6;
-  const double seconds = std::clamp(silence.count(), 1.0, kLongestSilence);
+  const double seconds = std::clamp(silence.count(), kShortestSilence, kLongestSilence);
   const int interval = std::max(1, static_cast<int>(seconds / kProbes));
   set_option(descriptor_, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1);

@@ -14,6 +14,7 @@ from hvd.torch._optimizer.reducers import (
     Reducers,
     around_join,
     drop_gradients,
+    gradients_at_one_stage,
     has_peers,
     local_gradients,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "broadcast_state",
     "checked_names",
     "drop_gradients",
+    "gradients_at_one_stage",
     "has_peers",
     "has_shards",
     "load_exactly",

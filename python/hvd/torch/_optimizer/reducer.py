@@ -184,6 +184,11 @@ class Reducer(Rounds):
             self._versions.has_looked = self._versions.were_synchronized = True
         return everyone.needs_whole
 
+    def settle_if_begun(self) -> None:
+        """All ranks call this. Afterwards all have only local parts, or all only reduced ones."""
+        if self.is_current and self._agreement.on_any(bool(self.reduced)):
+            self._settle(READING)
+
     def end_step(self, optimizer: object, whole: bool) -> None:
         if self._buckets.sent or self.arrived:  # a closure has raised
             return

@@ -179,6 +179,19 @@ def local_gradients() -> Iterator[None]:
         Reducer.reads_locally = before
 
 
+@contextmanager
+def gradients_at_one_stage(optimizer: Optimizer) -> Iterator[None]:
+    """Like `local_gradients`, on all ranks, but if any has begun to reduce then all finish.
+
+    So all can multiply `.grad` by one factor, and each pass is multiplied once.
+    Cost: a tiny allreduce, unless some rank has begun.
+    """
+    for reducer in getattr(optimizer, "_reducers", ()):
+        reducer.settle_if_begun()
+    with local_gradients():
+        yield
+
+
 def around_join(join: Callable[[], int]) -> int:
     """A joined rank misses the others' rounds, so afterwards all learn their buckets anew."""
     joined = [

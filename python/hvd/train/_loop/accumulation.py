@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from hvd import _runtime
 from hvd._common import explain, ops
 from hvd.torch import _sharding
-from hvd.torch._optimizer import has_shards, local_gradients, steers_by_loss
+from hvd.torch._optimizer import gradients_at_one_stage, has_shards, local_gradients, steers_by_loss
 from hvd.train._loop.micro_batches import MicroBatch, MicroBatches
 from hvd.train._loop.replicas import Replicas
 from hvd.train._store import (
@@ -84,8 +84,9 @@ class Accumulator:
         self._after_step()
 
     def _correct(self) -> None:
-        factor = self._divisor / self._total
-        with local_gradients():
+        if (factor := self._divisor / self._total) == 1:
+            return
+        with gradients_at_one_stage(self._optimizer):
             scale_gradients(self._optimizer, factor)
         self._micro_batches.join_context.scale_gradients(factor)
         self._divisor = self._total

@@ -46,10 +46,9 @@ class JoinContext:
             yield
 
     def scale_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for shard in (shard for tables in self.tables for shard in tables.shards):
-                rows, values = shard.gradients()
-                shard.set_gradients(rows, values * factor)
+        for shard in (shard for tables in self.tables for shard in tables.shards):
+            rows, values = shard.gradients()
+            shard.set_gradients(rows, values * factor)
 
 
 def tables_in(model: nn.Module) -> list[ShardedEmbeddingTables]:

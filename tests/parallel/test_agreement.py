@@ -50,6 +50,22 @@ def test_members_with_different_batches_are_refused_at_any_step(on_ranks):
     on_ranks(3, run)
 
 
+@pytest.mark.parametrize("shape", [(3, 1000), (5, 3001)])
+def test_one_different_id_is_refused(on_ranks, shape):
+    def run():
+        layer = parallel.ParallelEmbedding(11, 2)
+        ids = torch.randint(10, shape, generator=torch.Generator().manual_seed(0))
+        for position in 1, 1234, -2:
+            own = ids.clone()
+            own.view(-1)[position] += hvd.rank()
+            with pytest.raises(ValueError, match="their inputs to it differ"):
+                layer(own)
+        close(layer(ids.T.int().contiguous().T if hvd.rank() else ids), layer(ids), atol=0)
+        assert layer(ids[:0]).shape == (0, shape[1], 2)
+
+    on_ranks(2, run)
+
+
 def test_sparse_inputs_and_those_of_a_loss_alone_are_compared_too(on_ranks):
     def run():
         torch.manual_seed(0)

@@ -19,6 +19,7 @@ from hvd import _collectives
 from hvd._common import explain
 from hvd.parallel._base import randomness
 from hvd.parallel._base.checks import collective
+from hvd.torch._checksum import joint_checksum
 from hvd.torch._sharding import Group, unmarked
 
 # Elements of each input. Fewer would more often miss the places where sparse batches differ.
@@ -35,7 +36,7 @@ Origin = Literal["own", "unknown", "empty"]
 
 class _Input(NamedTuple):
     shape: tuple[int, ...]
-    sample: tuple[Any, ...]
+    sample: tuple[Any, ...]  # of integers, a checksum of them all
 
 
 class _Weight(NamedTuple):
@@ -75,6 +76,8 @@ def _sampled(shared: Tensor) -> _Input:
     values = randomness.as_plain(shared).detach()
     if values.layout is not torch.strided:
         values = values.to_sparse().coalesce().values()
+    if not (values.is_floating_point() or values.is_complex()):  # which no kernel rounds
+        return _Input(tuple(shared.shape), (joint_checksum([values.long()]),))
     step = values.numel() // _SAMPLE + 1
     while step > 1 and math.gcd(step, values.shape[-1]) > 1:  # or some columns are never seen
         step += 1

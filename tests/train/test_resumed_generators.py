@@ -51,6 +51,14 @@ class Compose:
         return inputs
 
 
+class OneOf:
+    def __init__(self, *transforms):
+        self.weighted = [(transform, 1.0) for transform in transforms]
+
+    def __call__(self, inputs):
+        return self.weighted[-1][0](inputs)
+
+
 class Transformed(Dataset):
     def __init__(self, transform):
         self.examples = list(zip(*oracle.examples(9, hvd.rank()), strict=True))
@@ -100,6 +108,7 @@ class Transform:
 PLACES = {
     "transform": lambda rng: loader(Jitter(rng)),
     "Compose": lambda rng: loader(Compose(torch.clone, Compose(nn.Sequential(Jitter(rng))))),
+    "many pairs": lambda rng: loader(OneOf(*[torch.clone] * 30, Jitter(rng))),
     "partial": lambda rng: loader(partial(jitter, rng=rng)),
     "bound method": lambda rng: loader(Jitter(rng).forward),
     "collate_fn": lambda rng: loader(collate_fn=partial(collated, rng)),

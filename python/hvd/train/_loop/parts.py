@@ -18,8 +18,8 @@ _OF_WORKERS = "_iterator", "worker_init_fn"  # a loader's, which change as it is
 
 # Smaller limits would miss a long Compose, or one of (transform, weight) pairs. With larger ones,
 # the search would go through more of the examples.
-_MOST_CALLABLES = 100
-_MOST_ITEMS = 16
+_MOST_TRANSFORMS = 100
+_MOST_ITEMS = 16  # of any other kind
 _MOST_STEPS = 2  # in a row, through objects that are neither callable nor parts
 
 
@@ -93,7 +93,14 @@ def _references(holder: Any) -> dict[Any, Any]:
 
 
 def _is_short(length: int, items: Iterator[object]) -> bool:
-    return length <= _MOST_ITEMS or (length <= _MOST_CALLABLES and callable(next(items)))
+    return length <= _MOST_ITEMS or (length <= _MOST_TRANSFORMS and _is_transform(next(items)))
+
+
+def _is_transform(item: object) -> bool:
+    """Alone, or in a pair with its name or weight."""
+    if (type(item) is tuple or type(item) is list) and len(item) == 2:
+        return any(map(callable, item))
+    return callable(item)
 
 
 def _methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:

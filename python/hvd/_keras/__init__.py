@@ -5,7 +5,7 @@ from hvd._keras.broadcast import broadcast_model
 from hvd._keras.elastic_state import KerasState
 from hvd._keras.optimizer import DistributedOptimizer, by_name, distribute, distribute_in_place
 from hvd._keras.progress import BatchIndex, Progress, Resumption
-from hvd._keras.state import build, ids_of, optimizers_of, positions_in, without
+from hvd._keras.state import build, ids_of, misfit, optimizers_of, positions_in, without
 from hvd._keras.uneven import UnevenEpoch
 from hvd._keras.variables_state import VariablesState
 from hvd._keras.versions import (
@@ -48,6 +48,7 @@ __all__ = [
     "is_optimizer",
     "keras_of",
     "loss_scaling",
+    "misfit",
     "optimizers_of",
     "overrides_train_step",
     "patches",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from hvd._common import explain
 from hvd._gradients import identity
 from hvd._keras.versions import innermost, is_optimizer
 
@@ -36,6 +37,15 @@ def positions_in(optimizer: Any) -> dict[Any, int]:
 
 def build(optimizer: Any, variables: list[Any]) -> None:
     (getattr(optimizer, "build", None) or optimizer._create_all_weights)(variables)
+
+
+def misfit(optimizer: Any, count: int) -> ValueError:
+    problem = (
+        f"the {count} saved variables of {type(optimizer).__name__} do not suit the model's "
+        "trainable weights. To start the optimizer afresh, load with "
+        "keras.models.load_model(path, compile=False), and compile."
+    )
+    return ValueError(explain("load_model", problem))
 
 
 def state_of(optimizer: Any) -> list[Any]:

@@ -183,8 +183,7 @@ class ShardFolder:
         with contextlib.suppress(OSError, Unfit):
             names = set(os.listdir(self.path))
             files.remove_drafts(self.manifest_file)
-            shards = self.read().shards if self.manifest_file.exists() else {}
-            names -= {shard.parts[0] for shard in shards}
+            names -= self._names_in_use()
             for name in filter(self._is_subfolder, names):
                 if not locks.is_pinned(self.path / _shard(name, 0)):
                     shutil.rmtree(self.path / name, ignore_errors=True)
@@ -197,9 +196,13 @@ class ShardFolder:
     def _is_current(self, subfolder: str) -> bool:
         """True when in doubt."""
         try:
-            return any(shard.parts[0] == subfolder for shard in self.read().shards)
+            return subfolder in self._names_in_use()
         except (OSError, Unfit):
-            return self.manifest_file.exists()
+            return True
+
+    def _names_in_use(self) -> set[str]:
+        shards = self.read().shards if self.manifest_file.exists() else {}
+        return {shard.parts[0] for shard in shards}
 
     def _draft(self, subfolder: str) -> Path:
         return self.path / f"{self.format.manifest}.{subfolder}.partial"

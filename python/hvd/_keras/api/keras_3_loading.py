@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd._common import explain
+from hvd._keras import misfit
 from hvd._keras.api.keras_2_optimizers import with_decay
 
 _KERAS_2_ARGUMENTS = ("decay", "is_legacy_optimizer", "jit_compile")
@@ -36,15 +36,6 @@ def load(keras: Any, filepath: Any, known: Mapping[str, Any]) -> Any:
     if getattr(model, "steps_per_execution", 1) is None:  # Keras 2's default
         model.steps_per_execution = 1
     return model
-
-
-def misfit(optimizer: Any, count: int) -> ValueError:
-    problem = (
-        f"the {count} saved variables of {type(optimizer).__name__} do not suit the model's "
-        "trainable weights. To start the optimizer afresh, load with "
-        "keras.models.load_model(path, compile=False), and compile."
-    )
-    return ValueError(explain("load_model", problem))
 
 
 class _Reader:

@@ -14,6 +14,7 @@ from hvd._keras import (
     distribute_in_place,
     innermost,
     is_keras_3,
+    misfit,
     optimizers_of,
     patches,
     positions_in,
@@ -85,7 +86,7 @@ def _restore_from_saved_model(model: Any, folder: Any) -> None:
     if positions_in(inner):  # its slots go by position, and a legacy one's by weight
         saved = {key.split("/")[2]: shapes[key] for key in shapes if key.startswith(_SLOTS)}
         if saved != {str(i): v.shape.as_list() for i, v in enumerate(inner._variables) if i}:
-            raise keras_3_loading.misfit(inner, len(saved))
+            raise misfit(inner, len(saved))
     model.load_weights(prefix).expect_partial()
 
 

@@ -10,17 +10,16 @@ from numbers import Integral
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from hvd import _runtime
-from hvd._common import explain
 from hvd._runtime import recovery
 from hvd.elastic import State
 from hvd.torch import _patches
 
 _Place = tuple[int, int] | None  # the job's size and this process's rank; None before `init`
 _OTHER_NAMES = "num_replicas", "process_index"  # of attributes that show a sampler to know its rank
-_ALONE = 1, 0
+ALONE = 1, 0
 
 # By id, since a sampler need not be hashable, and by the place for which it was made.
 _samplers: "WeakValueDictionary[tuple[int, _Place], Any]" = WeakValueDictionary()
@@ -30,7 +29,8 @@ def _place() -> _Place:
     return (_runtime.size(), _runtime.rank()) if _runtime.is_initialized() else None
 
 
-def _share(sampler: Any) -> tuple[Any, Any]:
+def share_of(sampler: Any) -> tuple[Any, Any]:
+    """The size and the rank that it holds."""
     size = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
     return size, getattr(sampler, "rank", None)
 
@@ -45,7 +45,7 @@ def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 
 def _move() -> None:
     for (key, place), old in list(_samplers.items()):
-        if type(old) is DistributedSampler and _share(old) == place:
+        if type(old) is DistributedSampler and share_of(old) == place:
             size, rank = _runtime.size(), _runtime.rank()
             new: Any = type(old)(old.dataset, size, rank, old.shuffle, old.seed, old.drop_last)
             vars(old).update(vars(new), epoch=old.epoch)
@@ -57,14 +57,14 @@ def _iterate(iterate: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[
 
     def following(indices: Iterator[int], share: object) -> Iterator[int]:
         while True:
-            if _share(sampler) != share:
-                indices, share = iterate(sampler), _share(sampler)
+            if share_of(sampler) != share:
+                indices, share = iterate(sampler), share_of(sampler)
             if (index := next(indices, None)) is None:
                 return
             yield index
 
     indices = iterate(sampler)
-    return following(indices, _share(sampler)) if type(sampler) is DistributedSampler else indices
+    return following(indices, share_of(sampler)) if type(sampler) is DistributedSampler else indices
 
 
 def _depends_on_place(sampler: Any, within: tuple[int, ...] = ()) -> bool:
@@ -87,47 +87,22 @@ def _stale_kinds() -> list[str]:
     return [
         type(sampler).__qualname__
         for (_, place), sampler in list(_samplers.items())
-        if now not in (place, _share(sampler))
-        and not (_share(sampler) == _ALONE and place not in (_ALONE, None))  # on purpose, then
+        if now not in (place, share_of(sampler))
+        and not (share_of(sampler) == ALONE and place not in (ALONE, None))  # on purpose, then
         and _depends_on_place(sampler)
     ]
 
 
 def _leftover() -> str | None:
-    if _stale_kinds():
+    if kinds := _stale_kinds():
         gc.collect()  # one that the interrupted call built may be garbage
-    if not (kinds := _stale_kinds()):
+        kinds = _stale_kinds()
+    if not kinds:
         return None
     return (
         f"a {kinds[0]} was built for the old ranks. To recover in place, keep it in a local "
         "variable of the training function, or replace it in a reset callback"
     )
-
-
-def check_values(values: dict[str, Any]) -> None:
-    """Raise for a state's value that would give every rank the share of rank 0."""
-    for name, value in values.items():
-        inner = (
-            getattr(value.batch_sampler, "sampler", value.sampler)
-            if isinstance(value, DataLoader)
-            else value
-        )
-        is_split = isinstance(inner, DistributedSampler) and _share(inner) != _ALONE
-        if is_split and type(value) is not DistributedSampler:
-            problem = (
-                f"the state's {name!r} is a {type(value).__qualname__}, whose copies would give "
-                "every rank the same share of the data. Build it in the training function."
-            )
-            raise ValueError(explain("sync", problem))
-
-
-def keep_own(own: dict[str, Any], received: dict[str, Any]) -> dict[str, Any]:
-    """Put this rank's samplers among a state's `received` values, which have rank 0's share."""
-    for name, theirs in received.items():
-        if type(ours := own.get(name)) is type(theirs) is DistributedSampler:
-            ours.epoch, ours.seed = theirs.epoch, theirs.seed
-            received[name] = ours
-    return received
 
 
 def install() -> None:

@@ -20,7 +20,7 @@ from hvd.elastic import ObjectState, State
 from hvd.torch._checksum import joint_checksum
 from hvd.torch._optimizer import drop_gradients
 from hvd.torch._sharding import all_shards, broadcast_onto, first_gpu, parameters_of, sharding_of
-from hvd.torch.elastic import _samplers, _shards
+from hvd.torch.elastic import _sampler_values, _samplers, _shards
 from hvd.torch.elastic._followers import Followers
 from hvd.torch.elastic._references import References
 from hvd.torch.elastic.sampler import ElasticSampler
@@ -184,7 +184,7 @@ class TorchState(ObjectState):
     def sync(self) -> None:
         """Give every rank the values of rank 0."""
         with _collectives.all_or_none("sync"):
-            _samplers.check_values(self._saved_state)
+            _sampler_values.check(self._saved_state)
             if all_shards():
                 others = [h for h in self._handlers.values() if type(h) is _StateDictHandler]
                 values = self._saved_state, [handler.value.state_dict() for handler in others]
@@ -266,7 +266,9 @@ class TorchState(ObjectState):
             if is_root:
                 self._pickle(values, stream, cloudpickle)
         data = self._bcast_object(stream.getvalue())
-        return values if is_root else _samplers.keep_own(values, self._unpickle(io.BytesIO(data)))
+        if is_root:
+            return values
+        return _sampler_values.keep_own(values, self._unpickle(io.BytesIO(data)))
 
     def _export(self) -> dict[str, Any]:
         contents = super()._export()
@@ -291,7 +293,7 @@ class TorchState(ObjectState):
         self._check_same_names(snapshots, self._handlers)
         own = self._saved_state
         super()._import(contents)
-        _samplers.keep_own(own, self._saved_state)
+        _sampler_values.keep_own(own, self._saved_state)
         self._followers.adopt(contents.get("followers"), self._handled())
         for name, value in _models_and_optimizers(self).items():
             snapshots[name]["snapshot"] = _shards.own_part(value, snapshots[name]["snapshot"])

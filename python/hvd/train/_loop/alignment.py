@@ -1,6 +1,5 @@
 """Making sure that the ranks hold one model, since only gradients travel within an epoch."""
 
-import zlib
 from collections.abc import Mapping
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from hvd import _collectives, _runtime
 from hvd._common import explain
+from hvd.torch._checksum import digest
 from hvd.torch._optimizer import broadcast_state
 from hvd.torch._sharding import is_distributed, parameters_of
 from hvd.train._store import likeness
@@ -27,7 +27,7 @@ def align(operation: str, model: nn.Module, optimizer: Optimizer) -> None:
     # A DistributedOptimizer matches gradients by name, and a plain one by position.
     ordered = names if is_distributed(optimizer) else parameters_of(optimizer)
     positions = {param: index for index, param in enumerate(names)}
-    listing = zlib.crc32(repr([(positions[p], p.requires_grad) for p in ordered]).encode())
+    listing = digest([(positions[param], param.requires_grad) for param in ordered])
     mend = "On every rank, list the same parameters in the same order, and freeze the same ones."
     _collectives.require_same(operation, "the checksum of the optimizer's list", listing, mend)
     trained = [param for param in names if param.requires_grad and not is_lazy(param)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from hvd._common import explain
-from hvd.torch._checksum import checksums
+from hvd.torch._checksum import checksums, digest
 
 
 def is_iterable(batches: object) -> bool:
@@ -53,7 +53,7 @@ def batch_checksum(batch: Any) -> int:
     if isinstance(batch, Mapping):  # whose order may come from a set's
         return batch_checksum(sorted(map(batch_checksum, batch.items())))
     if isinstance(batch, list | tuple):
-        return zlib.crc32(repr(list(map(batch_checksum, batch))).encode())
+        return digest(list(map(batch_checksum, batch)))
     if type(batch) is Tensor and batch.layout is torch.strided:
         is_odd = batch.is_nested or batch.is_quantized or batch.is_meta
         return 0 if is_odd else checksums([batch])[0]

@@ -36,7 +36,7 @@ class DataState:
         roots = {str(index): part for index, part in enumerate(parts)}
         loaders = {id(part): part for part in parts if isinstance(part, DataLoader)}
         listed = {f"{index}.generator" for index in roots}
-        self._listed, self._named = generators_in(batches), {}
+        self._listed, self._named = _generators_of(parts), {}
         for path, value in held_by(roots | {"function": self._function}):
             kind = type(value)
             if issubclass(kind, DataLoader):
@@ -114,5 +114,9 @@ class DataState:
 
 def generators_in(source: object) -> list[torch.Generator]:
     """The `generator` of each loader and sampler that does not use torch's global one."""
-    found = [getattr(part, "generator", None) for part in parts_of(source)]
+    return _generators_of(parts_of(source))
+
+
+def _generators_of(parts: list[Any]) -> list[torch.Generator]:
+    found = [getattr(part, "generator", None) for part in parts]
     return [generator for generator in found if isinstance(generator, torch.Generator)]

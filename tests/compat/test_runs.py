@@ -7,13 +7,13 @@ import pytest
 
 import hvd
 from tests.compat import samples, samples_runs
-from tests.compat.releases import RELEASES, WRITERS
+from tests.compat.releases import HERE, WRITERS
 from tests.train.oracle import assert_same
 
 
 def pinned(name):
-    """In the releases that could write it."""
-    paths = [release / name for release in RELEASES if (release / name).exists()]
+    """From the builds that could write it."""
+    paths = sorted(HERE.glob(f"*/{name}"))
     assert paths
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
 

@@ -19,7 +19,6 @@ from hvd import _collectives
 from hvd._common import explain
 from hvd.parallel._base import randomness
 from hvd.parallel._base.checks import collective
-from hvd.torch._checksum import joint_checksum
 from hvd.torch._sharding import Group, unmarked
 
 # Elements of each input. Fewer would more often miss the places where sparse batches differ.
@@ -77,7 +76,7 @@ def _sampled(shared: Tensor) -> _Input:
     if values.layout is not torch.strided:
         values = values.to_sparse().coalesce().values()
     if not (values.is_floating_point() or values.is_complex()):  # which no kernel rounds
-        return _Input(tuple(shared.shape), (joint_checksum([values.long()]),))
+        return _Input(tuple(shared.shape), (zlib.crc32(values.long().cpu().numpy().tobytes()),))
     step = values.numel() // _SAMPLE + 1
     while step > 1 and math.gcd(step, values.shape[-1]) > 1:  # or some columns are never seen
         step += 1

@@ -1,5 +1,6 @@
-"""Accumulation keeps its weights when some ranks reduce gradients before the last micro-batch."""
+"""A step is right even if some ranks reduce gradients before its last micro-batch or mirror."""
 
+import itertools
 import random
 
 import pytest
@@ -44,6 +45,15 @@ def in_a_flat_buffer(model):
     return loss_fn
 
 
+def in_a_hook(model):
+    def read(param):
+        assert param.grad.isfinite().all()
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(read)
+    return squared_error
+
+
 def in_halves(model):
     """Each reentrant checkpoint is a pass of its own, so a gradient seems complete too early."""
 
@@ -55,17 +65,24 @@ def in_halves(model):
 
 
 @pytest.mark.parametrize("kind", ["distributed", "sum", "shard_state"])
-@pytest.mark.parametrize("habit", [reading, keeping, in_a_flat_buffer, in_halves])
-def test_unequal_batches_keep_their_weights(on_ranks, habit, kind):
+@pytest.mark.parametrize(
+    ("habit", "replicas"),
+    [
+        (in_halves, None),
+        *itertools.product([reading, keeping, in_a_flat_buffer, in_a_hook], [None, 2]),
+    ],
+)
+def test_unequal_batches_keep_their_weights(on_ranks, habit, replicas, kind):
     def run():
         draw = random.Random(0)
-        for _ in range(12):
-            sizes = [draw.choices(range(1, 6), k=draw.randrange(9)) for _ in range(hvd.size())]
-            everyones, accumulate = oracle.batches_of(sizes), draw.randint(2, 4)
+        for _ in range(6):
+            sizes = [draw.choices(range(6), k=draw.randrange(9)) for _ in range(hvd.size())]
+            everyones, accumulate = oracle.batches_of(sizes), draw.randint(1, 4)
+            devices = replicas and ["cpu"] * replicas
             model, alone = oracle.network(), oracle.network()
             optimizer, own = oracle.optimizer_for(kind, model), everyones[hvd.rank()]
-            one_epoch(model, optimizer, own, habit(model), accumulate=accumulate)
-            steps = oracle.joined_steps(everyones, accumulate)
+            one_epoch(model, optimizer, own, habit(model), accumulate=accumulate, devices=devices)
+            steps = oracle.joined_steps(everyones, accumulate, replicas or 1)
             oracle.train_alone(alone, oracle.adam(alone), steps)
             assert_same(model.state_dict(), alone.state_dict())
 

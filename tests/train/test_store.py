@@ -187,3 +187,18 @@ def test_bad_input():
     with pytest.raises(ValueError, match=r"dtype is torch\.int8"):
         MirrorManager(dtype=torch.int8)
     assert store.get_value(model[0].weight, "cpu", True) is model[0].weight
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_parameters_hook_sees_the_gradients_of_all_its_mirrors(copy):
+    model, alone = oracle.network(), oracle.network()
+    store, batches = served(model, copy=copy), [oracle.examples(2, seed) for seed in range(3)]
+    for each in model, alone:
+        each[0].weight.register_hook(torch.tril)  # as pruning masks it
+    for device, batch in zip(CPUS, batches, strict=True):
+        backward_on(store, model, device, batch)
+        oracle.squared_error(alone, batch)[0].backward()
+    model[2].requires_grad_(False)  # which in torch leaves the gradient
+    store.collect_gradients()
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
+    assert not model[2].weight.requires_grad

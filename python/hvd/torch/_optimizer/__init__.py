@@ -16,7 +16,6 @@ from hvd.torch._optimizer.reducers import (
     drop_gradients,
     gradients_at_one_stage,
     has_peers,
-    local_gradients,
 )
 from hvd.torch._optimizer.reduction import Reduction, wide_norm, zero_gradient
 from hvd.torch._optimizer.state import broadcast_state, load_exactly
@@ -38,7 +37,6 @@ __all__ = [
     "has_peers",
     "has_shards",
     "load_exactly",
-    "local_gradients",
     "steers_by_loss",
     "wide_norm",
     "zero",

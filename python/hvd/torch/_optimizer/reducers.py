@@ -170,26 +170,19 @@ def has_peers(process_set: ProcessSet) -> bool:
 
 
 @contextmanager
-def local_gradients() -> Iterator[None]:
-    """Within this, `.grad` shows this rank's own passes, unless some have been reduced."""
+def gradients_at_one_stage(optimizer: Optimizer) -> Iterator[None]:
+    """Within this, `.grad` is local on all ranks, or reduced on all if any had begun to reduce.
+
+    So all can multiply it by one factor, and each pass is multiplied once. All ranks must enter.
+    Cost: a tiny allreduce, unless some rank has begun.
+    """
+    for reducer in getattr(optimizer, "_reducers", ()):
+        reducer.settle_if_begun()
     before, Reducer.reads_locally = Reducer.reads_locally, True
     try:
         yield
     finally:
         Reducer.reads_locally = before
-
-
-@contextmanager
-def gradients_at_one_stage(optimizer: Optimizer) -> Iterator[None]:
-    """Like `local_gradients`, on all ranks, but if any has begun to reduce then all finish.
-
-    So all can multiply `.grad` by one factor, and each pass is multiplied once.
-    Cost: a tiny allreduce, unless some rank has begun.
-    """
-    for reducer in getattr(optimizer, "_reducers", ()):
-        reducer.settle_if_begun()
-    with local_gradients():
-        yield
 
 
 def around_join(join: Callable[[], int]) -> int:

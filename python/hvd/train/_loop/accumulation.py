@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from hvd import _runtime
 from hvd._common import explain, ops
 from hvd.torch import _sharding
-from hvd.torch._optimizer import gradients_at_one_stage, has_shards, local_gradients, steers_by_loss
+from hvd.torch._optimizer import gradients_at_one_stage, has_shards, steers_by_loss
 from hvd.train._loop.micro_batches import MicroBatch, MicroBatches
 from hvd.train._loop.replicas import Replicas
 from hvd.train._store import (
@@ -63,8 +63,7 @@ class Accumulator:
         if self._filled == self._steps:
             self._correct()
         self._micro_batches.backward(micro_batch.losses, self._dilution / self._divisor)
-        with local_gradients():
-            self._store.collect_gradients()
+        self._store.collect_gradients()
         if self._filled == self._steps:
             self.flush()
         return not self._filled

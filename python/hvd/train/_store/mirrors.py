@@ -1,5 +1,7 @@
 """One tensor's copies on several devices, and which of them holds the latest value."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack
 from weakref import WeakSet
 
 import torch
@@ -71,19 +73,13 @@ class Mirrors:
                     return
         self.refresh()
 
-    @torch.no_grad()
-    def collect(self, devices: list[torch.device]) -> None:
-        """Move the mirrors' gradients into the main tensor's, adding in the main tensor's dtype."""
-        main = self.main
-        for device in devices:
-            copy = self.copies.get(device)
-            if copy is None or copy.grad is None:
-                continue
-            grad, copy.grad = copy.grad.to(main.device, main.dtype), None
-            if main.grad is None:
-                main.grad = grad
-            else:
-                main.grad = grad.add_(main.grad) if main.grad.is_sparse else main.grad.add_(grad)
+    def take_gradient(self, device: torch.device) -> Tensor | None:
+        """That of the copy on `device`, with the main tensor's device and dtype."""
+        copy = self.copies.get(device)
+        if copy is None or copy.grad is None:
+            return None
+        grad, copy.grad = copy.grad, None
+        return grad.detach().to(self.main.device, self.main.dtype)
 
     def assign(self, device: torch.device, value: Tensor) -> None:
         """Give `device` a new copy, since a pending backward pass may need the old one."""
@@ -101,6 +97,21 @@ class Mirrors:
             return False
         last = self._last.to(tensor.device, tensor.dtype)
         return not torch.allclose(tensor, last, rtol=0, atol=0, equal_nan=True)
+
+
+def collect(mirrored: Iterable[Mirrors], device: torch.device) -> None:
+    """Move the gradients on `device` into the main tensors', as one more backward pass.
+
+    So their hooks see them, and a DistributedOptimizer tells them from what it has reduced.
+    """
+    taken = {each.main: each.take_gradient(device) for each in mirrored}
+    grads = {main: grad for main, grad in taken.items() if grad is not None}
+    with ExitStack() as undo:
+        for main in grads:
+            if not main.requires_grad:  # frozen since its mirror's pass
+                undo.callback(main.requires_grad_(True).requires_grad_, False)
+        if grads:
+            torch.autograd.backward(list(grads), list(grads.values()))
 
 
 def _drop_gradients() -> None:

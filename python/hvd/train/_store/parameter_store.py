@@ -10,7 +10,7 @@ from hvd._common import explain
 from hvd.torch._sharding import placement_of
 from hvd.train._store.devices import Device, device_named, distinct_devices, with_index
 from hvd.train._store.manager import MirrorManager
-from hvd.train._store.mirrors import Mirrors
+from hvd.train._store.mirrors import Mirrors, collect
 from hvd.train._store.servers import ParameterServer
 
 
@@ -96,10 +96,10 @@ class ParameterStore:
         return result
 
     def collect_gradients(self) -> None:
-        """Move the mirrors' gradients into each parameter's `.grad`, as their sum."""
+        """Move the mirrors' gradients into each parameter's `.grad`, through its hooks."""
         self._check_open("collect_gradients")
-        for mirrors in self._mirrors.values():
-            mirrors.collect(self._devices)
+        for device in self._devices:
+            collect(self._mirrors.values(), device)
 
     def update_all_parameters(self) -> None:
         """Have the server step once on the mirrors' gradients, clear those, and refresh mirrors."""

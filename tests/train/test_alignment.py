@@ -167,6 +167,30 @@ def test_a_callback_that_acts_on_rank_0_alone(on_ranks, kind):
     on_ranks(2, run)
 
 
+def test_mirrors_have_a_parameters_attributes_and_follow_a_buffer_that_a_hook_moves(on_ranks):
+    def build():
+        model = oracle.network()
+        model.register_buffer("scale", torch.ones((), dtype=torch.float64))
+        model[0].weight.decay = 0.5
+        optimizer = oracle.adam(model)
+        optimizer.register_step_post_hook(lambda *_: model.scale.data.mul_(0.5))
+        return model, optimizer
+
+    def loss_fn(model, batch):
+        loss, count = squared_error(model, (batch[0] * model.scale, batch[1]))
+        penalties = (getattr(p, "decay", 0) * p.square().sum() for p in model.parameters())
+        return loss + sum(penalties), count
+
+    def run():
+        everyones = oracle.batches_of([[2, 3, 1, 4, 2, 2]])
+        (model, optimizer), (alone, reference) = build(), build()
+        one_epoch(model, optimizer, everyones[0], loss_fn, devices=["cpu", "cpu"])
+        oracle.train_alone(alone, reference, oracle.joined_steps(everyones, replicas=2), loss_fn)
+        assert_same(model.state_dict(), alone.state_dict())
+
+    on_ranks(1, run)
+
+
 def test_mirrors_follow_a_frozen_teacher_that_a_hook_moves(on_ranks):
     def build():
         model = nn.ModuleList([oracle.network(0), oracle.network(1).requires_grad_(False)])

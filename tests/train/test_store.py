@@ -202,3 +202,14 @@ def test_a_parameters_hook_sees_the_gradients_of_all_its_mirrors(copy):
     store.collect_gradients()
     assert_same([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
     assert not model[2].weight.requires_grad
+
+
+def test_a_computed_tensors_mirrors_pass_their_gradients_on():
+    weight = nn.Parameter(torch.zeros(2))
+    store, computed = served(nn.ParameterList([weight])), weight.exp()
+    for _ in range(2):
+        sum(mirrors(store, computed)[1:]).sum().backward()
+        with torch.inference_mode():
+            store.collect_gradients()
+    assert weight.grad.tolist() == [4, 4]
+    assert not weight.grad.is_inference()

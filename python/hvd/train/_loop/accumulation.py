@@ -45,9 +45,6 @@ class Accumulator:
         self._after_step = after_step
         self._store.set_parameter_server(_Stepper(optimizer), replicas.devices or ["cpu"])
         self._dilution = _dilution(optimizer, micro_batches.join_context.copies)
-        frozen = not all(param.requires_grad for param in replicas.model.parameters())
-        # A hook may write to a frozen parameter through `.data`, which no mirror would notice.
-        self._syncs = frozen and bool(replicas.devices) and _sharding.has_step_hooks(optimizer)
         self._filled = 0
         self._total = self._divisor = 0.0
         optimizer.zero_grad(set_to_none=True)
@@ -74,8 +71,8 @@ class Accumulator:
             return
         self._correct()
         self._store.update_all_parameters()
-        if self._syncs:
-            self._store.sync()
+        if _sharding.has_step_hooks(self._optimizer):  # whose writes to `.data` no mirror notices
+            self._store._sync_untrained()
         for tables in self._micro_batches.join_context.tables:
             scale = _runtime.size() / self._dilution  # tables always average
             tables.step(learning_rate_factor=self._rate_factor, gradient_scale=scale)

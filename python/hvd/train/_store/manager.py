@@ -55,6 +55,7 @@ class MirrorManager:
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # a mirror made for prediction may be trained later
             copy = tensor.detach().to(device, self._dtype_for(tensor), copy=True)
+        vars(copy).update(vars(tensor) | vars(copy))  # such as a flag that a regulariser reads
         if isinstance(tensor, torch.nn.Parameter):  # so that parallel layers know it for a weight
             vars(copy)["_is_param"] = True
         self._tensors[id(copy)] = copy

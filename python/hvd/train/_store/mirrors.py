@@ -1,7 +1,5 @@
 """One tensor's copies on several devices, and which of them holds the latest value."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
 from weakref import WeakSet
 
 import torch
@@ -73,13 +71,20 @@ class Mirrors:
                     return
         self.refresh()
 
-    def take_gradient(self, device: torch.device) -> Tensor | None:
-        """That of the copy on `device`, with the main tensor's device and dtype."""
-        copy = self.copies.get(device)
-        if copy is None or copy.grad is None:
-            return None
-        grad, copy.grad = copy.grad, None
-        return grad.detach().to(self.main.device, self.main.dtype)
+    def collect(self, devices: list[torch.device]) -> None:
+        """Move the sum of the mirrors' gradients, in the main tensor's dtype, into its own.
+
+        By a backward pass, so that its hooks see the sum, and a DistributedOptimizer tells that
+        from what it has reduced.
+        """
+        main, is_trainable = self.main, self.main.requires_grad
+        with torch.inference_mode(False), torch.no_grad():
+            if (total := self._take_gradients(devices)) is None:
+                return
+            try:  # it may have been frozen since the mirrors' passes, or be a computed tensor
+                torch.autograd.backward(main.requires_grad_(True), total, retain_graph=True)
+            finally:
+                main.requires_grad_(is_trainable)
 
     def assign(self, device: torch.device, value: Tensor) -> None:
         """Give `device` a new copy, since a pending backward pass may need the old one."""
@@ -92,26 +97,23 @@ class Mirrors:
         for device in [device for device in self.copies if device not in devices]:
             self._manager._release(self.copies.pop(device))
 
+    def _take_gradients(self, devices: list[torch.device]) -> Tensor | None:
+        total = None
+        for copy in map(self.copies.get, devices):
+            if copy is None or copy.grad is None:
+                continue
+            grad, copy.grad = copy.grad.to(self.main.device, self.main.dtype), None
+            if total is None:
+                total = grad
+            else:
+                total = grad.add_(total) if total.is_sparse else total.add_(grad)
+        return total
+
     def _differs(self, tensor: Tensor) -> bool:
         if self._last is None:
             return False
         last = self._last.to(tensor.device, tensor.dtype)
         return not torch.allclose(tensor, last, rtol=0, atol=0, equal_nan=True)
-
-
-def collect(mirrored: Iterable[Mirrors], device: torch.device) -> None:
-    """Move the gradients on `device` into the main tensors', as one more backward pass.
-
-    So their hooks see them, and a DistributedOptimizer tells them from what it has reduced.
-    """
-    taken = {each.main: each.take_gradient(device) for each in mirrored}
-    grads = {main: grad for main, grad in taken.items() if grad is not None}
-    with ExitStack() as undo:
-        for main in grads:
-            if not main.requires_grad:  # frozen since its mirror's pass
-                undo.callback(main.requires_grad_(True).requires_grad_, False)
-        if grads:
-            torch.autograd.backward(list(grads), list(grads.values()))
 
 
 def _drop_gradients() -> None:

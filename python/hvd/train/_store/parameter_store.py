@@ -10,7 +10,7 @@ from hvd._common import explain
 from hvd.torch._sharding import placement_of
 from hvd.train._store.devices import Device, device_named, distinct_devices, with_index
 from hvd.train._store.manager import MirrorManager
-from hvd.train._store.mirrors import Mirrors, collect
+from hvd.train._store.mirrors import Mirrors
 from hvd.train._store.servers import ParameterServer
 
 
@@ -98,8 +98,8 @@ class ParameterStore:
     def collect_gradients(self) -> None:
         """Move the mirrors' gradients into each parameter's `.grad`, through its hooks."""
         self._check_open("collect_gradients")
-        for device in self._devices:
-            collect(self._mirrors.values(), device)
+        for mirrors in self._mirrors.values():
+            mirrors.collect(self._devices)
 
     def update_all_parameters(self) -> None:
         """Have the server step once on the mirrors' gradients, clear those, and refresh mirrors."""
@@ -134,6 +134,12 @@ class ParameterStore:
         name = self._known("adopt_mirrors", device)
         for mirrors in self._mirrors.values():
             mirrors.adopt(name)
+
+    def _sync_untrained(self) -> None:
+        """`sync` what `update_all_parameters` leaves alone: buffers and frozen parameters."""
+        for tensor, mirrors in self._mirrors.items():
+            if not tensor.requires_grad:
+                mirrors.sync(self._devices)
 
     def _value(self, tensor: Tensor, device: torch.device, training: bool) -> Tensor:
         if not isinstance(tensor, nn.Parameter) and placement_of(tensor):

@@ -167,6 +167,14 @@ def test_a_callback_that_acts_on_rank_0_alone(on_ranks, kind):
     on_ranks(2, run)
 
 
+def check_mirrors(build, loss_fn):
+    everyones = oracle.batches_of([[2, 3, 1, 4, 2, 2]])
+    (model, optimizer), (alone, reference) = build(), build()
+    one_epoch(model, optimizer, everyones[0], loss_fn, devices=["cpu", "cpu"])
+    oracle.train_alone(alone, reference, oracle.joined_steps(everyones, replicas=2), loss_fn)
+    assert_same(model.state_dict(), alone.state_dict())
+
+
 def test_mirrors_have_a_parameters_attributes_and_follow_a_buffer_that_a_hook_moves(on_ranks):
     def build():
         model = oracle.network()
@@ -181,14 +189,7 @@ def test_mirrors_have_a_parameters_attributes_and_follow_a_buffer_that_a_hook_mo
         penalties = (getattr(p, "decay", 0) * p.square().sum() for p in model.parameters())
         return loss + sum(penalties), count
 
-    def run():
-        everyones = oracle.batches_of([[2, 3, 1, 4, 2, 2]])
-        (model, optimizer), (alone, reference) = build(), build()
-        one_epoch(model, optimizer, everyones[0], loss_fn, devices=["cpu", "cpu"])
-        oracle.train_alone(alone, reference, oracle.joined_steps(everyones, replicas=2), loss_fn)
-        assert_same(model.state_dict(), alone.state_dict())
-
-    on_ranks(1, run)
+    on_ranks(1, check_mirrors, build, loss_fn)
 
 
 def test_mirrors_follow_a_frozen_teacher_that_a_hook_moves(on_ranks):
@@ -206,11 +207,4 @@ def test_mirrors_follow_a_frozen_teacher_that_a_hook_moves(on_ranks):
     def loss_fn(model, batch):
         return squared_error(model[0], (batch[0], model[1](batch[0])))
 
-    def run():
-        everyones = oracle.batches_of([[2, 3, 1, 4, 2, 2]])
-        (model, optimizer), (alone, reference) = build(), build()
-        one_epoch(model, optimizer, everyones[0], loss_fn, devices=["cpu", "cpu"])
-        oracle.train_alone(alone, reference, oracle.joined_steps(everyones, replicas=2), loss_fn)
-        assert_same(model.state_dict(), alone.state_dict())
-
-    on_ranks(1, run)
+    on_ranks(1, check_mirrors, build, loss_fn)

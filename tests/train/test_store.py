@@ -1,10 +1,9 @@
 """ParameterStore and its manager, in one process and without `init`."""
 
-import weakref
-
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hvd
 from hvd.train import LocalParameterServer, MirrorManager, ParameterStore
@@ -144,9 +143,9 @@ def test_closing_the_manager_frees_the_mirrors_alone():
         store = served(model, manager)
         backward_on(store, model, "cpu:1", oracle.examples(2))
         held = store.get_value(model[0].weight, "cpu:1", True)
-        dropped = weakref.ref(store.get_value(model[0].bias, "cpu:1", True).untyped_storage())
+        dropped = StorageWeakRef(store.get_value(model[0].bias, "cpu:1", True).untyped_storage())
         assert manager.nbytes == sum(param.nbytes for param in model.parameters())
-    assert (manager.nbytes, held.numel(), held.grad, dropped()) == (0, 0, None, None)
+    assert (manager.nbytes, held.numel(), held.grad, dropped.expired()) == (0, 0, None, True)
     assert_identical(model.state_dict(), oracle.network().state_dict())
     with pytest.raises(RuntimeError, match="get_value: the manager is closed"):
         store.get_value(model[0].weight, "cpu:1", True)

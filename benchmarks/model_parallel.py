@@ -39,7 +39,7 @@ def in_turns(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, f
 
 def mlp() -> Rows:
     """Milliseconds for GPT-2's block of 768 -> 3072 -> 768."""
-    from torch.distributed import destroy_process_group, tensor
+    from torch.distributed import tensor
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
@@ -74,7 +74,6 @@ def mlp() -> Rows:
                 torch.testing.assert_close(run(model, x), run(plain, x), atol=1e-4, rtol=1e-4)
             times = in_turns({name: partial(run, m, x) for name, m in models.items()}, rounds)
             rows[f"batch {batch}, {label}"] = times | {"ratio": times["DTensor"] / times["hvd"]}
-    destroy_process_group()
     return rows
 
 

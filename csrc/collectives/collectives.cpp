@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
-#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -100,7 +99,7 @@ void alltoall_within_host(Group& group, Memory& memory, std::span<const Piece> o
 void allgather_within_host(Group& group, Memory& memory, const Chunks& chunks) {
   ShmBuffer& shm = *group.shm();
   const auto buffered = [&] { shared_allgather(shm, memory, chunks); };
-  const std::size_t longest = std::ranges::max(chunks | std::views::transform(&Pieces::size));
+  const std::size_t longest = std::ranges::max_element(chunks, {}, &Pieces::size)->size();
   if (!memory.is_host() || !group.routes().has_choice(longest) ||
       std::ranges::any_of(chunks, &Pieces::is_fused)) {
     return buffered();

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
-#include <ranges>
 #include <stdexcept>
 #include <tuple>
 
@@ -91,12 +90,13 @@ float partial_scale(const Reduction& reduction) {
 
 int least_unsafe_float16(const Reduction& reduction) {
   constexpr double kLimit = 32768;  // half the range, which leaves room for rounding
-  constexpr int kInfinity = 0x7c00;
-  const auto magnitudes = std::views::iota(0, kInfinity + 1);
-  return *std::ranges::partition_point(magnitudes, [&](int bits) {
-    const double magnitude = widen(static_cast<Float16>(bits));
-    return magnitude * std::abs(reduction.prescale) * reduction.ranks <= kLimit;
-  });
+  // By bisection. Infinity and the NaNs come last, and fail the comparison.
+  int least = 0;
+  for (int step = 1 << 14; step > 0; step /= 2) {
+    const double magnitude = widen(static_cast<Float16>(least + step - 1));
+    if (magnitude * std::abs(reduction.prescale) * reduction.ranks <= kLimit) least += step;
+  }
+  return least;
 }
 
 bool sum_fits_float16(const Reduction& reduction, const std::byte* input, std::size_t count) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -109,7 +108,7 @@ class Folding {
 std::size_t segments_in_batch(const Topology& topology) {
   if (topology.one_host()) return 1;
   const std::size_t most_neighbours =
-      std::ranges::max(topology.hosts | std::views::transform(std::ranges::size));
+      std::ranges::max_element(topology.hosts, {}, std::ranges::size)->size();
   return ceil_div(32 * topology.rails, most_neighbours);
 }
 

@@ -15,8 +15,11 @@ from tests.harness.keras_jobs import mode, on, setup
 
 __all__ = ["mode", "on", "setup"]
 
-# A shell starts a background command with Ctrl-C ignored, which the jobs here would inherit.
+# A background job ignores SIGINT and SIGQUIT, and nohup SIGHUP. The tests' jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # still ignored here, but not inherited
 
 
 def pytest_sessionstart():
